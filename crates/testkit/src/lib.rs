@@ -1,0 +1,1 @@
+//! truetoken's testkit crate.

@@ -1,0 +1,3 @@
+//! The `truetoken` command.
+
+fn main() {}
