@@ -1,1 +1,36 @@
-//! truetoken's engine crate.
+//! Runs a Llama-architecture model on the CPU: the weights, the forward pass, the KV cache, batching and
+//! sampling.
+//!
+//! It deals in token ids only, and must not know about text, templates, model families or the network.
+//!
+//! A request's tokens depend on the model and the request alone. Batching, the number of threads, the way a
+//! prompt is cut into chunks and the reuse of cached prefixes change no bit of any sum.
+//!
+//! ```no_run
+//! use truetoken_engine::{Engine, Event, Options, Request};
+//!
+//! let engine = Engine::load("SmolLM2-135M-Instruct".as_ref(), Options::default())?;
+//! let request = Request { prompt: vec![1, 4093, 198], max_tokens: 64, ..Default::default() };
+//! let mut generation = engine.generate(request)?;
+//! while let Some(Event::Tokens(ids)) = generation.blocking_next() {
+//!     println!("{ids:?}");
+//! }
+//! # Ok::<(), truetoken_engine::Error>(())
+//! ```
+
+mod cache;
+mod checkpoint;
+mod config;
+mod engine;
+mod error;
+mod kernels;
+mod memory;
+mod model;
+mod request;
+mod sampler;
+mod scheduler;
+
+pub use config::ModelConfig;
+pub use engine::{Engine, Options};
+pub use error::Error;
+pub use request::{Event, Finish, Generation, Request, Sampling};

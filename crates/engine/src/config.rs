@@ -1,0 +1,152 @@
+//! `config.json`: the model's shape, and whether the engine can run it.
+
+use std::fs;
+use std::num::NonZeroU32;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::Error;
+
+/// The shape of a model that the engine can run.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ModelConfig {
+    /// The number of token ids.
+    pub vocab_size: usize,
+    /// The width of the residual stream.
+    pub hidden_size: usize,
+    /// The number of transformer blocks.
+    pub layers: usize,
+    /// The longest sequence that the model was made for, in tokens.
+    pub context_length: usize,
+    pub(crate) intermediate_size: usize,
+    pub(crate) heads: usize,
+    pub(crate) kv_heads: usize,
+    pub(crate) head_dim: usize,
+    pub(crate) norm_epsilon: f32,
+    pub(crate) tied_head: bool,
+    pub(crate) rope_theta: f64,
+    pub(crate) rope_scaling: RopeScaling,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum RopeScaling {
+    None,
+    Linear { factor: f64 },
+    Llama3 { factor: f64, low_freq_factor: f64, high_freq_factor: f64, original_context: f64 },
+}
+
+/// The file's fields. Those that may be absent get the defaults of `transformers`' `LlamaConfig`.
+#[derive(Deserialize)]
+struct Fields {
+    vocab_size: NonZeroU32,
+    hidden_size: NonZeroU32,
+    intermediate_size: NonZeroU32,
+    num_hidden_layers: NonZeroU32,
+    num_attention_heads: NonZeroU32,
+    num_key_value_heads: Option<NonZeroU32>,
+    head_dim: Option<NonZeroU32>,
+    max_position_embeddings: Option<NonZeroU32>,
+    rms_norm_eps: Option<f32>,
+    tie_word_embeddings: Option<bool>,
+}
+
+impl ModelConfig {
+    /// Reads `config.json` in `folder`, and no other file, so that a model which the engine cannot run is
+    /// refused before its weights are fetched.
+    pub fn read(folder: &Path) -> Result<Self, Error> {
+        let path = folder.join("config.json");
+        let file: Value = read_json(&path)?;
+        refuse_other_architectures(&file)?;
+        let fields = Fields::deserialize(&file).map_err(|problem| Error::damaged(&path, problem))?;
+        let (rope_theta, rope_scaling) = read_rope(&file, &path)?;
+
+        let size = |field: NonZeroU32| field.get() as usize;
+        let (hidden_size, heads) = (size(fields.hidden_size), size(fields.num_attention_heads));
+        let config = Self {
+            vocab_size: size(fields.vocab_size),
+            hidden_size,
+            layers: size(fields.num_hidden_layers),
+            context_length: fields.max_position_embeddings.map_or(2048, size),
+            intermediate_size: size(fields.intermediate_size),
+            heads,
+            kv_heads: fields.num_key_value_heads.map_or(heads, size),
+            head_dim: fields.head_dim.map_or(hidden_size / heads, size),
+            norm_epsilon: fields.rms_norm_eps.unwrap_or(1e-6),
+            tied_head: fields.tie_word_embeddings.unwrap_or(false),
+            rope_theta,
+            rope_scaling,
+        };
+        let problem = if !heads.is_multiple_of(config.kv_heads) {
+            "num_attention_heads is not a multiple of num_key_value_heads"
+        } else if config.head_dim == 0 || !config.head_dim.is_multiple_of(2) {
+            "head_dim is not a positive even number"
+        } else if config.norm_epsilon < 0.0 {
+            "rms_norm_eps is negative"
+        } else {
+            return Ok(config);
+        };
+        Err(Error::damaged(&path, problem))
+    }
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    let text = fs::read_to_string(path).map_err(|cause| Error::read(path, cause))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|problem| Error::damaged(path, problem))
+}
+
+fn refuse_other_architectures(file: &Value) -> Result<(), Error> {
+    if file["model_type"].is_null() && file["architectures"].is_null() {
+        return Err(Error::Unsupported("neither model_type nor architectures in its config.json".into()));
+    }
+    let supported = [
+        ("model_type", json!("llama")),
+        ("architectures", json!(["LlamaForCausalLM"])),
+        ("hidden_act", json!("silu")),
+        ("attention_bias", json!(false)),
+        ("mlp_bias", json!(false)),
+        ("rope_interleaved", json!(false)),
+        ("sliding_window", Value::Null),
+    ];
+    for (name, value) in supported {
+        if !file[name].is_null() && file[name] != value {
+            return Err(Error::Unsupported(format!("{name} {}", file[name])));
+        }
+    }
+    if !file["quantization_config"].is_null() {
+        return Err(Error::Unsupported("a quantization_config".into()));
+    }
+    Ok(())
+}
+
+/// `transformers` 4 writes `rope_theta` beside `rope_scaling`; version 5 puts both in `rope_parameters`.
+fn read_rope(file: &Value, path: &Path) -> Result<(f64, RopeScaling), Error> {
+    let places = [&file["rope_scaling"], &file["rope_parameters"], file];
+    let find = |name: &str| places.iter().map(|place| &place[name]).find(|value| !value.is_null());
+    let number = |name: &str| {
+        let value = find(name).and_then(Value::as_f64).filter(|&value| value > 0.0);
+        value.ok_or_else(|| Error::damaged(path, format!("the rope setting {name} is not a positive number")))
+    };
+
+    if let Some(part) = find("partial_rotary_factor").filter(|part| part.as_f64() != Some(1.0)) {
+        return Err(Error::Unsupported(format!("partial_rotary_factor {part}")));
+    }
+    let theta = if find("rope_theta").is_some() { number("rope_theta")? } else { 10_000.0 };
+    let mut kinds = places[..2].iter().flat_map(|place| [&place["rope_type"], &place["type"]]);
+    let scaling = match kinds.find(|kind| !kind.is_null()) {
+        None => RopeScaling::None,
+        Some(kind) if kind == "default" => RopeScaling::None,
+        Some(kind) if kind == "linear" => RopeScaling::Linear { factor: number("factor")? },
+        Some(kind) if kind == "llama3" => RopeScaling::Llama3 {
+            factor: number("factor")?,
+            low_freq_factor: number("low_freq_factor")?,
+            high_freq_factor: number("high_freq_factor")?,
+            original_context: number("original_max_position_embeddings")?,
+        },
+        Some(kind) => return Err(Error::Unsupported(format!("rope_type {kind}"))),
+    };
+    Ok((theta, scaling))
+}

@@ -1,0 +1,109 @@
+//! The handle that callers share, and the threads behind it.
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use tokio::sync::Semaphore;
+use tokio::sync::mpsc::unbounded_channel;
+
+use crate::cache::PagePool;
+use crate::model::Model;
+use crate::scheduler::{Scheduler, Sequence};
+use crate::{Error, Generation, ModelConfig, Request};
+
+/// The resources that an engine may use. None of them changes a token. Build it with `..Default::default()`,
+/// as it will gain fields.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Threads that compute; by default, one for each CPU that the process may use.
+    pub threads: Option<NonZeroUsize>,
+    /// The most memory for the KV cache, taken only as it is needed; 4 GiB by default.
+    pub cache_bytes: usize,
+    /// The most requests that may be running or waiting; 16,384 by default.
+    pub max_requests: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { threads: None, cache_bytes: (1usize << 30).saturating_mul(4), max_requests: 16_384 }
+    }
+}
+
+/// A loaded model that serves any number of requests at once. Dropping it ends them, and its threads.
+#[derive(Debug)]
+pub struct Engine {
+    vocab_size: usize,
+    context_length: usize,
+    places: Arc<Semaphore>,
+    // Fields drop in order: closing this channel is what ends the thread that the next field waits for.
+    arrivals: mpsc::Sender<Sequence>,
+    scheduler: JoinOnDrop,
+}
+
+impl Engine {
+    /// Loads `config.json` and the safetensors weights in `folder`. It blocks while it reads them.
+    pub fn load(folder: &Path, options: Options) -> Result<Self, Error> {
+        let config = ModelConfig::read(folder)?;
+        let threads = options.threads.or(thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+        let workers = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .thread_name(|index| format!("engine-{index}"))
+            .build()
+            .map_err(|cause| Error::Start(cause.to_string()))?;
+        let model = workers.install(|| Model::load(folder, config))?;
+
+        let pool = PagePool::new(&model.config, options.cache_bytes);
+        let context_length = model.config.context_length.min(pool.capacity_in_tokens());
+        if context_length == 0 {
+            return Err(Error::Start(format!(
+                "cache_bytes must be at least {} for this model",
+                pool.page_bytes()
+            )));
+        }
+        let vocab_size = model.config.vocab_size;
+        let (arrivals, receiver) = mpsc::channel();
+        // The scheduler runs as one of the workers, so a product starts without waking anyone, and a worker
+        // that the system has paused is waited for only if it has already taken a share.
+        let scheduler = thread::Builder::new()
+            .name("engine".into())
+            .spawn(move || workers.install(|| Scheduler::new(model, pool).run(receiver)))
+            .map_err(|cause| Error::Start(cause.to_string()))?;
+        let places = Arc::new(Semaphore::new(options.max_requests.min(Semaphore::MAX_PERMITS)));
+        Ok(Self { vocab_size, context_length, places, arrivals, scheduler: JoinOnDrop(Some(scheduler)) })
+    }
+
+    /// The most tokens in a prompt and its completion together: the model's limit, or the cache's if lower.
+    pub fn context_length(&self) -> usize {
+        self.context_length
+    }
+
+    /// False once the scheduler has panicked.
+    pub fn is_alive(&self) -> bool {
+        self.scheduler.0.as_ref().is_some_and(|thread| !thread.is_finished())
+    }
+
+    /// Queues a request and returns at once.
+    pub fn generate(&self, request: Request) -> Result<Generation, Error> {
+        request.check(self.vocab_size, self.context_length)?;
+        let place = Arc::clone(&self.places).try_acquire_owned().map_err(|_| Error::Overloaded)?;
+        let (sender, events) = unbounded_channel();
+        self.arrivals
+            .send(Sequence::new(request, self.context_length, sender, place))
+            .map_err(|_| Error::Stopped)?;
+        Ok(Generation { events })
+    }
+}
+
+#[derive(Debug)]
+struct JoinOnDrop(Option<JoinHandle<()>>);
+
+impl Drop for JoinOnDrop {
+    fn drop(&mut self) {
+        if let Some(thread) = self.0.take() {
+            // A panic has already been printed, and reported through `is_alive`.
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,50 @@
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Why a model could not be loaded, or a request was refused.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// One of the model's files is missing or unreadable.
+    #[error("cannot read {}: {cause}", path.display())]
+    Read {
+        /// The file.
+        path: PathBuf,
+        /// What the operating system said.
+        cause: io::Error,
+    },
+    /// One of the model's files does not hold what it should.
+    #[error("{} is damaged or belongs to another model: {problem}; fetch the model again", path.display())]
+    Damaged {
+        /// The file, or the folder if no one file is at fault.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The model needs the named feature, which the engine lacks.
+    #[error("the embedded engine runs plain Llama-architecture models only, and this one has {0}")]
+    Unsupported(String),
+    /// The engine cannot start with these [`Options`](crate::Options).
+    #[error("cannot start the engine: {0}")]
+    Start(String),
+    /// The request can never be served; the text names the field.
+    #[error("{0}")]
+    BadRequest(String),
+    /// [`Options::max_requests`](crate::Options::max_requests) are already running or waiting.
+    #[error("the engine's queue is full; try again when some requests have finished")]
+    Overloaded,
+    /// The scheduler panicked, and no request will be served again.
+    #[error("the engine stopped after an internal error; restart it")]
+    Stopped,
+}
+
+impl Error {
+    pub(crate) fn read(path: &Path, cause: io::Error) -> Self {
+        Self::Read { path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn damaged(path: &Path, problem: impl Display) -> Self {
+        Self::Damaged { path: path.to_owned(), problem: problem.to_string() }
+    }
+}

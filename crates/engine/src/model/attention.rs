@@ -1,0 +1,156 @@
+//! Causal grouped-query attention over each sequence's cache.
+
+use std::ops::Range;
+
+use pulp::Arch;
+use rayon::prelude::*;
+
+use super::Segment;
+use super::rope::Rotations;
+use crate::ModelConfig;
+use crate::cache::{KvCache, PAGE_TOKENS};
+use crate::kernels::{LINE, Line, Product, Rows, Write, exp_from_max, floats_mut};
+
+/// Tokens whose queries go through the cache together. More reuse each page better, but their scores must
+/// stay in the CPU's cache.
+const TOKENS_PER_TASK: usize = 8;
+
+/// One layer's attention in one pass.
+pub(super) struct Attention<'a> {
+    pub(super) arch: Arch,
+    pub(super) config: &'a ModelConfig,
+    pub(super) layer: usize,
+    pub(super) rotations: &'a Rotations,
+    /// Each row holds its query heads, then its key heads, then its value heads.
+    pub(super) qkv: &'a Rows,
+}
+
+/// A few tokens of one sequence, and the query heads that share one key head.
+struct Task<'a> {
+    cache: &'a KvCache,
+    kv_head: usize,
+    rows: Range<usize>,
+    first_position: usize,
+}
+
+impl Attention<'_> {
+    /// Stores the rows' keys and values in their caches, and puts each head's result in `out`.
+    pub(super) fn run(&self, segments: &mut [Segment], out: &mut Rows) {
+        let mut first_row = 0;
+        let with_rows = segments.iter_mut().map(|segment| {
+            let rows = first_row..first_row + segment.tokens.len();
+            first_row = rows.end;
+            (&mut *segment.cache, rows)
+        });
+        let mut caches: Vec<_> = with_rows.collect();
+        caches.par_iter_mut().for_each(|(cache, rows)| self.store(cache, rows.clone()));
+
+        let mut tasks = Vec::new();
+        for (cache, rows) in &caches {
+            for kv_head in 0..self.config.kv_heads {
+                tasks.extend(rows.clone().step_by(TOKENS_PER_TASK).map(|first| Task {
+                    cache,
+                    kv_head,
+                    rows: first..rows.end.min(first + TOKENS_PER_TASK),
+                    first_position: cache.len() + first - rows.start,
+                }));
+            }
+        }
+        let results: Vec<Rows> =
+            tasks.par_iter().map_init(Rows::default, |scores, task| self.attend(task, scores)).collect();
+
+        out.reshape(self.qkv.count(), self.config.heads * self.head_lines());
+        for (task, result) in tasks.iter().zip(&results) {
+            for (query, (row, head)) in self.queries(task).enumerate() {
+                for (index, line) in result.row(query).enumerate() {
+                    *out.line_mut(row, head * self.head_lines() + index) = *line;
+                }
+            }
+        }
+    }
+
+    fn store(&self, cache: &mut KvCache, rows: Range<usize>) {
+        let &ModelConfig { heads, kv_heads, .. } = self.config;
+        let (mut key, mut value) = (vec![Line::ZERO; self.head_lines()], vec![Line::ZERO; self.head_lines()]);
+        for kv_head in 0..kv_heads {
+            for (row, position) in rows.clone().zip(cache.len()..) {
+                self.copy_head(row, heads + kv_head, &mut key);
+                self.copy_head(row, heads + kv_heads + kv_head, &mut value);
+                self.rotations.rotate(row, floats_mut(&mut key));
+                cache.store(self.layer, kv_head, position, &key, &value);
+            }
+        }
+    }
+
+    /// Returns a row for each of the task's [`queries`](Self::queries).
+    fn attend(&self, task: &Task, scores: &mut Rows) -> Rows {
+        let count = task.rows.len() * self.group();
+        let mut heads = Rows::default();
+        heads.reshape(count, self.head_lines());
+        let mut query = vec![Line::ZERO; self.head_lines()];
+        for (index, (row, head)) in self.queries(task).enumerate() {
+            self.copy_head(row, head, &mut query);
+            self.rotations.rotate(row, floats_mut(&mut query));
+            heads.row_mut(index).zip(&query).for_each(|(to, from)| *to = *from);
+        }
+
+        let positions = task.first_position + task.rows.len();
+        let pages = positions.div_ceil(PAGE_TOKENS);
+        let keys = |page| task.cache.keys(page, self.layer, task.kv_head);
+        let values = |page, line| task.cache.values(page, self.layer, task.kv_head, line);
+
+        scores.reshape(count, pages);
+        for (page, out) in scores.lines_mut().chunks_mut(count).enumerate() {
+            let upcoming = if page + 1 < pages { keys(page + 1) } else { values(0, 0) };
+            Product { x: heads.lines(), weights: keys(page), upcoming, out, write: Write::Replace }
+                .run(self.arch);
+        }
+
+        // A later position gets a weight of exactly zero, so it leaves no trace in any sum.
+        let scale = (self.config.head_dim as f32).sqrt().recip();
+        let softmax = |index: usize| {
+            let visible = task.first_position + index / self.group() + 1;
+            for page in visible / PAGE_TOKENS..pages {
+                scores.line_mut(index, page).0[visible.saturating_sub(page * PAGE_TOKENS)..]
+                    .fill(f32::NEG_INFINITY);
+            }
+            exp_from_max(self.arch, scores, index, scale)
+        };
+        let totals: Vec<f32> = (0..count).map(softmax).collect();
+
+        heads.lines_mut().fill(Line::ZERO);
+        for (line, out) in heads.lines_mut().chunks_mut(count).enumerate() {
+            for (page, x) in scores.lines().chunks(count).enumerate() {
+                let weights = &values(page, line)[..PAGE_TOKENS.min(positions - page * PAGE_TOKENS)];
+                let upcoming = values((page + 1).min(pages - 1), line);
+                Product { x, weights, upcoming, out, write: Write::Add }.run(self.arch);
+            }
+            for (line, total) in out.iter_mut().zip(&totals) {
+                let share = total.recip();
+                line.0.iter_mut().for_each(|value| *value *= share);
+            }
+        }
+        heads
+    }
+
+    /// The row and head of each query in a task.
+    fn queries(&self, task: &Task) -> impl Iterator<Item = (usize, usize)> {
+        let heads = task.kv_head * self.group()..(task.kv_head + 1) * self.group();
+        task.rows.clone().flat_map(move |row| heads.clone().map(move |head| (row, head)))
+    }
+
+    fn copy_head(&self, row: usize, head: usize, into: &mut [Line]) {
+        for (index, line) in into.iter_mut().enumerate() {
+            *line = *self.qkv.line(row, head * self.head_lines() + index);
+        }
+    }
+
+    fn head_lines(&self) -> usize {
+        self.config.head_dim.div_ceil(LINE)
+    }
+
+    /// Query heads for each key head.
+    fn group(&self) -> usize {
+        self.config.heads / self.config.kv_heads
+    }
+}

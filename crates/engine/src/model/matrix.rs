@@ -1,0 +1,149 @@
+//! Weight matrices, packed once into the form that the product kernel streams through.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use memmap2::MmapMut;
+use pulp::Arch;
+use rayon::prelude::*;
+
+use crate::checkpoint::Values;
+use crate::kernels::{Bf16Line, LINE, Line, Product, Rows, Write};
+use crate::memory::zeroed_pages;
+
+/// A matrix as a checkpoint holds it, with the padding and order that it is to have.
+pub(super) struct Unpacked<'a> {
+    /// Each output's weights, or `None` for padding.
+    outputs: Vec<Option<Values<'a>>>,
+    inputs: Padding,
+}
+
+/// A dimension made of `count` groups, such as heads, each of which is padded to whole lines.
+#[derive(Clone, Copy)]
+pub(super) struct Padding {
+    pub(super) count: usize,
+    pub(super) size: usize,
+}
+
+impl Padding {
+    pub(super) fn whole(size: usize) -> Self {
+        Self { count: 1, size }
+    }
+
+    pub(super) fn len(self) -> usize {
+        self.count * self.size
+    }
+
+    fn padded_size(self) -> usize {
+        self.size.next_multiple_of(LINE)
+    }
+}
+
+impl<'a> Unpacked<'a> {
+    pub(super) fn new(tensor: Values<'a>, outputs: Padding, inputs: Padding) -> Self {
+        let output = |place: usize| {
+            let (group, index) = (place / outputs.padded_size(), place % outputs.padded_size());
+            (index < outputs.size).then(|| tensor.row(group * outputs.size + index, inputs.len()))
+        };
+        Self { outputs: (0..outputs.count * outputs.padded_size()).map(output).collect(), inputs }
+    }
+
+    /// The outputs of `self`, then those of `other`.
+    pub(super) fn chain(mut self, other: Self) -> Self {
+        self.outputs.extend(other.outputs);
+        self
+    }
+
+    /// A panel of `self` and a panel of `other` in turn, as [`Matrix::swiglu`] needs them.
+    pub(super) fn interleave(self, other: Self) -> Self {
+        let pairs = self.outputs.chunks(LINE).zip(other.outputs.chunks(LINE));
+        Self { outputs: pairs.flat_map(|(a, b)| [a, b]).flatten().copied().collect(), ..self }
+    }
+
+    fn padded_inputs(&self) -> usize {
+        self.inputs.count * self.inputs.padded_size()
+    }
+
+    fn bytes(&self) -> usize {
+        self.outputs.len() / LINE * self.padded_inputs() * size_of::<Bf16Line>()
+    }
+
+    fn pack_into(&self, lines: &mut [Bf16Line]) {
+        let panels = lines.par_chunks_mut(self.padded_inputs()).zip(self.outputs.par_chunks(LINE));
+        panels.for_each(|(panel, outputs)| {
+            for (group, lines) in panel.chunks_mut(self.inputs.padded_size()).enumerate() {
+                for (column, weights) in outputs.iter().enumerate() {
+                    let Some(weights) = weights else { continue };
+                    weights.row(group, self.inputs.size).for_each(|i, weight| lines[i].fill(column, weight));
+                }
+            }
+        });
+    }
+}
+
+/// bf16 weights in panels of 64 outputs. A panel has one line for each input.
+pub(super) struct Matrix {
+    memory: Arc<MmapMut>,
+    bytes: Range<usize>,
+    inputs: usize,
+}
+
+impl Matrix {
+    /// Packs matrices into one allocation, which huge pages cover better than several small ones.
+    pub(super) fn pack<const N: usize>(sources: [Unpacked; N]) -> [Self; N] {
+        let mut memory = zeroed_pages(sources.iter().map(Unpacked::bytes).sum());
+        let mut end = 0;
+        let places = sources.map(|source| {
+            let bytes = end..end + source.bytes();
+            end = bytes.end;
+            source.pack_into(bytemuck::cast_slice_mut(&mut memory[bytes.clone()]));
+            (bytes, source.padded_inputs())
+        });
+        let memory = Arc::new(memory);
+        places.map(|(bytes, inputs)| Self { memory: Arc::clone(&memory), bytes, inputs })
+    }
+
+    /// `out = x W`
+    pub(super) fn multiply(&self, arch: Arch, x: &Rows, out: &mut Rows) {
+        out.reshape(x.count(), self.panels());
+        self.run(arch, x, out, &[Write::Replace]);
+    }
+
+    /// `out += x W`
+    pub(super) fn multiply_add(&self, arch: Arch, x: &Rows, out: &mut Rows) {
+        self.run(arch, x, out, &[Write::Add]);
+    }
+
+    /// `out = silu(x Gate) * (x Up)`, for a matrix that interleaves the two.
+    pub(super) fn swiglu(&self, arch: Arch, x: &Rows, out: &mut Rows) {
+        out.reshape(x.count(), self.panels() / 2);
+        self.run(arch, x, out, &[Write::Replace, Write::Gate]);
+    }
+
+    /// Copies out the weights of one output, which is how a token's embedding is looked up.
+    pub(super) fn copy_output<'a>(&self, output: usize, into: impl Iterator<Item = &'a mut Line>) {
+        for (value, weights) in into.flat_map(|line| &mut line.0).zip(self.panel(output / LINE)) {
+            *value = weights.get(output % LINE);
+        }
+    }
+
+    /// Makes each panel of `out` from as many consecutive panels of weights as there are `writes`.
+    fn run(&self, arch: Arch, x: &Rows, out: &mut Rows, writes: &[Write]) {
+        assert_eq!(x.panels() * LINE, self.inputs);
+        assert_eq!((out.count(), out.panels() * writes.len()), (x.count(), self.panels()));
+        out.lines_mut().par_chunks_mut(x.count()).enumerate().for_each(|(index, out)| {
+            for (panel, &write) in (index * writes.len()..).zip(writes) {
+                let (weights, upcoming) = (self.panel(panel), self.panel((panel + 1).min(self.panels() - 1)));
+                Product { x: x.lines(), weights, upcoming, out, write }.run(arch);
+            }
+        });
+    }
+
+    fn panels(&self) -> usize {
+        self.bytes.len() / size_of::<Bf16Line>() / self.inputs
+    }
+
+    fn panel(&self, index: usize) -> &[Bf16Line] {
+        &bytemuck::cast_slice(&self.memory[self.bytes.clone()])[index * self.inputs..][..self.inputs]
+    }
+}

@@ -1,0 +1,58 @@
+//! The caches of sequences that have ended, kept for the prompts that will continue them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::cache::{KvCache, PagePool};
+
+/// Bounds the search for a prefix, and the memory that prompts which never return can hold.
+const MAX_KEPT: usize = 128;
+
+pub(super) struct Prefixes {
+    pool: Arc<PagePool>,
+    /// The oldest first. Pages that a later sequence shares outlive their entry here.
+    kept: VecDeque<KvCache>,
+}
+
+impl Prefixes {
+    pub(super) fn new(pool: Arc<PagePool>) -> Self {
+        Self { pool, kept: VecDeque::new() }
+    }
+
+    pub(super) fn keep(&mut self, mut cache: KvCache) {
+        cache.truncate(cache.len());
+        self.kept.retain(|older| !cache.tokens().starts_with(older.tokens()));
+        self.kept.push_back(cache);
+        if self.kept.len() > MAX_KEPT {
+            self.kept.pop_front();
+        }
+    }
+
+    /// A cache of the longest start of `tokens` that a kept or a `running` cache holds.
+    pub(super) fn longest<'a>(
+        &'a self,
+        tokens: &[u32],
+        running: impl Iterator<Item = &'a KvCache>,
+    ) -> KvCache {
+        let matches =
+            self.kept.iter().chain(running).map(|cache| (cache, common_length(cache.tokens(), tokens)));
+        let best = matches.max_by_key(|&(_, length)| length);
+        best.map_or_else(|| KvCache::new(&self.pool), |(cache, length)| cache.fork(length))
+    }
+
+    /// Lets `cache` grow to `length` tokens and leaves `spare` pages free, forgetting the oldest prefixes as
+    /// needed. Returns false if even that is not enough.
+    pub(super) fn reserve(&mut self, cache: &mut KvCache, length: usize, spare: usize) -> bool {
+        while cache.pages_needed(length) + spare > self.pool.free_pages() {
+            if self.kept.pop_front().is_none() {
+                return false;
+            }
+        }
+        cache.reserve(length);
+        true
+    }
+}
+
+fn common_length(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
