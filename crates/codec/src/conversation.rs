@@ -1,5 +1,7 @@
 //! What a caller sends to a model: messages, tools and the switches of the template.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -74,13 +76,13 @@ pub struct ToolCall {
 /// A tool's declaration in the chat API's form, kept whole because templates print all of it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(transparent)]
-pub struct Tool(Value);
+pub struct Tool(Arc<Value>);
 
 impl Tool {
     /// Wraps `{"type": "function", "function": {"name": …}}`. Returns `None` if it names no function.
     pub fn new(declaration: Value) -> Option<Self> {
         let named = declaration["function"]["name"].as_str().is_some_and(|name| !name.is_empty());
-        named.then_some(Self(declaration))
+        named.then(|| Self(Arc::new(declaration)))
     }
 
     /// The name that calls use.
@@ -143,12 +145,19 @@ impl Message {
     ///
     /// Nothing in it is null, which several templates would print as `None`.
     pub fn to_json(&self) -> Map<String, Value> {
-        let only_text = self.content.iter().all(|part| matches!(part, Part::Text(_, extra) if extra.is_empty()));
-        let content = if only_text { self.text().into() } else { self.content.iter().map(Part::to_json).collect() };
+        let only_text =
+            self.content.iter().all(|part| matches!(part, Part::Text(_, extra) if extra.is_empty()));
+        let content =
+            if only_text { self.text().into() } else { self.content.iter().map(Part::to_json).collect() };
         let mut message = Map::from_iter([("role".into(), json!(self.role)), ("content".into(), content)]);
-        let optional =
-            [("name", &self.name), ("reasoning_content", &self.reasoning), ("tool_call_id", &self.tool_call_id)];
-        message.extend(optional.into_iter().filter_map(|(key, value)| Some((key.into(), value.clone()?.into()))));
+        let optional = [
+            ("name", &self.name),
+            ("reasoning_content", &self.reasoning),
+            ("tool_call_id", &self.tool_call_id),
+        ];
+        message.extend(
+            optional.into_iter().filter_map(|(key, value)| Some((key.into(), value.clone()?.into()))),
+        );
         if !self.tool_calls.is_empty() {
             message.insert("tool_calls".into(), self.tool_calls.iter().map(ToolCall::to_json).collect());
         }

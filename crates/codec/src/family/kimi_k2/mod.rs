@@ -80,7 +80,9 @@ impl Format for KimiK2 {
     }
 
     fn write_calls(&self, calls: &[ToolCall]) -> String {
-        let calls = calls.iter().map(|call| [CALL_OPEN, &call.id, ARGUMENTS_OPEN, &call.arguments, CALL_CLOSE].concat());
+        let calls = calls
+            .iter()
+            .map(|call| [CALL_OPEN, &call.id, ARGUMENTS_OPEN, &call.arguments, CALL_CLOSE].concat());
         [SECTION_OPEN, &calls.collect::<String>(), SECTION_CLOSE].concat()
     }
 }
@@ -95,11 +97,14 @@ fn regular_name(header: &str) -> Option<&str> {
 ///
 /// Readings are tried from the most literal to the least, and one counts only if a single name fits it.
 fn damaged_name<'a>(header: &str, names: impl Iterator<Item = &'a str> + Clone) -> Option<&'a str> {
-    let unprefixed = header.strip_prefix("functions").map(|rest| rest.strip_prefix(['.', '_', '-', ':']).unwrap_or(rest));
+    let unprefixed =
+        header.strip_prefix("functions").map(|rest| rest.strip_prefix(['.', '_', '-', ':']).unwrap_or(rest));
     let stems = [Some(header), unprefixed];
     let bare = |text: &str| text.replace(|c: char| !c.is_alphanumeric(), "");
-    let is_counter = |rest: &str| rest.trim_start_matches(['_', '-', '.']).bytes().all(|byte| byte.is_ascii_digit());
-    let readings: [&dyn Fn(&str, &str) -> bool; 3] = [
+    let is_counter =
+        |rest: &str| rest.trim_start_matches(['_', '-', '.']).bytes().all(|byte| byte.is_ascii_digit());
+    type Fits<'a> = &'a dyn Fn(&str, &str) -> bool;
+    let readings: [Fits<'_>; 3] = [
         &|stem, name| stem.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with(':')),
         &|stem, name| stem.strip_prefix(name).is_some_and(is_counter),
         &|stem, name| !bare(name).is_empty() && bare(stem).strip_prefix(&bare(name)).is_some_and(is_counter),

@@ -1,0 +1,244 @@
+//! A model's folder as one value: its family, template, vocabulary and settings.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use serde_json::{Map, Value};
+
+use crate::{
+    Conversation, Error, Family, Message, Tokenizer,
+    family::Marker,
+    folder,
+    template::{self, Guard, Sources, Template},
+};
+
+/// The variables that transformers fills from the tokenizer's settings.
+const SPECIAL_TOKENS: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+const SAMPLING_SETTINGS: [&str; 5] = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"];
+
+/// What becomes of a marker that is spelled in the caller's strings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Quoting {
+    /// It stays text, so that a file which an agent reads cannot forge a turn. Only the family's markers for
+    /// reasoning and calls stay markers, and only in an assistant's own content, reasoning and arguments.
+    #[default]
+    Guarded,
+    /// It becomes the marker, as with the model's own tokenizer.
+    Reference,
+}
+
+/// A rendered conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Prompt {
+    /// What the template wrote, which does not depend on the [`Quoting`].
+    pub text: String,
+    /// The text's ids.
+    pub ids: Vec<u32>,
+}
+
+/// Renders conversations for one model.
+pub struct Codec {
+    folder: PathBuf,
+    family: Family,
+    template_source: String,
+    template_fingerprint: String,
+    template: Template,
+    /// Absent if the folder has only a template.
+    encoder: Option<(Arc<Tokenizer>, Guard)>,
+    end_ids: Vec<u32>,
+    sampling_defaults: Map<String, Value>,
+}
+
+impl Codec {
+    /// Loads a model's folder, which needs a chat template but no vocabulary. The family is the template's,
+    /// unless one is given.
+    pub fn open(folder: &Path, family: Option<Family>) -> Result<Self, Error> {
+        folder::check(folder)?;
+        let read = |name: &str| folder::read_json(&folder.join(name));
+        let tokenizer_config = read("tokenizer_config.json")?;
+        let sources = Sources::read(folder, &tokenizer_config)?;
+        let family = family.unwrap_or_else(|| Family::of_template(&sources.default));
+        let special_tokens = special_tokens([&tokenizer_config, &read("special_tokens_map.json")?]);
+        let template = Template::new(&sources, &special_tokens)?;
+        let encoder = match Tokenizer::open(folder) {
+            Ok(tokenizer) => {
+                let guard = Guard::new(&tokenizer, family, &sources, &special_tokens)?;
+                Some((Arc::new(tokenizer), guard))
+            }
+            Err(Error::NoVocabulary(_)) => None,
+            Err(error) => return Err(error),
+        };
+        let generation = read("generation_config.json")?;
+        let setting =
+            |name: &&str| Some((name.to_string(), generation.get(name).filter(|v| v.is_number())?.clone()));
+        let mut codec = Self {
+            folder: folder.into(),
+            family,
+            template_fingerprint: folder::fingerprint(
+                &(sources.default.clone() + sources.tool_use.as_deref().unwrap_or("")),
+            ),
+            template_source: sources.default,
+            template,
+            encoder,
+            end_ids: Vec::new(),
+            sampling_defaults: SAMPLING_SETTINGS.iter().filter_map(setting).collect(),
+        };
+        let config = read("config.json")?;
+        let eos = special_tokens
+            .iter()
+            .find(|(name, _)| name == "eos_token")
+            .map(|(_, spelling)| spelling.as_str());
+        codec.end_ids = codec.find_end_ids([&generation, &config, &config["text_config"]], eos);
+        Ok(codec)
+    }
+
+    /// The family whose markup the model writes.
+    pub fn family(&self) -> Family {
+        self.family
+    }
+
+    /// The vocabulary, or an error that names the files that would give one.
+    pub fn tokenizer(&self) -> Result<&Arc<Tokenizer>, Error> {
+        self.encoder().map(|(tokenizer, _)| tokenizer)
+    }
+
+    /// The chat template's text.
+    pub fn template_source(&self) -> &str {
+        &self.template_source
+    }
+
+    /// Every id that ends a turn, first the one that the template closes a turn with. Empty without a vocabulary.
+    pub fn end_ids(&self) -> &[u32] {
+        &self.end_ids
+    }
+
+    /// Those of `temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` that the model's maker set.
+    pub fn sampling_defaults(&self) -> &Map<String, Value> {
+        &self.sampling_defaults
+    }
+
+    /// The SHA-256 in hex of the vocabulary's file, if there is one, and of the template.
+    pub fn fingerprints(&self) -> (Option<&str>, &str) {
+        (self.encoder.as_ref().map(|(tokenizer, _)| tokenizer.fingerprint()), &self.template_fingerprint)
+    }
+
+    /// Renders as the model's own code does, with messages as they are given. `options` are template variables,
+    /// and `add_generation_prompt` is true unless they say otherwise.
+    pub fn render_json(
+        &self,
+        messages: &[Value],
+        tools: &[Value],
+        options: &Map<String, Value>,
+    ) -> Result<String, Error> {
+        messages.iter().chain(tools).chain(options.values()).try_for_each(template::check_depth)?;
+        self.template.render(&self.variables(messages.to_vec(), tools.to_vec(), options.clone()))
+    }
+
+    /// Renders and encodes a conversation, ready for the model to write the next turn.
+    pub fn render(&self, conversation: &Conversation, quoting: Quoting) -> Result<Prompt, Error> {
+        let (tokenizer, guard) = self.encoder()?;
+        let messages: Vec<Value> = conversation.messages.iter().map(template_message).collect();
+        let tools: Vec<Value> = conversation.tools.iter().map(|tool| tool.as_json().clone()).collect();
+        messages
+            .iter()
+            .chain(&tools)
+            .chain(conversation.variables.values())
+            .try_for_each(template::check_depth)?;
+        let mut options = conversation.variables.clone();
+        if let Some(thinking) = conversation.thinking {
+            options.extend(["thinking", "enable_thinking"].map(|name| (name.into(), thinking.into())));
+        }
+        let variables = self.variables(messages, tools, options);
+        let text = self.template.render(&variables)?;
+        let stencil = match quoting {
+            Quoting::Guarded => guard.stencil(variables)?,
+            Quoting::Reference => None,
+        };
+        let ids = match stencil {
+            Some(stencil) if tokenizer.fits(&text, &stencil) => {
+                tokenizer.encode_marked(&text, Some(&stencil))?
+            }
+            Some(_) => return Err(Error::Unguardable),
+            None => tokenizer.encode(&text)?,
+        };
+        Ok(Prompt { text, ids })
+    }
+
+    fn encoder(&self) -> Result<&(Arc<Tokenizer>, Guard), Error> {
+        self.encoder.as_ref().ok_or_else(|| Error::NoVocabulary(self.folder.clone()))
+    }
+
+    fn variables(
+        &self,
+        messages: Vec<Value>,
+        tools: Vec<Value>,
+        mut options: Map<String, Value>,
+    ) -> Map<String, Value> {
+        options.insert("messages".into(), messages.into());
+        options.insert("tools".into(), if tools.is_empty() { Value::Null } else { tools.into() });
+        options.entry("documents").or_insert(Value::Null);
+        options.entry("add_generation_prompt").or_insert(true.into());
+        self.family.0.prepare(&mut options);
+        options
+    }
+
+    fn find_end_ids(&self, configs: [&Value; 3], eos: Option<&str>) -> Vec<u32> {
+        let Ok(tokenizer) = self.tokenizer() else { return Vec::new() };
+        let closers = self.family.0.markers().iter().filter(|(_, meaning)| *meaning == Marker::TurnClose);
+        let listed = configs.into_iter().flat_map(|config| match &config["eos_token_id"] {
+            Value::Array(ids) => ids,
+            id => std::slice::from_ref(id),
+        });
+        let all = (self.closing_marker(tokenizer).into_iter())
+            .chain(closers.filter_map(|(spelling, _)| tokenizer.marker_id(spelling)))
+            .chain(listed.filter_map(|id| u32::try_from(id.as_u64()?).ok()))
+            .chain(eos.and_then(|spelling| tokenizer.marker_id(spelling)));
+        let mut ids = Vec::new();
+        for id in all {
+            if tokenizer.bytes(id).is_some() && !ids.contains(&id) {
+                ids.push(id);
+            }
+        }
+        ids
+    }
+
+    /// The marker that the template writes after an answer. Many fine-tunes list it nowhere else.
+    fn closing_marker(&self, tokenizer: &Tokenizer) -> Option<u32> {
+        let turns = [("user", "Ready?"), ("assistant", "Quite ready."), ("user", "Go on.")];
+        let messages = turns.map(|(role, content)| serde_json::json!({"role": role, "content": content}));
+        let text = self.render_json(&messages, &[], &Map::new()).ok()?;
+        let after = text.split_once(turns[1].1)?.1.trim_start();
+        let spelled = tokenizer.marker_spellings().filter(|spelling| after.starts_with(spelling));
+        tokenizer.marker_id(spelled.max_by_key(|spelling| spelling.len())?)
+    }
+}
+
+impl fmt::Debug for Codec {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Codec")
+            .field("folder", &self.folder)
+            .field("family", &self.family)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Text parts become one string even if they carry fields such as `cache_control`, as many templates take no list.
+fn template_message(message: &Message) -> Value {
+    let mut json = message.to_json();
+    if !message.has_media() && json.get("content").is_some_and(Value::is_array) {
+        json.insert("content".into(), message.text().into());
+    }
+    json.into()
+}
+
+/// Each special token's name and spelling, from the first file that has it as a string or as `{content}`.
+fn special_tokens(files: [&Value; 2]) -> Vec<(String, String)> {
+    let spelling =
+        |name: &str| files.iter().find_map(|file| file[name].as_str().or(file[name]["content"].as_str()));
+    SPECIAL_TOKENS.iter().filter_map(|&name| Some((name.into(), spelling(name)?.into()))).collect()
+}

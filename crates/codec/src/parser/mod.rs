@@ -1,0 +1,181 @@
+//! The one parser: model output in, as text or ids in any chunking; a growing [`Reading`] out.
+
+mod machine;
+mod prose;
+mod quoting;
+mod reading;
+mod scanner;
+
+pub use reading::{CallReading, Reading};
+
+use self::{
+    machine::Machine,
+    scanner::{MarkerSet, Piece, Scanner},
+};
+use crate::{Error, Family, Tokenizer, Tool, ToolCall, family::Marker};
+
+/// The shortest start of a marker that is dropped when the token limit cuts it. Less is likelier to be text.
+const SHORTEST_CUT_MARKER: usize = 3;
+
+/// Where a model's output begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    /// The prompt opened the reasoning.
+    Reasoning,
+    /// The prompt opened none, though the model still may.
+    Content,
+    /// A server is expected to have taken the reasoning out. If it has not, the closing marker is dropped.
+    LikelyContent,
+    /// Nobody knows, so text is held until a marker or the end of the turn settles it.
+    Unknown,
+}
+
+impl Start {
+    /// Where the output that follows `prompt` begins.
+    pub fn after(prompt: &str, family: Family) -> Self {
+        let opened = family.spelling(Marker::ThinkOpen).is_some_and(|open| prompt.trim_end().ends_with(open));
+        if opened { Self::Reasoning } else { Self::Content }
+    }
+}
+
+/// Reads one assistant turn. The result never depends on how the output was cut into chunks.
+///
+/// ```
+/// use truetoken_codec::{Parser, Start};
+///
+/// let mut parser = Parser::new("kimi-k2".parse()?, Start::Reasoning, &[]);
+/// parser.push("Six sevens.</thi");
+/// assert_eq!(parser.reading().reasoning, "Six sevens.");
+/// parser.push("nk>42");
+/// assert_eq!(parser.finish(false).content, "42");
+/// # Ok::<(), truetoken_codec::UnknownFamily>(())
+/// ```
+pub struct Parser {
+    family: Family,
+    scanner: Scanner,
+    machine: Machine,
+    /// Whether the last text came from a server's reasoning field.
+    in_reasoning_field: bool,
+    /// The markers that have no id, and so can only be spelled in ordinary tokens.
+    without_id: Option<MarkerSet>,
+    /// The start of a character that the next token finishes.
+    unfinished: Vec<u8>,
+}
+
+impl Parser {
+    /// A parser for one turn. Calls must name one of `tools`, if there are any.
+    pub fn new(family: Family, start: Start, tools: &[Tool]) -> Self {
+        Self {
+            family,
+            scanner: Scanner::new(family.0.markers()),
+            machine: Machine::new(family, start, tools),
+            in_reasoning_field: false,
+            without_id: None,
+            unfinished: Vec::new(),
+        }
+    }
+
+    /// Reads raw output, or text from a server's `content` field.
+    pub fn push(&mut self, text: &str) {
+        self.push_field(text, false);
+    }
+
+    /// Reads text from a server's reasoning field, where markers leak too.
+    pub fn push_reasoning(&mut self, text: &str) {
+        self.push_field(text, true);
+    }
+
+    /// Reads sampled ids. A marker that has an id counts only as that id: spelled out, it is a quotation.
+    pub fn push_ids(&mut self, ids: &[u32], tokenizer: &Tokenizer) -> Result<(), Error> {
+        let without_id = *self
+            .without_id
+            .get_or_insert_with(|| self.scanner.select(|text| tokenizer.marker_id(text).is_none()));
+        for &id in ids {
+            let bytes = tokenizer.bytes(id).ok_or(Error::UnknownId(id))?;
+            self.machine.position += 1;
+            self.push_bytes(bytes, if tokenizer.is_marker(id) { MarkerSet::MAX } else { without_id });
+        }
+        Ok(())
+    }
+
+    /// The turn so far, less what may yet prove to be markup.
+    pub fn reading(&self) -> &Reading {
+        &self.machine.prose.reading
+    }
+
+    /// Ends the turn. `cut` says that the token limit ended it.
+    pub fn finish(self, cut: bool) -> Reading {
+        self.finish_with_calls(cut, [])
+    }
+
+    /// Ends a turn in which a server parsed `calls`. They are checked like any others, and stand in for
+    /// the same calls in the text.
+    pub fn finish_with_calls(mut self, cut: bool, calls: impl IntoIterator<Item = ToolCall>) -> Reading {
+        let held = self.scanner.take_held();
+        if !(cut && held.len() >= SHORTEST_CUT_MARKER) {
+            self.machine.read(Piece::Text(held));
+        }
+        if !cut {
+            self.machine.read(Piece::Text(&String::from_utf8_lossy(&self.unfinished)));
+        }
+        self.machine.end_output();
+        let leaked = std::mem::take(&mut self.machine.prose.reading.calls);
+        calls.into_iter().for_each(|call| self.machine.adopt(call));
+        let mut reading = self.machine.into_reading();
+        reading.merge_leaked(leaked);
+        reading
+    }
+
+    /// The markup that ends the reasoning, or nothing if the output is not inside it.
+    pub fn markup_to_answer(&self) -> &'static str {
+        self.family.spelling(Marker::ThinkClose).filter(|_| self.reading().in_reasoning).unwrap_or_default()
+    }
+
+    /// The markup that opens a call from here. Given the tool's name and the call's number in the
+    /// conversation, it runs on to where the arguments begin.
+    pub fn markup_to_call(&self, tool: Option<(&str, usize)>) -> String {
+        let spell = |marker: &Marker| self.family.spelling(*marker);
+        let mut markup: String = self.machine.path_to_header().iter().filter_map(spell).collect();
+        if let Some(header) = tool.and_then(|(name, index)| self.family.call_id(name, index)) {
+            markup.extend([header.as_str(), spell(&Marker::ArgumentsOpen).unwrap_or_default()]);
+        }
+        markup
+    }
+
+    /// The markup that closes the open call, or nothing if the output is not inside one's arguments.
+    pub fn markup_to_end_call(&self) -> &'static str {
+        self.family.spelling(Marker::CallClose).filter(|_| self.machine.is_in_arguments()).unwrap_or_default()
+    }
+
+    fn push_field(&mut self, text: &str, reasoning: bool) {
+        if text.is_empty() {
+            return;
+        }
+        if reasoning != self.in_reasoning_field {
+            self.in_reasoning_field = reasoning;
+            // A call may straddle the two fields. Prose does not.
+            if self.machine.is_in_prose() {
+                self.machine.read(Piece::Text(self.scanner.take_held()));
+                self.machine.prose.follow_server(reasoning);
+            }
+        }
+        self.scan(text, MarkerSet::MAX);
+    }
+
+    fn push_bytes(&mut self, bytes: &[u8], allowed: MarkerSet) {
+        if let (true, Ok(text)) = (self.unfinished.is_empty(), str::from_utf8(bytes)) {
+            return self.scan(text, allowed);
+        }
+        let mut pending = std::mem::take(&mut self.unfinished);
+        pending.extend_from_slice(bytes);
+        let tail = pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let may_finish = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        self.unfinished = pending.split_off(pending.len() - if may_finish { tail.len() } else { 0 });
+        self.scan(&String::from_utf8_lossy(&pending), allowed);
+    }
+
+    fn scan(&mut self, text: &str, allowed: MarkerSet) {
+        self.scanner.scan(text, allowed, &mut |piece| self.machine.read(piece));
+    }
+}

@@ -1,0 +1,133 @@
+//! Sorts a turn's text into reasoning and content.
+
+use super::{Reading, Start, quoting::Fence};
+use crate::FaultKind;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Channel {
+    Reasoning,
+    Content,
+    /// Either, until a marker or the end of the turn tells.
+    Unsettled,
+}
+
+pub(super) struct Prose {
+    pub(super) reading: Reading,
+    pub(super) fence: Fence,
+    channel: Channel,
+    unsettled: String,
+    /// Whitespace beside markup, which counts only if text follows it.
+    padding: String,
+    after_markup: bool,
+    /// Reasoning ended without its marker, so one that comes later is markup and not a quotation.
+    close_is_due: bool,
+}
+
+impl Prose {
+    pub(super) fn new(start: Start) -> Self {
+        let channel = match start {
+            Start::Reasoning => Channel::Reasoning,
+            Start::Content | Start::LikelyContent => Channel::Content,
+            Start::Unknown => Channel::Unsettled,
+        };
+        Self {
+            reading: Reading { in_reasoning: channel == Channel::Reasoning, ..Reading::default() },
+            fence: Fence::default(),
+            channel,
+            unsettled: String::new(),
+            padding: String::new(),
+            after_markup: true,
+            close_is_due: start == Start::LikelyContent,
+        }
+    }
+
+    pub(super) fn write(&mut self, text: &str) {
+        self.fence.advance(text);
+        if self.after_markup && text.trim_start().is_empty() {
+            return self.padding.push_str(text);
+        }
+        let target = match self.channel {
+            Channel::Reasoning => &mut self.reading.reasoning,
+            Channel::Content => &mut self.reading.content,
+            Channel::Unsettled => &mut self.unsettled,
+        };
+        if std::mem::take(&mut self.after_markup) {
+            target.push_str(&self.padding);
+            self.padding.clear();
+        }
+        target.push_str(text);
+    }
+
+    /// Whether nothing but whitespace has come since the last markup.
+    pub(super) fn is_after_markup(&self) -> bool {
+        self.after_markup
+    }
+
+    /// Returns whether the marker was markup. If not, the caller writes it as text.
+    pub(super) fn open_reasoning(&mut self) -> bool {
+        let at_start = self.after_markup && self.reading.content.is_empty();
+        if at_start {
+            self.switch(Channel::Reasoning);
+        }
+        at_start
+    }
+
+    /// Returns whether the marker was markup. If not, the caller writes it as text.
+    pub(super) fn close_reasoning(&mut self) -> bool {
+        if self.channel != Channel::Content {
+            self.settle(Channel::Reasoning);
+        } else if self.reading.content.is_empty()
+            || (self.close_is_due && !self.reading.content.ends_with('`'))
+        {
+            self.reading.repairs.note(FaultKind::MarkersLeak, "reasoning was closed late or twice");
+        } else {
+            return false;
+        }
+        self.close_is_due = false;
+        self.reading.saw_reasoning_marker = true;
+        self.switch(Channel::Content);
+        true
+    }
+
+    /// A call has begun, which ends any reasoning.
+    pub(super) fn begin_call(&mut self) {
+        if self.channel != Channel::Content {
+            self.settle(Channel::Reasoning);
+            self.reading.repairs.note(FaultKind::MarkersLeak, "a call began inside the reasoning");
+            self.close_is_due = true;
+        }
+        self.switch(Channel::Content);
+    }
+
+    /// The server says that what follows is reasoning, or that it no longer is.
+    pub(super) fn follow_server(&mut self, reasoning: bool) {
+        self.close_is_due &= !self.reading.calls.is_empty();
+        self.settle(Channel::Content);
+        let channel = if reasoning { Channel::Reasoning } else { Channel::Content };
+        if channel != self.channel {
+            self.switch(channel);
+        }
+    }
+
+    pub(super) fn finish(mut self) -> Reading {
+        self.settle(Channel::Content);
+        self.reading
+    }
+
+    fn settle(&mut self, channel: Channel) {
+        let target = if channel == Channel::Reasoning {
+            &mut self.reading.reasoning
+        } else {
+            &mut self.reading.content
+        };
+        target.push_str(&std::mem::take(&mut self.unsettled));
+    }
+
+    fn switch(&mut self, channel: Channel) {
+        self.channel = channel;
+        self.reading.in_reasoning = channel == Channel::Reasoning;
+        self.fence = Fence::default();
+        self.padding.clear();
+        self.after_markup = true;
+    }
+}

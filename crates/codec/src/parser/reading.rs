@@ -1,0 +1,91 @@
+//! What the parser makes of a model's output.
+
+use std::collections::HashSet;
+
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use crate::{Fault, FaultKind, Faults, ToolCall};
+
+/// A turn as read so far. Every field only grows, so what is in it can be shown at once.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reading {
+    /// The reasoning, byte for byte; empty if it was only whitespace.
+    pub reasoning: String,
+    /// The answer, byte for byte; empty if it was only whitespace.
+    pub content: String,
+    /// Every call that the model began, in order.
+    pub calls: Vec<CallReading>,
+    /// Whether the output is still inside its reasoning.
+    pub in_reasoning: bool,
+    /// Whether a marker closed the reasoning, which shows that no parser has been here before us.
+    pub saw_reasoning_marker: bool,
+    /// The departures from the grammar that were read without loss.
+    pub repairs: Faults,
+}
+
+impl Reading {
+    /// The calls that are complete, name a tool, and have a JSON object for arguments.
+    pub fn sound_calls(&self) -> impl Iterator<Item = &ToolCall> {
+        self.calls.iter().filter(|reading| reading.defect.is_none()).map(|reading| &reading.call)
+    }
+
+    /// Joins the calls found in the text to those that the server parsed, which `self.calls` holds.
+    ///
+    /// A server that both parses and leaks shows one call twice. Broken markup beside its calls is its debris.
+    pub(super) fn merge_leaked(&mut self, leaked: Vec<CallReading>) {
+        if self.calls.is_empty() {
+            self.calls = leaked;
+            return;
+        }
+        // Servers serialize arguments again, so equal calls need not have equal bytes.
+        let identity = |reading: &CallReading| {
+            let mut arguments = serde_json::from_str::<Value>(&reading.call.arguments).unwrap_or_default();
+            arguments.sort_all_objects();
+            (reading.call.name.clone(), arguments.to_string())
+        };
+        let parsed: HashSet<_> = self.calls.iter().map(identity).collect();
+        if !leaked.is_empty() {
+            self.repairs.note(FaultKind::MarkersLeak, "the server both parsed and leaked calls");
+        }
+        self.calls.extend(
+            leaked.into_iter().filter(|call| call.defect.is_none() && !parsed.contains(&identity(call))),
+        );
+    }
+}
+
+/// A call that the model began.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CallReading {
+    /// The call, with the model's own id. Its name is empty if it names no tool.
+    pub call: ToolCall,
+    /// Why it must not be delivered.
+    pub defect: Option<Fault>,
+    /// Where to sample it again: the number of ids up to and including its opening marker.
+    pub restart_at: usize,
+}
+
+pub(super) const UNCLOSED: Fault = Fault { kind: FaultKind::Truncation, detail: "a call was left open" };
+pub(super) const NAMELESS: Fault = Fault { kind: FaultKind::ToolId, detail: "a call named no declared tool" };
+const MALFORMED: Fault =
+    Fault { kind: FaultKind::BadArguments, detail: "a call's arguments were not a well-formed JSON object" };
+
+/// Makes `arguments` the text of a JSON object, if that takes no guessing.
+pub(super) fn settle_arguments(arguments: &mut String, repairs: &mut Faults) -> Result<(), Fault> {
+    let is_object = |text: &str| text.starts_with('{') && serde_json::from_str::<IgnoredAny>(text).is_ok();
+    let trimmed = arguments.trim();
+    if trimmed.is_empty() {
+        repairs.note(FaultKind::GrammarVariant, "empty arguments became {}");
+        *arguments = "{}".into();
+    } else if !is_object(trimmed) {
+        let decoded = serde_json::from_str::<String>(trimmed).ok().filter(|inner| is_object(inner.trim()));
+        *arguments = decoded.ok_or(MALFORMED)?.trim().into();
+        repairs.note(FaultKind::BadArguments, "arguments were encoded twice");
+    } else if trimmed.len() < arguments.len() {
+        repairs.note(FaultKind::GrammarVariant, "markers were padded with whitespace");
+        *arguments = trimmed.into();
+    }
+    Ok(())
+}

@@ -1,0 +1,209 @@
+//! Telling the markers that a template writes from those that a caller's text spells.
+//!
+//! The conversation is rendered a second time with the caller's spellings masked: their punctuation is replaced
+//! by characters of the same width. That gives a *stencil*, which lines up with the prompt byte for byte and has
+//! only the true markers. The prompt itself is never escaped, so there is no escape to imitate.
+
+use std::{collections::BTreeSet, ops::Bound};
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use serde_json::{Map, Value};
+
+use super::{Sources, Template, is_space, source};
+use crate::{Error, Family, Tokenizer, family::Marker};
+
+/// Characters of one, two, three and four bytes that templates pass through as they are.
+const MASKS: [&str; 4] = ["*#^@%~$+=;!?&", "¤¦§¨©¬®°", "•‣‰※‽⁂⁎⁑", "𝄞𝄟𝄠𝄡𝄢𝄣𝄤𝄥"];
+
+/// Makes stencils for one model.
+pub(crate) struct Guard {
+    masker: Masker,
+    /// The model's template, changed to look for masked spellings wherever it looks for real ones.
+    template: Template,
+}
+
+impl Guard {
+    pub(crate) fn new(
+        tokenizer: &Tokenizer,
+        family: Family,
+        sources: &Sources,
+        special_tokens: &[(String, String)],
+    ) -> Result<Self, Error> {
+        let masker = Masker::new(tokenizer, family)?;
+        let mask =
+            |literal: &str| masker.mask(literal, Writer::Assistant, 0).unwrap_or_else(|| literal.into());
+        let sources = sources.map(|text| source::map_sought_literals(text, mask));
+        Ok(Self { template: Template::new(&sources, special_tokens)?, masker })
+    }
+
+    /// The stencil of the prompt that these variables give, or `None` if all its markers are true.
+    pub(crate) fn stencil(&self, mut variables: Map<String, Value>) -> Result<Option<String>, Error> {
+        let mut masked = false;
+        for (name, value) in &mut variables {
+            masked |= self
+                .masker
+                .mask_value(value, if name == "messages" { Place::Messages } else { Place::Other });
+        }
+        masked.then(|| self.template.render(&variables).map_err(|_| Error::Unguardable)).transpose()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Writer {
+    /// May use the family's markers for reasoning and calls.
+    Assistant,
+    Other,
+}
+
+/// Where a value stands, as far as that decides who wrote it.
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Messages,
+    AssistantMessage,
+    Calls,
+    AssistantText,
+    Other,
+}
+
+impl Place {
+    fn of_field(self, key: &str) -> Self {
+        match (self, key) {
+            (Self::AssistantMessage, "content" | "reasoning_content" | "reasoning") => Self::AssistantText,
+            (Self::AssistantMessage, "tool_calls") | (Self::Calls, "function") => Self::Calls,
+            (Self::Calls, "arguments") | (Self::AssistantText, _) => Self::AssistantText,
+            _ => Self::Other,
+        }
+    }
+
+    fn writer(self) -> Writer {
+        if self == Self::AssistantText { Writer::Assistant } else { Writer::Other }
+    }
+}
+
+struct Masker {
+    finder: AhoCorasick,
+    /// For each of the finder's spellings, whether an assistant may use it.
+    is_assistants: Vec<bool>,
+    /// Every end of every spelling, so that a prefix search finds any fragment of one.
+    suffixes: BTreeSet<Box<str>>,
+    longest: usize,
+    /// `MASKS`, less the characters that this model's markers use.
+    masks: [Vec<char>; 4],
+}
+
+impl Masker {
+    fn new(tokenizer: &Tokenizer, family: Family) -> Result<Self, Error> {
+        // Some vocabularies add runs of whitespace as tokens. Those are how the model reads any text.
+        let spellings: Vec<&str> =
+            tokenizer.marker_spellings().filter(|text| !text.trim().is_empty()).collect();
+        let is_assistants = |spelling: &&str| {
+            let meaning = family.0.markers().iter().find(|(known, _)| known == spelling);
+            meaning.is_some_and(|(_, meaning)| !matches!(meaning, Marker::TurnOpen | Marker::TurnClose))
+        };
+        let suffixes = spellings.iter().flat_map(|text| text.char_indices().map(|(at, _)| text[at..].into()));
+        let is_unused = |mask: &char| !spellings.iter().any(|spelling| spelling.contains(*mask));
+        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&spellings);
+        Ok(Self {
+            finder: finder
+                .map_err(|error| Error::TooLarge(format!("the model has too many markers: {error}")))?,
+            is_assistants: spellings.iter().map(is_assistants).collect(),
+            suffixes: suffixes.collect(),
+            longest: spellings.iter().map(|spelling| spelling.len()).max().unwrap_or(0),
+            masks: MASKS.map(|masks| masks.chars().filter(is_unused).collect()),
+        })
+    }
+
+    /// Masks every string and key in a value, and says whether that changed any.
+    fn mask_value(&self, value: &mut Value, place: Place) -> bool {
+        match value {
+            Value::String(text) => self.mask(text, place.writer(), 0).map(|masked| *text = masked).is_some(),
+            Value::Array(items) => {
+                items.iter_mut().fold(false, |changed, item| changed | self.mask_value(item, place))
+            }
+            Value::Object(fields) => {
+                let is_assistants =
+                    place == Place::Messages && fields.get("role").is_some_and(|role| role == "assistant");
+                let place = if is_assistants { Place::AssistantMessage } else { place };
+                let mask_field = |changed, (key, field): (&String, _)| {
+                    changed | self.mask_value(field, place.of_field(key))
+                };
+                fields.iter_mut().fold(false, mask_field) | self.mask_keys(fields, place.writer())
+            }
+            _ => false,
+        }
+    }
+
+    fn mask_keys(&self, fields: &mut Map<String, Value>, writer: Writer) -> bool {
+        if fields.keys().all(|key| self.mask(key, writer, 0).is_none()) {
+            return false;
+        }
+        let mut taken: BTreeSet<String> = fields.keys().cloned().collect();
+        for (key, field) in std::mem::take(fields) {
+            // Keys such as `<` and `>` must stay distinct. If they cannot, the stencil will not fit.
+            let choices = (0..MASKS[0].len()).map_while(|choice| self.mask(&key, writer, choice));
+            let masked = choices.reduce(|best, next| if taken.contains(&best) { next } else { best });
+            taken.extend(masked.clone());
+            fields.insert(masked.unwrap_or(key), field);
+        }
+        true
+    }
+
+    /// The text with its spellings masked, or `None` if it has none. `choice` picks among the masks.
+    fn mask(&self, text: &str, writer: Writer, choice: usize) -> Option<String> {
+        let mut places = Vec::new();
+        let mut edges = self.open_edges(text);
+        for found in self.finder.find_iter(text) {
+            edges = edges.map(|edge| edge.filter(|at| !found.range().contains(at)));
+            if writer == Writer::Other || !self.is_assistants[found.pattern()] {
+                let before = places.len();
+                places.extend(
+                    text[found.range()].match_indices(is_punctuation).map(|(at, _)| found.start() + at),
+                );
+                places.extend((places.len() == before).then_some(found.start()));
+            }
+        }
+        places.extend(edges.into_iter().flatten());
+        if places.is_empty() {
+            return None;
+        }
+        let mut masked = String::from(text);
+        for at in places {
+            let end = text.ceil_char_boundary(at + 1);
+            let masks = &self.masks[end - at - 1];
+            let mask =
+                masks.iter().cycle().nth(choice).map_or_else(|| "\0".repeat(end - at), char::to_string);
+            masked.replace_range(at..end, &mask);
+        }
+        Some(masked)
+    }
+
+    /// The first and the last punctuation, each if it could be part of a spelling that goes on outside the text.
+    /// Templates often trim, so whitespace does not count as coming between.
+    fn open_edges(&self, text: &str) -> [Option<usize>; 2] {
+        let start = text.len() - text.trim_start_matches(is_space).len();
+        let end = text.trim_end_matches(is_space).len().max(start);
+        let head = &text[start..text.ceil_char_boundary(end.min(start + self.longest))];
+        let tail_start = text.floor_char_boundary(start.max(end.saturating_sub(self.longest)));
+        let tail = &text[tail_start..end];
+        let first = head
+            .match_indices(is_punctuation)
+            .next()
+            .filter(|(at, mark)| self.is_fragment(&head[..at + mark.len()]));
+        let last = tail.rfind(is_punctuation).filter(|&at| self.is_fragment(&tail[at..]));
+        [first.map(|(at, _)| start + at), last.map(|at| tail_start + at)]
+    }
+
+    fn is_fragment(&self, text: &str) -> bool {
+        let mut from_text = self.suffixes.range::<str, _>((Bound::Included(text), Bound::Unbounded));
+        from_text.next().is_some_and(|suffix| suffix.starts_with(text))
+    }
+}
+
+/// Whether masking may change this character. Words must stay for the template to find its fields, whitespace for
+/// it to trim, and quotes and controls for it to escape.
+fn is_punctuation(character: char) -> bool {
+    !(character.is_alphanumeric()
+        || character.is_whitespace()
+        || character.is_control()
+        || "_\"'\\".contains(character))
+}

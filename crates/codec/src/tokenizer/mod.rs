@@ -1,0 +1,144 @@
+//! Text to ids and back, for byte-pair vocabularies.
+//!
+//! Text is cut at markers, each stretch between them is normalized and split into pieces, and each piece is
+//! merged into tokens. Splitting never backtracks, and merging a piece of n bytes takes O(n log n).
+
+mod bpe;
+mod json;
+mod markers;
+mod split;
+mod tiktoken;
+mod vocabulary;
+
+use std::{fmt, path::Path};
+
+use self::{
+    bpe::{Bpe, Merger},
+    markers::Markers,
+    split::Splitter,
+    vocabulary::Vocabulary,
+};
+use crate::{Error, folder};
+
+/// The longest text that is encoded, about 16 million tokens.
+const MAX_TEXT_BYTES: usize = 64 << 20;
+
+/// A model's vocabulary. It adds no token of its own, as the chat template writes any that opens a prompt.
+pub struct Tokenizer {
+    vocabulary: Vocabulary,
+    markers: Markers,
+    splitter: Splitter,
+    bpe: Bpe,
+    /// Whether long text is cut first, as Moonshot's tokenizer does.
+    cuts_long_text: bool,
+    /// Whether encoding puts a space before the text, which decoding takes away.
+    strips_first_space: bool,
+    fingerprint: String,
+}
+
+impl Tokenizer {
+    /// Loads `tiktoken.model` from a model's folder, or else `tokenizer.json`.
+    pub fn open(folder: &Path) -> Result<Self, Error> {
+        folder::check(folder)?;
+        let config = folder::read_json(&folder.join("tokenizer_config.json"))?;
+        let named = markers::from_config(&config);
+        let path = folder.join("tiktoken.model");
+        if let Some(text) = folder::read_text(&path)? {
+            return tiktoken::load(&text, named).map_err(|reason| Error::file(&path, reason));
+        }
+        let path = folder.join("tokenizer.json");
+        let text = folder::read_text(&path)?.ok_or_else(|| Error::NoVocabulary(folder.into()))?;
+        json::load(&text, named).map_err(|reason| Error::file(&path, reason))
+    }
+
+    /// Encodes as the model's own tokenizer does: a marker's spelling is that marker, wherever it stands.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
+        self.encode_marked(text, Some(text))
+    }
+
+    /// Encodes with markers off, so that their spellings are ordinary text.
+    pub fn encode_text(&self, text: &str) -> Result<Vec<u32>, Error> {
+        self.encode_marked(text, None)
+    }
+
+    /// The text of these ids, markers included. Broken UTF-8 becomes U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
+        let mut bytes = Vec::new();
+        for &id in ids {
+            bytes.extend_from_slice(self.bytes(id).ok_or(Error::UnknownId(id))?);
+        }
+        let stripped = bytes.strip_prefix(b" ").filter(|_| self.strips_first_space);
+        Ok(String::from_utf8_lossy(stripped.unwrap_or(&bytes)).into_owned())
+    }
+
+    /// What a token adds to running text, which may be part of a character. For a marker, its spelling.
+    pub fn bytes(&self, id: u32) -> Option<&[u8]> {
+        self.vocabulary.bytes(id)
+    }
+
+    /// Whether this id is an added token, rather than one that text merges into.
+    pub fn is_marker(&self, id: u32) -> bool {
+        self.markers.contains(id)
+    }
+
+    /// The id of the marker with this spelling.
+    pub fn marker_id(&self, spelling: &str) -> Option<u32> {
+        self.markers.id(spelling)
+    }
+
+    /// One more than the highest id.
+    #[expect(clippy::len_without_is_empty, reason = "a vocabulary is never empty")]
+    pub fn len(&self) -> usize {
+        self.vocabulary.len()
+    }
+
+    pub(crate) fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    pub(crate) fn marker_spellings(&self) -> impl Iterator<Item = &str> {
+        self.markers.spellings()
+    }
+
+    /// Encodes `text` with markers only where `stencil`, which has as many bytes, spells them.
+    pub(crate) fn encode_marked(&self, text: &str, stencil: Option<&str>) -> Result<Vec<u32>, Error> {
+        if text.len() > MAX_TEXT_BYTES {
+            let limit = MAX_TEXT_BYTES >> 20;
+            return Err(Error::TooLarge(format!("the text is longer than {limit} MiB; shorten it")));
+        }
+        let mut ids = Vec::with_capacity(text.len() / 4);
+        let mut merger = Merger::default();
+        let mut encode_stretch = |stretch: &str, opens_text: bool, ids: &mut Vec<u32>| {
+            self.splitter.split(stretch, opens_text, &mut |piece| {
+                self.bpe.encode(piece, &self.vocabulary, &mut merger, ids);
+            });
+        };
+        let cuts = if self.cuts_long_text { tiktoken::cuts(text) } else { Vec::new() };
+        let mut start = 0;
+        for end in cuts.into_iter().chain([text.len()]) {
+            let chunk = &text[start..end];
+            let stencil = stencil.map_or(&[][..], |stencil| &stencil.as_bytes()[start..end]);
+            let mut done = 0;
+            for (span, id) in self.markers.find(chunk, stencil) {
+                encode_stretch(&chunk[done..span.start.max(done)], start + done == 0, &mut ids);
+                ids.push(id);
+                done = done.max(span.end);
+            }
+            encode_stretch(&chunk[done..], start + done == 0, &mut ids);
+            start = end;
+        }
+        Ok(ids)
+    }
+
+    /// Whether `text` spells every marker that `stencil` does, in the same place.
+    pub(crate) fn fits(&self, text: &str, stencil: &str) -> bool {
+        text.len() == stencil.len()
+            && self.markers.spans(stencil).all(|span| text.get(span.clone()) == stencil.get(span))
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Tokenizer").field("len", &self.len()).finish_non_exhaustive()
+    }
+}

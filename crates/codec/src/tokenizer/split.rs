@@ -1,0 +1,139 @@
+//! Normalizing text, and splitting it into the pieces that are merged one by one.
+
+use std::{borrow::Cow, ops::Range};
+
+use regex_automata::{Anchored, Input, meta::Regex};
+use serde::Deserialize;
+use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
+
+/// The one use that split patterns have for look-ahead: a run of whitespace leaves its last character to
+/// the word after it.
+const SPACES_BEFORE_WORD: &str = r"|\s+(?!\S)|";
+
+/// Steps that each turn a piece into any number of pieces.
+pub(super) struct Splitter(pub(super) Vec<Step>);
+
+pub(super) enum Step {
+    Nfc,
+    Nfkc,
+    Replace(String, String),
+    Prepend(String),
+    /// Puts a space before a piece that has none.
+    PrefixSpace {
+        /// Whether to leave out pieces that follow a marker or another piece.
+        first_only: bool,
+    },
+    Split(Pattern, Matches),
+}
+
+/// What a split does with the text that its pattern matches.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+pub(super) enum Matches {
+    Isolated,
+    Removed,
+    MergedWithPrevious,
+    MergedWithNext,
+    /// Isolated, and all else removed.
+    #[serde(skip)]
+    Kept,
+}
+
+impl Splitter {
+    pub(super) fn split(&self, text: &str, opens_text: bool, emit: &mut impl FnMut(&str)) {
+        apply(&self.0, text, opens_text, emit);
+    }
+}
+
+fn apply(steps: &[Step], text: &str, mut first: bool, emit: &mut impl FnMut(&str)) {
+    if text.is_empty() {
+        return;
+    }
+    let Some((step, rest)) = steps.split_first() else { return emit(text) };
+    let changed: Cow<'_, str> = match step {
+        Step::Nfc if is_nfc_quick(text.chars()) == IsNormalized::Yes => text.into(),
+        Step::Nfc => text.nfc().collect(),
+        Step::Nfkc => text.nfkc().collect(),
+        Step::Replace(from, to) => text.replace(from, to).into(),
+        Step::Prepend(prefix) => [prefix, text].concat().into(),
+        Step::PrefixSpace { first_only } if text.starts_with(' ') || (*first_only && !first) => text.into(),
+        Step::PrefixSpace { .. } => [" ", text].concat().into(),
+        Step::Split(pattern, matches) => {
+            return pattern.split(text, *matches, |piece| {
+                apply(rest, piece, first, emit);
+                first &= piece.is_empty();
+            });
+        }
+    };
+    apply(rest, &changed, first, emit);
+}
+
+/// A split pattern, run by a finite automaton so that no input makes it backtrack.
+pub(super) struct Pattern {
+    regex: Regex,
+}
+
+impl Pattern {
+    /// The index of the alternative whose last character only stands for a look-ahead.
+    const LOOKS_AHEAD: usize = 1;
+
+    pub(super) fn new(source: &str) -> Result<Self, String> {
+        // These two possessive forms match what the plain ones do, as the classes beside them are disjoint.
+        let plain = source.replace(r"\p{L}\p{N}]?+\p{L}", r"\p{L}\p{N}]?\p{L}");
+        let plain = plain.replace(r"[^\s\p{L}\p{N}]++[\r\n]*", r"[^\s\p{L}\p{N}]+[\r\n]*");
+        let unsupported =
+            || format!("its split pattern `{source}` needs backtracking, which is not supported");
+        if ["]?+", "]++", "]*+", "}++", "}*+", "s++"].iter().any(|possessive| plain.contains(possessive)) {
+            return Err(unsupported());
+        }
+        let alternatives = match plain.split_once(SPACES_BEFORE_WORD) {
+            Some((before, after)) => vec![format!(r"{before}|\s+\z"), r"\s+\s".into(), after.into()],
+            None => vec![plain],
+        };
+        // Unicode's letter classes make many states, and a cache that overflows is many times slower.
+        let config = Regex::config().hybrid_cache_capacity(8 << 20);
+        let regex =
+            Regex::builder().configure(config).build_many(&alternatives).map_err(|_| unsupported())?;
+        Ok(Self { regex })
+    }
+
+    pub(super) fn literal(text: &str) -> Result<Self, String> {
+        Self::new(
+            &text.chars().map(|character| format!(r"\x{{{:x}}}", u32::from(character))).collect::<String>(),
+        )
+    }
+
+    fn find(&self, text: &str, from: usize) -> Option<Range<usize>> {
+        // Most patterns match everywhere, and an anchored search need not run backwards to find its start.
+        let input = Input::new(text).range(from..);
+        let (start, end, alternative) = match self.regex.search_half(&input.clone().anchored(Anchored::Yes)) {
+            Some(found) => (from, found.offset(), found.pattern()),
+            None => self.regex.search(&input).map(|found| (found.start(), found.end(), found.pattern()))?,
+        };
+        let looks_ahead = alternative.as_usize() == Self::LOOKS_AHEAD;
+        Some(start..if looks_ahead { text.floor_char_boundary(end - 1) } else { end })
+    }
+
+    fn split(&self, text: &str, matches: Matches, mut emit: impl FnMut(&str)) {
+        let (mut done, mut from) = (0, 0);
+        while from < text.len()
+            && let Some(found) = self.find(text, from)
+        {
+            from = if found.is_empty() { text.ceil_char_boundary(found.end + 1) } else { found.end };
+            let (before, end) = match matches {
+                Matches::MergedWithPrevious => (done..found.end, found.end),
+                Matches::MergedWithNext => (done..found.start, found.start),
+                _ => (done..found.start, found.end),
+            };
+            if matches != Matches::Kept && !before.is_empty() {
+                emit(&text[before]);
+            }
+            if matches!(matches, Matches::Isolated | Matches::Kept) {
+                emit(&text[found]);
+            }
+            done = end;
+        }
+        if matches != Matches::Kept {
+            emit(&text[done..]);
+        }
+    }
+}
