@@ -1,7 +1,14 @@
-//! What truetoken's tests share: toy models and scripted model servers. No shipped crate depends on it.
+//! What truetoken's tests share: toy models, scripted model servers and a running gateway.
+//!
+//! The servers are written from the real ones' source and traffic, and know nothing of our clients for them.
+//! No shipped crate depends on this one.
 
 mod data;
+mod gateway;
 mod toy;
+mod upstream;
 
 pub use data::shared_data;
+pub use gateway::{Gateway, eventually};
 pub use toy::{toy_kimi, toy_plain};
+pub use upstream::{Fault, Field, Reply, Request, Server, Setup, Upstream};

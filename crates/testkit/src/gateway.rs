@@ -1,0 +1,68 @@
+//! Runs `truetoken serve` for the length of a test.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+/// Far more than anything takes, even on a busy machine. Only a failing test waits this long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A running `truetoken serve`. It ends when dropped, and shows its log if the test is failing.
+pub struct Gateway {
+    child: Child,
+    url: String,
+    log: Arc<Mutex<String>>,
+}
+
+impl Gateway {
+    /// Runs `command`, a `truetoken serve` without `--port`, on a free port, and waits until it listens.
+    pub fn start(command: &mut Command) -> Self {
+        let command = command.args(["--port", "0"]).stdin(Stdio::null()).stderr(Stdio::piped());
+        let mut child = command.spawn().expect("the truetoken binary");
+        let stderr = BufReader::new(child.stderr.take().expect("a piped stderr"));
+        let mut gateway = Self { child, url: String::new(), log: Arc::default() };
+        let (log, (found, url)) = (gateway.log.clone(), mpsc::channel());
+        thread::spawn(move || {
+            for line in stderr.lines().map_while(Result::ok) {
+                log.lock().expect("a sound lock").extend([&line, "\n"]);
+                if let Some((_, rest)) = line.split_once("listening on ") {
+                    _ = found.send(rest.split_whitespace().next().unwrap_or_default().to_owned());
+                }
+            }
+        });
+        gateway.url = url.recv_timeout(PATIENCE).expect("a line that says `listening on`");
+        gateway
+    }
+
+    /// Its address, without `/v1`.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// What has been read of its stderr so far.
+    pub fn log(&self) -> String {
+        self.log.lock().expect("a sound lock").clone()
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+        if thread::panicking() {
+            eprintln!("--- the gateway's log ---\n{}", self.log());
+        }
+    }
+}
+
+/// Blocks until `holds` does, and panics with `what` if that never happens.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}

@@ -1,0 +1,140 @@
+//! What the model writes for one request, and how it reaches the client.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+/// One scripted answer. Start from [`Reply::writes`], or another constructor, and chain the rest.
+#[derive(Clone, Debug)]
+pub struct Reply {
+    pub(super) output: Output,
+    pub(super) chunk: usize,
+    pub(super) finish: Option<String>,
+    pub(super) completion_tokens: Option<usize>,
+    pub(super) delay: Duration,
+    pub(super) pace: Duration,
+    pub(super) fault: Option<Fault>,
+    pub(super) headers: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Output {
+    Written(String),
+    Fields(Vec<Field>),
+    Error { status: u16, message: String },
+    Raw { status: u16, content_type: &'static str, body: Vec<u8> },
+}
+
+/// A part of an assistant message, as a server's parsers deliver it.
+#[derive(Clone, Debug)]
+pub enum Field {
+    /// Reasoning, under the name that the server uses for it.
+    Reasoning(String),
+    /// Text in `content`.
+    Content(String),
+    /// An entry of `tool_calls`.
+    Call {
+        /// The tool.
+        name: String,
+        /// The arguments' text, valid or not.
+        arguments: String,
+    },
+}
+
+/// What happens after the output, in place of the finish.
+#[derive(Clone, Debug)]
+pub enum Fault {
+    /// Nothing more is sent, and the connection stays open.
+    Stall,
+    /// The connection is dropped in the middle of the body.
+    Cut,
+    /// The body ends in good order, but with no finish reason.
+    Close,
+    /// An error event inside the 200; unstreamed, whatever the server makes of a failure.
+    Error(String),
+    /// The server's scheduler gives the request up, with the finish reason `abort`.
+    Abort,
+}
+
+impl Reply {
+    fn new(output: Output) -> Self {
+        Self {
+            output,
+            chunk: 1,
+            finish: None,
+            completion_tokens: None,
+            delay: Duration::ZERO,
+            pace: Duration::ZERO,
+            fault: None,
+            headers: Vec::new(),
+        }
+    }
+
+    /// The model writes `text` after the prompt, markers and all, then its end token.
+    ///
+    /// The request's token limit cuts it short. In chat mode the server's parsers split it into fields.
+    pub fn writes(text: impl Into<String>) -> Self {
+        Self::new(Output::Written(text.into()))
+    }
+
+    /// Chat mode only: the server delivers exactly these fields, as a faulty parser might.
+    pub fn fields(fields: impl IntoIterator<Item = Field>) -> Self {
+        Self::new(Output::Fields(fields.into_iter().collect()))
+    }
+
+    /// An error status, with a body of the server's own shape.
+    pub fn error(status: u16, message: impl Into<String>) -> Self {
+        Self::new(Output::Error { status, message: message.into() })
+    }
+
+    /// Exactly this JSON.
+    pub fn json(status: u16, body: &Value) -> Self {
+        Self::bytes(status, "application/json", body.to_string())
+    }
+
+    /// Exactly these bytes, as an event stream.
+    pub fn events(body: impl Into<Vec<u8>>) -> Self {
+        Self::bytes(200, "text/event-stream", body)
+    }
+
+    /// Exactly these bytes, in one piece unless [`Reply::in_chunks_of`] says otherwise.
+    pub fn bytes(status: u16, content_type: &'static str, body: impl Into<Vec<u8>>) -> Self {
+        Self::new(Output::Raw { status, content_type, body: body.into() }).in_chunks_of(usize::MAX)
+    }
+
+    /// Sets how many tokens (token mode), characters (chat mode) or raw bytes go out at once. The default is 1.
+    pub fn in_chunks_of(self, chunk: usize) -> Self {
+        Self { chunk, ..self }
+    }
+
+    /// Chat mode only: reports this finish reason, true or not.
+    pub fn labelled(self, finish: &str) -> Self {
+        Self { finish: Some(finish.into()), ..self }
+    }
+
+    /// Chat mode only: reports this many completion tokens, true or not.
+    pub fn counted_as(self, completion_tokens: usize) -> Self {
+        Self { completion_tokens: Some(completion_tokens), ..self }
+    }
+
+    /// Waits before the response's head.
+    pub fn after(self, delay: Duration) -> Self {
+        Self { delay, ..self }
+    }
+
+    /// Waits before each piece of the body.
+    pub fn paced(self, pace: Duration) -> Self {
+        Self { pace, ..self }
+    }
+
+    /// Ends in a fault.
+    pub fn then(self, fault: Fault) -> Self {
+        Self { fault: Some(fault), ..self }
+    }
+
+    /// Adds a response header, such as `Retry-After`.
+    pub fn with_header(mut self, name: &str, value: &str) -> Self {
+        self.headers.push((name.into(), value.into()));
+        self
+    }
+}

@@ -1,0 +1,120 @@
+//! Takes each request to the part of the server that answers it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::http::{HeaderMap, HeaderValue, Uri};
+use axum::response::Response;
+use serde_json::{Value, json};
+
+use super::delivery::Delivery;
+use super::reply::Output;
+use super::tokens::Sampled;
+use super::{Reply, Request, Server, Setup, Shared, chat, refusals, server, tokens};
+
+pub(super) async fn handle(
+    State(shared): State<Arc<Shared>>,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Response {
+    let setup = &shared.setup;
+    let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let ids = &body[if setup.server.is_sglang() { "input_ids" } else { "prompt" }];
+    let prompt_ids: Vec<u32> = serde_json::from_value(ids.clone()).unwrap_or_default();
+    let prompt = prompt_ids.iter().flat_map(|&id| setup.bytes(id)).copied().collect::<Vec<_>>();
+    let prompt = String::from_utf8_lossy(&prompt).into_owned();
+    let request = Request {
+        server: setup.server,
+        route: uri.to_string(),
+        headers,
+        body,
+        number: 0,
+        prompt_ids,
+        prompt,
+    };
+    let mut response = match without_script(&shared, &request) {
+        Some(delivery) => delivery.now(),
+        None => with_script(&shared, request).await,
+    };
+    if setup.server == Server::LlamaCpp {
+        response.headers_mut().insert("server", HeaderValue::from_static("llama.cpp"));
+    }
+    response
+}
+
+fn is_generation(request: &Request) -> bool {
+    request.is_chat()
+        || (request.server.token_route() == Some(&request.route) && !request.prompt_ids.is_empty())
+}
+
+/// The answer, if the server gives it without asking the script.
+fn without_script(shared: &Shared, request: &Request) -> Option<Delivery> {
+    let (setup, route) = (&shared.setup, request.route.as_str());
+    let error = |status, message| Some(Delivery::json(status, &setup.server.error(route, status, message)));
+    let lacks =
+        |key| request.headers.get("authorization").is_none_or(|sent| *sent != format!("Bearer {key}"));
+    if shared.is_loading.load(Ordering::SeqCst) {
+        error(503, "Loading model")
+    } else if route != "/health" && setup.key.as_ref().is_some_and(lacks) {
+        error(401, "Invalid API key")
+    } else if let Some(description) = server::describe(setup, route) {
+        Some(Delivery::json(200, &description))
+    } else if route == "/tokenize" && setup.tokenizes && setup.server.token_route().is_some() {
+        let text = &request.body[if setup.server == Server::LlamaCpp { "content" } else { "prompt" }];
+        let tokens = setup.encode(text.as_str().unwrap_or_default());
+        Some(Delivery::json(
+            200,
+            &json!({"tokens": tokens, "count": tokens.len(), "max_model_len": setup.context}),
+        ))
+    } else if is_generation(request) || route.starts_with("/v1/") {
+        None
+    } else {
+        error(404, "Not Found")
+    }
+}
+
+async fn with_script(shared: &Shared, mut request: Request) -> Response {
+    let reply = {
+        let mut run = shared.run();
+        request.number = run.answered;
+        run.requests.push(request.clone());
+        if let Some(refusal) =
+            is_generation(&request).then(|| refusals::refusal(&shared.setup, &request)).flatten()
+        {
+            return refusal.now();
+        }
+        run.answered += 1;
+        (run.script)(&request)
+    };
+    deliver(&shared.setup, &request, &reply).send(reply, shared.hang_ups.clone()).await
+}
+
+fn deliver(setup: &Setup, request: &Request, reply: &Reply) -> Delivery {
+    match &reply.output {
+        Output::Raw { status, content_type, body } => {
+            Delivery::bytes(*status, content_type, body.chunks(reply.chunk).map(Vec::from).collect())
+        }
+        Output::Error { status, message } => {
+            Delivery::json(*status, &setup.server.error(&request.route, *status, message))
+        }
+        _ if !is_generation(request) => {
+            Delivery::json(404, &setup.server.error(&request.route, 404, "Not Found"))
+        }
+        Output::Fields(fields) => {
+            assert!(request.is_chat(), "the script gave fields to a request for tokens");
+            chat::answer(setup, request, reply, fields, None)
+        }
+        Output::Written(text) => {
+            let sampled = Sampled::new(setup, request, reply, text);
+            match request.is_chat() {
+                true => {
+                    chat::answer(setup, request, reply, &chat::parse(request, sampled.text()), Some(&sampled))
+                }
+                false => tokens::answer(setup, request, reply, &sampled),
+            }
+        }
+    }
+}
