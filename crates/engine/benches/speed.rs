@@ -1,14 +1,20 @@
 //! Times the engine, and llama.cpp beside it, on the same work in one run.
 //!
-//!     cargo bench -p truetoken-engine -- MODEL_FOLDER [LLAMA_BATCHED_BENCH MODEL_GGUF]
+//! | Variable | Meaning |
+//! |---|---|
+//! | `MODEL` | The model's folder. Without it, nothing is timed. |
+//! | `LLAMA_BATCHED_BENCH`, `GGUF` | llama.cpp's `llama-batched-bench`, and the same model at 16 bits |
+//! | `LLAMA_FLAGS` | More flags for it, such as `-fa off` |
+//! | `THREADS`, `ROUNDS` | By default every CPU, and 5 |
+//! | `CASES` | Streams times prompt tokens; by default `1x64,4x64,32x64,1x2048` |
 //!
-//! `THREADS` and `ROUNDS` in the environment override the defaults: every CPU, and 5. The two take turns, and
-//! each figure is the median of the rounds.
+//! Each round runs every case on both in turn, so that other load on the machine falls on all alike.
 
 use std::error::Error;
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::Command;
+use std::str::FromStr;
 use std::time::Instant;
 use std::{env, thread};
 
@@ -17,22 +23,26 @@ use truetoken_engine::{Engine, Event, Generation, ModelConfig, Options, Request,
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-#[derive(Clone, Copy)]
+const OUTPUT_TOKENS: usize = 64;
+
 struct Case {
     streams: usize,
     prompt: usize,
-    output: usize,
+    ours: Vec<Speed>,
+    theirs: Vec<Speed>,
 }
 
-const CASES: [Case; 4] = [
-    Case { streams: 1, prompt: 64, output: 128 },
-    Case { streams: 4, prompt: 64, output: 128 },
-    Case { streams: 32, prompt: 64, output: 128 },
-    Case { streams: 1, prompt: 2048, output: 128 },
-];
+impl FromStr for Case {
+    type Err = Box<dyn Error>;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (streams, prompt) = text.split_once('x').ok_or("CASES must look like 1x64,32x64")?;
+        Ok(Self { streams: streams.parse()?, prompt: prompt.parse()?, ours: Vec::new(), theirs: Vec::new() })
+    }
+}
 
 /// Tokens a second over all streams, under the names that `llama-batched-bench` gives them.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 struct Speed {
     #[serde(rename = "speed_pp")]
     prefill: f64,
@@ -40,57 +50,80 @@ struct Speed {
     decode: f64,
 }
 
-fn main() -> Result<ExitCode> {
-    let arguments: Vec<String> = env::args().skip(1).filter(|argument| argument != "--bench").collect();
-    let (folder, peer) = match &arguments[..] {
-        [folder] => (Path::new(folder), None),
-        [folder, program, gguf] => (Path::new(folder), Some((program, gguf))),
-        _ => {
-            eprintln!(
-                "usage: cargo bench -p truetoken-engine -- MODEL_FOLDER [LLAMA_BATCHED_BENCH MODEL_GGUF]"
-            );
-            return Ok(ExitCode::from(2));
-        }
+fn main() -> Result<()> {
+    let Some(folder) = env::var_os("MODEL") else {
+        eprintln!("Set MODEL to a model's folder to time the engine; see docs/engine.md.");
+        return Ok(());
     };
     let threads = setting("THREADS", thread::available_parallelism()?)?;
     let rounds = setting("ROUNDS", 5.try_into()?)?;
+    let cases = env::var("CASES").unwrap_or("1x64,4x64,32x64,1x2048".into());
+    let mut cases: Vec<Case> = cases.split(',').map(str::parse).collect::<Result<_>>()?;
+    let peer = env::var("LLAMA_BATCHED_BENCH").ok();
 
-    println!("Tokens a second on {threads} threads, median of {rounds}\n");
-    println!("| Streams | Prompt | Decode | llama.cpp | Ratio | Prefill | llama.cpp | Ratio |");
-    println!("|---|---|---|---|---|---|---|---|");
-    let mut decode = Vec::new();
-    for case in CASES {
-        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-        for _ in 0..rounds.get() {
-            ours.push(time_engine(folder, threads, case)?);
-            theirs.extend(peer.map(|(program, gguf)| time_llama(program, gguf, threads, case)).transpose()?);
+    for round in 1..=rounds.get() {
+        for case in &mut cases {
+            let ours = time_engine(folder.as_ref(), threads, case)?;
+            let theirs = peer.as_ref().map(|program| time_llama(program, threads, case)).transpose()?;
+            eprintln!("round {round}, {}x{}: {ours:.0?}; llama.cpp {theirs:.0?}", case.streams, case.prompt);
+            case.ours.push(ours);
+            case.theirs.extend(theirs);
         }
-        let columns = |figure: fn(&Speed) -> f64| match (median(&ours, figure), median(&theirs, figure)) {
-            (ours, theirs) if theirs.is_nan() => format!("{ours:.0} | - | -"),
-            (ours, theirs) => format!("{ours:.0} | {theirs:.0} | {:.2}", ours / theirs),
-        };
-        let (decoding, prefilling) = (columns(|speed| speed.decode), columns(|speed| speed.prefill));
-        println!("| {} | {} | {decoding} | {prefilling} |", case.streams, case.prompt);
-        decode.push(median(&ours, |speed| speed.decode));
     }
-    println!("\n32 streams decode {:.2} times as many tokens a second as one.", decode[2] / decode[0]);
-    println!("A pass of four rows takes {:.2} times as long as a pass of one.", 4.0 * decode[0] / decode[1]);
-    Ok(ExitCode::SUCCESS)
+    println!("Tokens a second on {threads} threads: the median of {rounds} rounds, and the best\n");
+    report(&cases);
+    Ok(())
 }
 
 fn setting(name: &str, default: NonZeroUsize) -> Result<NonZeroUsize> {
     env::var(name).map_or(Ok(default), |text| text.parse().map_err(|cause| format!("{name}: {cause}").into()))
 }
 
-fn median(speeds: &[Speed], figure: fn(&Speed) -> f64) -> f64 {
+fn report(cases: &[Case]) {
+    let (decode, prefill) = (|speed: &Speed| speed.decode, |speed: &Speed| speed.prefill);
+    println!("| Streams | Prompt | Decode | llama.cpp | Ratio | Prefill | llama.cpp | Ratio |");
+    println!("|---|---|---|---|---|---|---|---|");
+    for case in cases {
+        println!(
+            "| {} | {} | {} | {} |",
+            case.streams,
+            case.prompt,
+            cells(case, decode),
+            cells(case, prefill)
+        );
+    }
+    println!();
+    for single in cases.iter().filter(|case| case.streams == 1) {
+        for case in cases.iter().filter(|case| case.streams > 1 && case.prompt == single.prompt) {
+            if let Some((many, one)) = summarise(&case.ours, decode).zip(summarise(&single.ours, decode)) {
+                println!("{} streams decode {} times as fast as one.", case.streams, ratio(many, one));
+            }
+        }
+    }
+}
+
+fn cells(case: &Case, figure: fn(&Speed) -> f64) -> String {
+    let (ours, theirs) = (summarise(&case.ours, figure), summarise(&case.theirs, figure));
+    let show = |[median, best]: [f64; 2]| format!("{median:.0} ({best:.0})");
+    let cells =
+        [ours.map(show), theirs.map(show), ours.zip(theirs).map(|(ours, theirs)| ratio(ours, theirs))];
+    cells.map(|cell| cell.unwrap_or("-".into())).join(" | ")
+}
+
+fn ratio(a: [f64; 2], b: [f64; 2]) -> String {
+    format!("{:.2} ({:.2})", a[0] / b[0], a[1] / b[1])
+}
+
+/// The median and the best.
+fn summarise(speeds: &[Speed], figure: fn(&Speed) -> f64) -> Option<[f64; 2]> {
     let mut figures: Vec<f64> = speeds.iter().map(figure).collect();
     figures.sort_by(f64::total_cmp);
-    figures.get(figures.len() / 2).copied().unwrap_or(f64::NAN)
+    Some([*figures.get(figures.len() / 2)?, *figures.last()?])
 }
 
 /// Reads the prompts and then generates from them, in two timed phases as `llama-batched-bench` does. Ours
 /// include the queue and greedy sampling; llama.cpp's are bare passes.
-fn time_engine(folder: &Path, threads: NonZeroUsize, case: Case) -> Result<Speed> {
+fn time_engine(folder: &Path, threads: NonZeroUsize, case: &Case) -> Result<Speed> {
     let vocab_size = ModelConfig::read(folder)?.vocab_size;
     let engine = Engine::load(folder, Options { threads: Some(threads), ..Default::default() })?;
     let phase = |max_tokens: usize| -> Result<f64> {
@@ -110,7 +143,7 @@ fn time_engine(folder: &Path, threads: NonZeroUsize, case: Case) -> Result<Speed
     };
     let prefill = (case.streams * case.prompt) as f64 / phase(1)?;
     // The prompts are cached now, so each token takes one row of one pass.
-    let decode = (case.streams * case.output) as f64 / phase(case.output)?;
+    let decode = (case.streams * OUTPUT_TOKENS) as f64 / phase(OUTPUT_TOKENS)?;
     Ok(Speed { prefill, decode })
 }
 
@@ -122,16 +155,22 @@ fn count_tokens(mut generation: Generation) -> usize {
     count
 }
 
-fn time_llama(program: &str, gguf: &str, threads: NonZeroUsize, case: Case) -> Result<Speed> {
-    let Case { streams, prompt, output } = case;
-    let context = streams * (prompt + output).next_multiple_of(256);
-    let flags = format!("-t {threads} -tb {threads} -c {context} -npl {streams} -npp {prompt} -ntg {output}");
+fn time_llama(program: &str, threads: NonZeroUsize, case: &Case) -> Result<Speed> {
+    let gguf = env::var_os("GGUF").ok_or("set GGUF to the model's file for llama.cpp")?;
+    let Case { streams, prompt, .. } = case;
+    let context = streams * (prompt + OUTPUT_TOKENS).next_multiple_of(256);
+    let flags = format!(
+        "--output-format jsonl -t {threads} -tb {threads} -c {context} -npl {streams} -npp {prompt} \
+         -ntg {OUTPUT_TOKENS} {}",
+        env::var("LLAMA_FLAGS").unwrap_or_default()
+    );
     let run = Command::new(program)
-        .args(["-m", gguf, "--output-format", "jsonl"])
-        .args(flags.split(' '))
+        .arg("-m")
+        .arg(gguf)
+        .args(flags.split_whitespace())
         .output()
         .map_err(|cause| format!("cannot run {program}: {cause}"))?;
     let printed = String::from_utf8_lossy(&[run.stdout, run.stderr].concat()).into_owned();
-    let speed = printed.lines().find_map(|line| serde_json::from_str(line).ok());
+    let speed = printed.lines().find_map(|line| serde_json::from_str(&line[line.find('{')?..]).ok());
     speed.ok_or_else(|| format!("{program} printed no result:\n{printed}").into())
 }

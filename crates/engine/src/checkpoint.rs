@@ -56,6 +56,10 @@ impl Checkpoint {
         Ok(Self { folder: folder.to_owned(), shards })
     }
 
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.shards.iter().any(|shard| shard.tensors.info(name).is_some())
+    }
+
     /// The tensor called `name`, which must have this shape.
     pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Values<'_>, Error> {
         let found = self.shards.iter().find_map(|shard| Some((shard, shard.tensors.info(name)?)));

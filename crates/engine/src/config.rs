@@ -39,19 +39,22 @@ pub(crate) enum RopeScaling {
     Llama3 { factor: f64, low_freq_factor: f64, high_freq_factor: f64, original_context: f64 },
 }
 
-/// The file's fields. Those that may be absent get the defaults of `transformers`' `LlamaConfig`.
-#[derive(Deserialize)]
-struct Fields {
-    vocab_size: NonZeroU32,
-    hidden_size: NonZeroU32,
-    intermediate_size: NonZeroU32,
-    num_hidden_layers: NonZeroU32,
-    num_attention_heads: NonZeroU32,
-    num_key_value_heads: Option<NonZeroU32>,
-    head_dim: Option<NonZeroU32>,
-    max_position_embeddings: Option<NonZeroU32>,
-    rms_norm_eps: Option<f32>,
-    tie_word_embeddings: Option<bool>,
+/// The file's fields, read one by one so that an error can name its field.
+struct Fields<'a> {
+    file: &'a Value,
+    path: &'a Path,
+}
+
+impl Fields<'_> {
+    fn optional<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
+        Option::deserialize(&self.file[name])
+            .map_err(|problem| Error::damaged(self.path, format!("{name} has an {problem}")))
+    }
+
+    fn size(&self, name: &str, default: Option<usize>) -> Result<usize, Error> {
+        let size = self.optional::<NonZeroU32>(name)?.map(|size| size.get() as usize);
+        size.or(default).ok_or_else(|| Error::damaged(self.path, format!("{name} is missing")))
+    }
 }
 
 impl ModelConfig {
@@ -61,22 +64,23 @@ impl ModelConfig {
         let path = folder.join("config.json");
         let file: Value = read_json(&path)?;
         refuse_other_architectures(&file)?;
-        let fields = Fields::deserialize(&file).map_err(|problem| Error::damaged(&path, problem))?;
         let (rope_theta, rope_scaling) = read_rope(&file, &path)?;
 
-        let size = |field: NonZeroU32| field.get() as usize;
-        let (hidden_size, heads) = (size(fields.hidden_size), size(fields.num_attention_heads));
+        // The defaults are those of `transformers`' `LlamaConfig`.
+        let fields = Fields { file: &file, path: &path };
+        let hidden_size = fields.size("hidden_size", None)?;
+        let heads = fields.size("num_attention_heads", None)?;
         let config = Self {
-            vocab_size: size(fields.vocab_size),
+            vocab_size: fields.size("vocab_size", None)?,
             hidden_size,
-            layers: size(fields.num_hidden_layers),
-            context_length: fields.max_position_embeddings.map_or(2048, size),
-            intermediate_size: size(fields.intermediate_size),
+            layers: fields.size("num_hidden_layers", None)?,
+            context_length: fields.size("max_position_embeddings", Some(2048))?,
+            intermediate_size: fields.size("intermediate_size", None)?,
             heads,
-            kv_heads: fields.num_key_value_heads.map_or(heads, size),
-            head_dim: fields.head_dim.map_or(hidden_size / heads, size),
-            norm_epsilon: fields.rms_norm_eps.unwrap_or(1e-6),
-            tied_head: fields.tie_word_embeddings.unwrap_or(false),
+            kv_heads: fields.size("num_key_value_heads", Some(heads))?,
+            head_dim: fields.size("head_dim", Some(hidden_size / heads))?,
+            norm_epsilon: fields.optional("rms_norm_eps")?.unwrap_or(1e-6),
+            tied_head: fields.optional("tie_word_embeddings")?.unwrap_or(false),
             rope_theta,
             rope_scaling,
         };

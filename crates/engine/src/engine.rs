@@ -5,16 +5,17 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
+use pulp::Arch;
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::unbounded_channel;
 
 use crate::cache::PagePool;
 use crate::model::Model;
 use crate::scheduler::{Scheduler, Sequence};
-use crate::{Error, Generation, ModelConfig, Request};
+use crate::{Error, Generation, ModelConfig, Request, Simd};
 
-/// The resources that an engine may use. None of them changes a token. Build it with `..Default::default()`,
-/// as it will gain fields.
+/// The resources that an engine may use. None of them changes a token, apart from [`Simd::Portable`]. Build
+/// it with `..Default::default()`, as it will gain fields.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// Threads that compute; by default, one for each CPU that the process may use.
@@ -23,11 +24,18 @@ pub struct Options {
     pub cache_bytes: usize,
     /// The most requests that may be running or waiting; 16,384 by default.
     pub max_requests: usize,
+    /// The kernels' instruction set; by default, the best that the CPU has.
+    pub simd: Option<Simd>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { threads: None, cache_bytes: (1usize << 30).saturating_mul(4), max_requests: 16_384 }
+        Self {
+            threads: None,
+            cache_bytes: (1usize << 30).saturating_mul(4),
+            max_requests: 16_384,
+            simd: None,
+        }
     }
 }
 
@@ -46,13 +54,16 @@ impl Engine {
     /// Loads `config.json` and the safetensors weights in `folder`. It blocks while it reads them.
     pub fn load(folder: &Path, options: Options) -> Result<Self, Error> {
         let config = ModelConfig::read(folder)?;
+        let arch = options.simd.map_or(Ok(Arch::new()), |simd| {
+            simd.arch().ok_or_else(|| Error::Start(format!("this CPU lacks {simd:?}; leave simd unset")))
+        })?;
         let threads = options.threads.or(thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
         let workers = rayon::ThreadPoolBuilder::new()
             .num_threads(threads)
             .thread_name(|index| format!("engine-{index}"))
             .build()
             .map_err(|cause| Error::Start(cause.to_string()))?;
-        let model = workers.install(|| Model::load(folder, config))?;
+        let model = workers.install(|| Model::load(folder, config, arch))?;
 
         let pool = PagePool::new(&model.config, options.cache_bytes);
         let context_length = model.config.context_length.min(pool.capacity_in_tokens());

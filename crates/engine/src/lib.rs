@@ -33,4 +33,5 @@ mod scheduler;
 pub use config::ModelConfig;
 pub use engine::{Engine, Options};
 pub use error::Error;
+pub use kernels::Simd;
 pub use request::{Event, Finish, Generation, Request, Sampling};

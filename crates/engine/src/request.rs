@@ -18,8 +18,8 @@ pub struct Request {
     pub sampling: Sampling,
     /// The tokens that end the completion. The one that does is delivered.
     pub stop_ids: Vec<u32>,
-    /// If set, no stop id can be sampled until a token has been for which this is true. It is called on the
-    /// scheduler's thread, so it must be quick and must not panic.
+    /// If set, no stop id can be sampled until a token has been for which this is true. It is called between
+    /// passes on the engine's threads, so it must be quick and must not panic.
     pub bar_stop_until: Option<Arc<dyn Fn(u32) -> bool + Send + Sync>>,
 }
 

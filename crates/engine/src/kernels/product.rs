@@ -8,11 +8,8 @@ use super::elementwise::silu;
 use super::{LINE, Line};
 
 const HALF: usize = LINE / 2;
-const CACHE_LINE: usize = 64;
 /// Six rows of sums fill three quarters of the registers, which leaves room for the operands.
 const TILE_ROWS: usize = 6;
-/// How far ahead to fetch weights that are used only once, in bytes.
-const STREAM_AHEAD: usize = 2048;
 
 /// One input's weights for 64 outputs.
 pub(crate) trait Weights: Pod {
@@ -81,64 +78,85 @@ pub(crate) struct Product<'a, W> {
 
 impl<W: Weights> Product<'_, W> {
     pub(crate) fn run(self, arch: Arch) {
-        assert!(self.x.len() >= self.weights.len().div_ceil(LINE) * self.out.len());
         arch.dispatch(self);
     }
 
-    /// Computes `R` rows from `first` on, in stripes of columns as wide as the registers allow.
+    /// The sums of `R` rows from `first` on, in stripes of columns as wide as the registers allow.
     #[inline(always)]
-    fn tile<S: Simd, const R: usize>(&mut self, simd: S, first: usize, ahead: Prefetch) {
-        let fits = |pairs| pairs * S::F32_LANES <= HALF && 2 * pairs * R <= S::REGISTER_COUNT * 3 / 4;
+    fn tile<S: Simd, const R: usize>(&self, simd: S, first: usize, fetch: Fetch, sums: &mut [Line]) {
+        let fits = |pairs: usize| {
+            pairs * S::F32_LANES <= HALF && 2 * pairs * R + R.min(2 * pairs) + 2 <= S::REGISTER_COUNT
+        };
         if fits(4) {
-            self.stripes::<S, R, 4>(simd, first, ahead);
+            self.stripes::<S, R, 4>(simd, first, fetch, sums);
         } else if fits(2) {
-            self.stripes::<S, R, 2>(simd, first, ahead);
+            self.stripes::<S, R, 2>(simd, first, fetch, sums);
         } else {
-            self.stripes::<S, R, 1>(simd, first, ahead);
+            self.stripes::<S, R, 1>(simd, first, fetch, sums);
         }
     }
 
-    /// Each stripe keeps its sums, `R` rows of `P` pairs of vectors, in registers from start to end.
+    /// A stripe holds `R` rows of `P` pairs of vectors in registers. All stripes go through one block of
+    /// 64 inputs before any starts the next, so memory is read once and in order, as it is for one row.
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "loops with constant bounds are sure to be unrolled")]
     fn stripes<S: Simd, const R: usize, const P: usize>(
-        &mut self,
+        &self,
         simd: S,
         first: usize,
-        mut ahead: Prefetch,
+        fetch: Fetch,
+        sums: &mut [Line],
     ) {
-        let (rows, half) = (self.out.len(), HALF / S::F32_LANES);
-        ahead.step /= (half / P).max(1);
-        for stripe in 0..half / P {
-            let mut sums = [[[simd.splat_f32s(0.0); 2]; P]; R];
-            for (panel, weights) in self.weights.chunks(LINE).enumerate() {
-                let x = &self.x[panel * rows + first..][..R];
-                for (weights, i) in weights.iter().zip(0..LINE) {
-                    ahead.advance::<W>();
-                    for pair in 0..P {
-                        let weights = weights.load(simd, stripe * P + pair);
-                        for row in 0..R {
-                            let (x, sums) = (simd.splat_f32s(x[row].0[i]), &mut sums[row][pair]);
-                            sums[0] = simd.mul_add_e_f32s(x, weights[0], sums[0]);
-                            sums[1] = simd.mul_add_e_f32s(x, weights[1], sums[1]);
+        let half = HALF / S::F32_LANES;
+        let stripes = (half / P).max(1);
+        let sums = &mut sums[..R];
+        for (block, weights) in self.weights.chunks(LINE).enumerate() {
+            let x = &self.x[block * self.out.len() + first..][..R];
+            let (mut ahead, step) = self.to_fetch(fetch, block, size_of::<W>() / stripes);
+            for stripe in 0..stripes {
+                let place = |pair: usize, side: usize| side * half + stripe * P + pair;
+                let mut held = [[[simd.splat_f32s(0.0); 2]; P]; R];
+                if block > 0 {
+                    for row in 0..R {
+                        for pair in 0..P {
+                            let sums = sums[row].vectors::<S>();
+                            held[row][pair] = [sums[place(pair, 0)], sums[place(pair, 1)]];
                         }
                     }
                 }
-            }
-            // A copy, since indexing `sums` itself in a loop that is not unrolled would keep it in memory.
-            let finished = sums;
-            for (out, sums) in self.out[first..].iter_mut().zip(&finished) {
-                for pair in 0..P {
-                    for side in 0..2 {
-                        let out = &mut out.vectors_mut::<S>()[side * half + stripe * P + pair];
-                        let sum = sums[pair][side];
-                        *out = match self.write {
-                            Write::Replace => sum,
-                            Write::Add => simd.add_f32s(*out, sum),
-                            Write::Gate => simd.mul_f32s(silu(simd, *out), sum),
-                        };
+                for i in 0..weights.len().min(LINE) {
+                    prefetch(ahead, size_of::<W>() / stripes);
+                    ahead = ahead.wrapping_add(step);
+                    for pair in 0..P {
+                        let weights = weights[i].load(simd, stripe * P + pair);
+                        for row in 0..R {
+                            let (x, held) = (simd.splat_f32s(x[row].0[i]), &mut held[row][pair]);
+                            held[0] = simd.mul_add_e_f32s(x, weights[0], held[0]);
+                            held[1] = simd.mul_add_e_f32s(x, weights[1], held[1]);
+                        }
                     }
                 }
+                for row in 0..R {
+                    for pair in 0..P {
+                        let sums = sums[row].vectors_mut::<S>();
+                        [sums[place(pair, 0)], sums[place(pair, 1)]] = held[row][pair];
+                    }
+                }
+            }
+        }
+    }
+
+    /// Where to fetch from while `block` is computed, and how many bytes further for each input of each
+    /// stripe. A step of `full_step` covers one block.
+    #[inline(always)]
+    fn to_fetch(&self, fetch: Fetch, block: usize, full_step: usize) -> (*const i8, usize) {
+        match fetch {
+            Fetch::NextBlock => {
+                let rest = self.weights.get((block + 1) * LINE..).filter(|rest| !rest.is_empty());
+                (rest.unwrap_or(self.upcoming).as_ptr().cast(), full_step)
+            }
+            Fetch::Upcoming { share, of } => {
+                let start = (share * self.weights.len() + block * LINE) * size_of::<W>() / of;
+                (self.upcoming.as_ptr().cast::<i8>().wrapping_add(start), full_step.div_ceil(of))
             }
         }
     }
@@ -148,53 +166,61 @@ impl<W: Weights> WithSimd for Product<'_, W> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(mut self, simd: S) {
+    fn with_simd<S: Simd>(self, simd: S) {
         let rows = self.out.len();
         let tiles = rows.div_ceil(TILE_ROWS);
+        let mut sums = [Line::ZERO; TILE_ROWS];
         for tile in 0..tiles {
-            // One tile is bound by memory, and streams. Several are bound by arithmetic, so each has time to
-            // fetch its share of the next product's weights.
-            let ahead = if tiles == 1 {
-                Prefetch {
-                    at: self.weights.as_ptr().cast::<i8>().wrapping_add(STREAM_AHEAD),
-                    step: size_of::<W>(),
-                }
-            } else {
-                let share = &self.upcoming[self.upcoming.len() * tile / tiles..];
-                Prefetch { at: share.as_ptr().cast(), step: size_of::<W>().div_ceil(tiles) }
+            let fetch = match tile {
+                0 => Fetch::NextBlock,
+                _ => Fetch::Upcoming { share: tile - 1, of: tiles - 1 },
             };
-            let first = rows * tile / tiles;
-            match rows * (tile + 1) / tiles - first {
-                1 => self.tile::<S, 1>(simd, first, ahead),
-                2 => self.tile::<S, 2>(simd, first, ahead),
-                3 => self.tile::<S, 3>(simd, first, ahead),
-                4 => self.tile::<S, 4>(simd, first, ahead),
-                5 => self.tile::<S, 5>(simd, first, ahead),
-                _ => self.tile::<S, TILE_ROWS>(simd, first, ahead),
+            let (first, end) = (rows * tile / tiles, rows * (tile + 1) / tiles);
+            match end - first {
+                1 => self.tile::<S, 1>(simd, first, fetch, &mut sums),
+                2 => self.tile::<S, 2>(simd, first, fetch, &mut sums),
+                3 => self.tile::<S, 3>(simd, first, fetch, &mut sums),
+                4 => self.tile::<S, 4>(simd, first, fetch, &mut sums),
+                5 => self.tile::<S, 5>(simd, first, fetch, &mut sums),
+                _ => self.tile::<S, TILE_ROWS>(simd, first, fetch, &mut sums),
+            }
+            for (out, sums) in self.out[first..end].iter_mut().zip(&sums) {
+                for (out, &sum) in out.vectors_mut::<S>().iter_mut().zip(sums.vectors::<S>()) {
+                    *out = match self.write {
+                        Write::Replace => sum,
+                        Write::Add => simd.add_f32s(*out, sum),
+                        Write::Gate => simd.mul_f32s(silu(simd, *out), sum),
+                    };
+                }
             }
         }
     }
 }
 
-/// A cursor that asks for memory before it is needed.
+/// Which weights a tile of rows asks memory for while it computes.
 #[derive(Clone, Copy)]
-struct Prefetch {
-    at: *const i8,
-    step: usize,
+enum Fetch {
+    /// The first tile may find its weights still in memory, so it keeps a block ahead of itself.
+    NextBlock,
+    /// The others find theirs in the CPU's cache, and share the fetching of the next product's.
+    Upcoming { share: usize, of: usize },
 }
 
-impl Prefetch {
-    #[inline(always)]
-    fn advance<W>(&mut self) {
-        #[cfg(target_arch = "x86_64")]
-        for line in 0..size_of::<W>() / CACHE_LINE {
-            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-            #[expect(unsafe_code, reason = "pulp has no portable prefetch")]
-            // SAFETY: every x86-64 CPU has SSE, and a prefetch is a hint that cannot fault at any address.
-            unsafe {
-                _mm_prefetch::<_MM_HINT_T1>(self.at.wrapping_add(line * CACHE_LINE));
-            }
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn prefetch(start: *const i8, bytes: usize) {
+    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+    const CACHE_LINE: usize = 64;
+
+    for line in 0..bytes.div_ceil(CACHE_LINE) {
+        #[expect(unsafe_code, reason = "pulp has no portable prefetch")]
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch is a hint that cannot fault at any address.
+        unsafe {
+            _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(line * CACHE_LINE));
         }
-        self.at = self.at.wrapping_add(self.step);
     }
 }
+
+/// Other CPUs are left to notice the stream by themselves.
+#[cfg(not(target_arch = "x86_64"))]
+fn prefetch(_: *const i8, _: usize) {}

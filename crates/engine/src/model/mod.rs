@@ -39,8 +39,12 @@ pub(crate) struct Model {
 }
 
 impl Model {
-    pub(crate) fn load(folder: &Path, config: ModelConfig) -> Result<Self, Error> {
+    pub(crate) fn load(folder: &Path, config: ModelConfig, arch: Arch) -> Result<Self, Error> {
         let checkpoint = Checkpoint::open(folder)?;
+        let surplus = format!("model.layers.{}.input_layernorm.weight", config.layers);
+        if checkpoint.has(&surplus) {
+            return Err(Error::damaged(folder, format!("{surplus} is past config.json's num_hidden_layers")));
+        }
         let table = |name| -> Result<Matrix, Error> {
             let (vocabulary, hidden) =
                 (Padding::whole(config.vocab_size), Padding::whole(config.hidden_size));
@@ -49,7 +53,7 @@ impl Model {
         };
         let layer = |index| Layer::load(&checkpoint, &config, index);
         Ok(Self {
-            arch: Arch::new(),
+            arch,
             embedding: table("model.embed_tokens")?,
             layers: (0..config.layers).map(layer).collect::<Result<_, _>>()?,
             rope: Rope::new(&config),

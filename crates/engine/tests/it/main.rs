@@ -1,0 +1,51 @@
+//! The engine through its public interface, on tiny random models that the tests write.
+
+mod cache;
+mod forward;
+mod lifecycle;
+mod llama_cpp;
+mod loading;
+mod reference;
+mod reproducibility;
+mod sampling;
+mod tiny;
+
+use std::num::NonZeroUsize;
+
+use truetoken_engine::{Engine, Event, Finish, Generation, Options, Request, Sampling};
+
+#[derive(Debug, PartialEq)]
+struct Completion {
+    tokens: Vec<u32>,
+    reason: Finish,
+    cached_tokens: usize,
+}
+
+fn finish(mut generation: Generation) -> Completion {
+    let mut tokens = Vec::new();
+    loop {
+        match generation.blocking_next().expect("a generation ends with Finished") {
+            Event::Tokens(more) => tokens.extend(more),
+            Event::Finished { reason, cached_tokens } => return Completion { tokens, reason, cached_tokens },
+        }
+    }
+}
+
+fn complete(engine: &Engine, request: Request) -> Completion {
+    finish(engine.generate(request).unwrap())
+}
+
+/// Queues all of the requests before it reads any answer.
+fn complete_together(engine: &Engine, requests: impl IntoIterator<Item = Request>) -> Vec<Completion> {
+    let generations: Vec<_> = requests.into_iter().map(|request| engine.generate(request).unwrap()).collect();
+    generations.into_iter().map(finish).collect()
+}
+
+fn greedy(prompt: &[u32], max_tokens: usize) -> Request {
+    let sampling = Sampling { temperature: 0.0, ..Default::default() };
+    Request { prompt: prompt.to_vec(), max_tokens, sampling, ..Default::default() }
+}
+
+fn threads(count: usize) -> Options {
+    Options { threads: NonZeroUsize::new(count), ..Default::default() }
+}

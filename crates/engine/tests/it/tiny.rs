@@ -1,0 +1,167 @@
+//! Tiny random models, and their files.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use half::{bf16, f16};
+use rand_pcg::Pcg64;
+use rand_pcg::rand_core::{Rng, SeedableRng};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use truetoken_engine::{Engine, Options};
+
+// No size is a multiple of the kernels' 64 columns.
+pub(crate) const VOCAB: usize = 150;
+const HIDDEN: usize = 72;
+/// The memory of 64 tokens in the cache of the default shape: two layers of two key and two value heads.
+pub(crate) const PAGE_BYTES: usize = 2 * 4 * 64 * 64 * 4;
+
+#[derive(Clone)]
+pub(crate) struct Tensor {
+    pub(crate) shape: Vec<usize>,
+    pub(crate) values: Vec<f32>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Tiny {
+    pub(crate) config: Value,
+    pub(crate) tensors: BTreeMap<String, Tensor>,
+}
+
+pub(crate) fn prompt(seed: u64, length: usize) -> Vec<u32> {
+    let mut random = Pcg64::seed_from_u64(seed);
+    (0..length).map(|_| random.next_u32() % VOCAB as u32).collect()
+}
+
+impl Tiny {
+    pub(crate) fn new() -> Self {
+        Self::with(json!({}))
+    }
+
+    /// A model with these `changes` to its config.
+    pub(crate) fn with(changes: Value) -> Self {
+        let config = json!({
+            "model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": VOCAB,
+            "hidden_size": HIDDEN, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 6,
+            "num_key_value_heads": 2, "head_dim": 12, "max_position_embeddings": 1024, "rms_norm_eps": 0.01,
+            "rope_theta": 10000, "tie_word_embeddings": false,
+        });
+        let mut model = Self { config, tensors: BTreeMap::new() }.configured(changes);
+        let mut random = Pcg64::seed_from_u64(1);
+        for (name, shape) in model.shapes() {
+            let (centre, spread) = match shape[..] {
+                [_, inputs] => (0.0, 3.0 / (inputs as f32).sqrt()),
+                _ => (1.0, 0.5),
+            };
+            // On this grid every value is exact in bf16 and in f16.
+            let mut value = || {
+                let value = centre + spread * (random.next_u32() as f32 / 2f32.powi(31) - 1.0);
+                bf16::from_f32((value * 4096.0).round() / 4096.0).to_f32()
+            };
+            let values = (0..shape.iter().product::<usize>()).map(|_| value()).collect();
+            model.tensors.insert(name, Tensor { shape, values });
+        }
+        model
+    }
+
+    /// A model whose greedy tokens change with the last bit of any sum.
+    ///
+    /// The two halves of its residual stream are equal, and each token's weights in the head are opposite
+    /// on them. Every logit is thus zero but for rounding, and rounding alone picks the token.
+    pub(crate) fn bit_sensitive() -> Self {
+        let mut model = Self::new();
+        for (name, Tensor { values, .. }) in &mut model.tensors {
+            if name.contains("o_proj") || name.contains("down_proj") || name == "model.norm.weight" {
+                let half = values.len() / 2;
+                values.copy_within(..half, half);
+            } else if name.contains("embed_tokens") || name.contains("lm_head") {
+                let sign = if name.contains("lm_head") { -1.0 } else { 1.0 };
+                for row in values.chunks_mut(HIDDEN) {
+                    let (low, high) = row.split_at_mut(HIDDEN / 2);
+                    high.iter_mut().zip(low).for_each(|(high, low)| *high = sign * *low);
+                }
+            }
+        }
+        model
+    }
+
+    /// The same weights under a changed config.
+    pub(crate) fn configured(mut self, changes: Value) -> Self {
+        self.config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        self
+    }
+
+    pub(crate) fn size(&self, field: &str) -> usize {
+        self.config[field].as_u64().unwrap() as usize
+    }
+
+    fn shapes(&self) -> Vec<(String, Vec<usize>)> {
+        let inner = self.size("intermediate_size");
+        let queries = self.size("num_attention_heads") * self.size("head_dim");
+        let keys = self.size("num_key_value_heads") * self.size("head_dim");
+        let mut shapes = vec![("model.norm".to_owned(), vec![HIDDEN])];
+        shapes.push(("model.embed_tokens".into(), vec![VOCAB, HIDDEN]));
+        if self.config["tie_word_embeddings"] == false {
+            shapes.push(("lm_head".into(), vec![VOCAB, HIDDEN]));
+        }
+        for layer in 0..self.size("num_hidden_layers") {
+            let parts = [
+                ("input_layernorm", vec![HIDDEN]),
+                ("self_attn.q_proj", vec![queries, HIDDEN]),
+                ("self_attn.k_proj", vec![keys, HIDDEN]),
+                ("self_attn.v_proj", vec![keys, HIDDEN]),
+                ("self_attn.o_proj", vec![HIDDEN, queries]),
+                ("post_attention_layernorm", vec![HIDDEN]),
+                ("mlp.gate_proj", vec![inner, HIDDEN]),
+                ("mlp.up_proj", vec![inner, HIDDEN]),
+                ("mlp.down_proj", vec![HIDDEN, inner]),
+            ];
+            shapes.extend(parts.map(|(part, shape)| (format!("model.layers.{layer}.{part}"), shape)));
+        }
+        shapes.into_iter().map(|(name, shape)| (name + ".weight", shape)).collect()
+    }
+
+    pub(crate) fn save(&self) -> TempDir {
+        self.save_as(Dtype::BF16, 1)
+    }
+
+    pub(crate) fn save_as(&self, dtype: Dtype, shards: usize) -> TempDir {
+        let folder = TempDir::new().unwrap();
+        let write = |name: &str, bytes: &[u8]| fs::write(folder.path().join(name), bytes).unwrap();
+        write("config.json", self.config.to_string().as_bytes());
+        let mut weight_map = BTreeMap::new();
+        for shard in 0..shards {
+            let file = if shards == 1 { "model.safetensors".into() } else { format!("{shard}.safetensors") };
+            let tensors = self.tensors.iter().skip(shard).step_by(shards);
+            let encoded: Vec<_> =
+                tensors.map(|(name, tensor)| (name, tensor, tensor.encode(dtype))).collect();
+            let views = encoded.iter().map(|(name, tensor, bytes)| {
+                (name.as_str(), TensorView::new(dtype, tensor.shape.clone(), bytes).unwrap())
+            });
+            write(&file, &safetensors::serialize(views, None).unwrap());
+            weight_map.extend(encoded.iter().map(|&(name, ..)| (name, file.clone())));
+        }
+        if shards > 1 {
+            write("model.safetensors.index.json", json!({ "weight_map": weight_map }).to_string().as_bytes());
+        }
+        folder
+    }
+
+    pub(crate) fn engine(&self, options: Options) -> Engine {
+        Engine::load(self.save().path(), options).unwrap()
+    }
+}
+
+impl Tensor {
+    fn encode(&self, dtype: Dtype) -> Vec<u8> {
+        let values = self.values.iter();
+        match dtype {
+            Dtype::BF16 => values.flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect(),
+            Dtype::F16 => values.flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
+            Dtype::F32 => values.flat_map(|value| value.to_le_bytes()).collect(),
+            _ => vec![0; values.len() * dtype.bitsize() / 8],
+        }
+    }
+}
