@@ -1,0 +1,9 @@
+//! Chat mode: we send a chat request, and read the server's text and fields again with our own parser.
+
+mod body;
+mod habits;
+mod reply;
+mod turn;
+
+pub(crate) use habits::Habits;
+pub(crate) use turn::ChatTurn;

@@ -1,0 +1,238 @@
+//! One turn in chat mode. Each attempt is a new request, since servers cannot be trusted to continue one.
+
+use std::sync::Arc;
+
+use truetoken_codec::{Family, FaultKind, Faults, Parser, Reading, Start};
+
+use super::{Habits, body::Body, habits::Habit, reply::Reply};
+use crate::{
+    Dialect, Error, ErrorKind, Output, Request, Server, ToolChoice,
+    driver::{Allowance, Attempt, Attempts, Ending, Remedy, RunawayWatch},
+    upstream::Replies,
+};
+
+pub(crate) struct ChatTurn {
+    server: Arc<Server>,
+    habits: Arc<Habits>,
+    request: Arc<Request>,
+    model: String,
+    family: Family,
+    habit: Habit,
+    allowance: Allowance,
+    /// Whether to require a call that the caller only allowed.
+    forces_call: bool,
+    /// Absent until the attempt's request has been accepted.
+    replies: Option<Replies>,
+    reply: Reply,
+    parser: Parser,
+    watch: RunawayWatch,
+    repairs: Faults,
+}
+
+impl ChatTurn {
+    pub(crate) fn begin(
+        server: Arc<Server>,
+        habits: Arc<Habits>,
+        request: Arc<Request>,
+        model: String,
+        family: Family,
+    ) -> Self {
+        let mut turn = Self {
+            habit: habits.of(&model),
+            allowance: Allowance::first(&request),
+            forces_call: false,
+            replies: None,
+            reply: Reply::default(),
+            parser: Parser::new(family, Start::Unknown, &[]),
+            watch: RunawayWatch::default(),
+            repairs: Faults::default(),
+            server,
+            habits,
+            request,
+            model,
+            family,
+        };
+        turn.parser = turn.new_parser();
+        turn
+    }
+
+    fn thinks(&self) -> bool {
+        let by_default = || self.family.thinks_by_default(&self.model);
+        self.family != Family::PLAIN && self.request.conversation.thinking.unwrap_or_else(by_default)
+    }
+
+    /// Text in `content` is either reasoning from a server without a parser, or an answer.
+    fn new_parser(&self) -> Parser {
+        let start = match self.habit.start {
+            _ if !self.thinks() => Start::Content,
+            Some(Start::Reasoning) => Start::Reasoning,
+            // Holding text back costs nothing when it is not streamed.
+            Some(start) if self.allowance.stream => start,
+            _ => Start::Unknown,
+        };
+        Parser::new(self.family, start, &self.request.conversation.tools)
+    }
+
+    /// What the server is asked for. The driver enforces the caller's own choice whatever the server does.
+    fn tool_choice(&self) -> &ToolChoice {
+        let can_force = !self.habit.refuses_forcing && self.server.dialect != Dialect::Moonshot;
+        match &self.request.tool_choice {
+            _ if self.habit.lacks_call_parser => &ToolChoice::None,
+            ToolChoice::Auto if self.forces_call && can_force => &ToolChoice::Required,
+            ToolChoice::Required | ToolChoice::Named(_) if !can_force => &ToolChoice::Auto,
+            choice => choice,
+        }
+    }
+
+    async fn send(&mut self) -> Result<Replies, Error> {
+        let body = Body {
+            request: &self.request,
+            model: &self.model,
+            dialect: self.server.dialect,
+            habit: self.habit,
+            allowance: self.allowance,
+            tool_choice: self.tool_choice(),
+        };
+        self.server.endpoint.post("/v1/chat/completions", &body.to_json()).await
+    }
+
+    /// Changes the request where the server's refusal shows a way round it. Returns whether it did.
+    fn work_around(&mut self, refusal: &str) -> bool {
+        let forced = matches!(self.tool_choice(), ToolChoice::Required | ToolChoice::Named(_));
+        let has_reasoning =
+            || self.request.conversation.messages.iter().any(|message| message.reasoning.is_some());
+        let detail = if refusal.contains("-call-parser")
+            && self.family.has_calls()
+            && !self.habit.lacks_call_parser
+        {
+            self.habit.lacks_call_parser = true;
+            "the server has no parser for calls"
+        } else if forced && (self.forces_call || refusal.contains("tool_choice")) {
+            self.habit.refuses_forcing = true;
+            "the server cannot force a call"
+        } else if refusal.contains("reasoning") && self.habit.reasoning_field.is_none() && has_reasoning() {
+            let field = if refusal.contains("reasoning_content") { "reasoning" } else { "reasoning_content" };
+            self.habit.reasoning_field = Some(field);
+            "the server refused one of the names for reasoning"
+        } else {
+            return false;
+        };
+        self.repairs.note(FaultKind::RequestRejected, detail);
+        true
+    }
+
+    async fn read_chunk(&mut self) -> Result<Option<Ending>, Error> {
+        let replies = match &mut self.replies {
+            Some(replies) => replies,
+            None => {
+                let replies = self.send().await?;
+                self.replies.insert(replies)
+            }
+        };
+        let Some(chunk) = replies.next().await? else {
+            let is_complete = replies.is_complete();
+            return self.ending(is_complete).map(Some);
+        };
+        let delta = self.reply.add(chunk)?;
+        self.parser.push_reasoning(&delta.reasoning);
+        self.parser.push(&delta.content);
+        [delta.reasoning, delta.content, delta.arguments]
+            .iter()
+            .try_for_each(|text| self.watch.push(text.as_bytes()))?;
+        Ok(self.watch.has_run_away().then_some(Ending::Runaway))
+    }
+
+    fn ending(&mut self, is_complete: bool) -> Result<Ending, Error> {
+        let ending = match self.reply.finish_reason.as_deref().map(str::to_lowercase).as_deref() {
+            Some("abort" | "error") => return Err(Error::aborted()),
+            None if !(is_complete && self.reply.has_choice) => return Err(Error::broke_off()),
+            Some("stop" | "tool_calls") => Ending::Stop,
+            Some("length" | "max_tokens" | "model_length") => Ending::Length,
+            Some("content_filter") => Ending::Filtered,
+            Some("repetition") => Ending::Runaway,
+            _ => {
+                self.repairs.note(FaultKind::WireShape, "the finish reason was missing or unknown");
+                Ending::Stop
+            }
+        };
+        let used = self.reply.usage.as_ref().map(|usage| usage.completion_tokens);
+        if ending == Ending::Stop
+            && used.zip(self.allowance.tokens).is_some_and(|(used, limit)| used >= limit)
+        {
+            self.repairs
+                .note(FaultKind::Truncation, "a turn that used all its tokens was not labelled `length`");
+            return Ok(Ending::Length);
+        }
+        Ok(ending)
+    }
+
+    /// Learns where `content` begins from a marker or a reasoning field, and forgets it on contradiction.
+    fn learn(&mut self, reading: &Reading, has_reasoning_field: bool, ending: Ending) {
+        if self.thinks() {
+            if has_reasoning_field {
+                self.habit.start = Some(Start::LikelyContent);
+            } else if reading.saw_reasoning_marker {
+                self.habit.start = Some(Start::Reasoning);
+            } else if reading.in_reasoning && ending == Ending::Stop {
+                self.habit.start = None;
+            }
+        }
+        self.habits.learn(&self.model, self.habit);
+    }
+}
+
+impl Attempts for ChatTurn {
+    const CONTINUES: bool = false;
+
+    async fn advance(&mut self) -> Result<Option<Ending>, Error> {
+        match self.read_chunk().await {
+            Err(error)
+                if error.kind == ErrorKind::Refused
+                    && !self.reply.has_choice
+                    && self.work_around(&error.message) =>
+            {
+                self.replies = None;
+                Ok(None)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn reading(&self) -> &Reading {
+        self.parser.reading()
+    }
+
+    fn conclude(&mut self, ending: Ending) -> Attempt {
+        self.replies = None;
+        let mut reply = std::mem::take(&mut self.reply);
+        let (usage, finish_reason) = (reply.usage.take(), reply.finish_reason.take());
+        self.habit.reasoning_field = reply.reasoning_field.or(self.habit.reasoning_field);
+        let (message, extras) = reply.into_message();
+        let spare = self.new_parser();
+        let parser = std::mem::replace(&mut self.parser, spare);
+        let reading = parser.finish_with_calls(ending != Ending::Stop, message.tool_calls.iter().cloned());
+        self.learn(&reading, message.reasoning.is_some(), ending);
+
+        let mut repairs = std::mem::take(&mut self.repairs);
+        if reading.saw_reasoning_marker {
+            repairs.note(FaultKind::MarkersLeak, "the server left reasoning markers in the text");
+        }
+        if reading.calls.len() > message.tool_calls.len() {
+            repairs.note(FaultKind::MarkersLeak, "the server left calls in the text");
+        } else if ending == Ending::Stop
+            && reading.calls.is_empty() == (finish_reason.as_deref() == Some("tool_calls"))
+        {
+            repairs.note(FaultKind::WireShape, "the finish reason did not agree with the calls");
+        }
+        Attempt { reading, ending, usage, output: Output::Chat(message), extras, repairs }
+    }
+
+    fn retry(&mut self, remedy: Remedy, allowance: Allowance) -> Result<(), Error> {
+        self.forces_call = matches!(remedy, Remedy::Answer { or_force_call: true });
+        // The server may have been restarted with its parser, which under `none` swallows the calls.
+        self.habit.lacks_call_parser = false;
+        (self.allowance, self.watch) = (allowance, RunawayWatch::default());
+        self.parser = self.new_parser();
+        Ok(())
+    }
+}

@@ -1,0 +1,114 @@
+//! Judges a finished attempt against what the caller asked for.
+
+use truetoken_codec::{CallReading, Fault, FaultKind, Faults, Reading, ToolCall};
+
+use super::{Ending, schema};
+use crate::{Request, ToolChoice};
+
+/// What keeps an attempt from being delivered as it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Problem {
+    /// It has neither content nor a call.
+    Blank {
+        has_reasoning: bool,
+        in_reasoning: bool,
+    },
+    /// A call is open, malformed, or names no declared tool.
+    BrokenCall(CallReading, Fault),
+    /// A call is well-formed, but breaks its schema.
+    OffSchema(CallReading),
+    /// A call is due, and there is none. Calls to other tools begin at this id.
+    MissingCall {
+        other_calls_at: Option<usize>,
+    },
+    Runaway,
+}
+
+impl Problem {
+    pub(super) fn fault(&self) -> Fault {
+        let (kind, detail) = match self {
+            Self::Blank { has_reasoning: false, .. } => (FaultKind::EmptyTurn, "the model wrote nothing"),
+            Self::Blank { in_reasoning: true, .. } => {
+                (FaultKind::ReasoningOnly, "the turn ended inside its reasoning")
+            }
+            Self::Blank { .. } => (FaultKind::EmptyTurn, "nothing followed the reasoning"),
+            Self::BrokenCall(_, fault) => return *fault,
+            Self::OffSchema(_) => (FaultKind::BadArguments, "a call's arguments broke its schema"),
+            Self::MissingCall { .. } => (FaultKind::ToolChoice, "the call that was due never came"),
+            Self::Runaway => (FaultKind::Loop, "the output repeated itself without end"),
+        };
+        Fault { kind, detail }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Verdict {
+    /// The calls that could be delivered.
+    pub(super) calls: Vec<ToolCall>,
+    pub(super) problem: Option<Problem>,
+    /// Calls withheld, and arguments mended.
+    pub(super) repairs: Faults,
+}
+
+/// `call_is_due` says that only a call can complete the turn, whatever the caller's `tool_choice`.
+pub(super) fn check(request: &Request, reading: &Reading, ending: Ending, call_is_due: bool) -> Verdict {
+    let mut verdict = Verdict::default();
+    if ending != Ending::Stop {
+        verdict.problem = (ending == Ending::Runaway).then_some(Problem::Runaway);
+        if !reading.calls.is_empty() {
+            // Clients disagree on whether to run part of a batch.
+            verdict.repairs.note(FaultKind::Truncation, "the calls of a cut turn were withheld");
+        }
+        return verdict;
+    }
+
+    let (mut broken, mut off_schema) = (None, None);
+    let mut schemas = schema::Schemas::default();
+    for reading in wanted_calls(request, &reading.calls, &mut verdict.repairs) {
+        if let Some(fault) = reading.defect {
+            broken.get_or_insert_with(|| Problem::BrokenCall(reading.clone(), fault));
+            continue;
+        }
+        let mut call = reading.call.clone();
+        let schema = request.tool(&call.name).and_then(|tool| tool.parameters());
+        if schema.is_some_and(|schema| !schemas.settle(&mut call, schema, &mut verdict.repairs)) {
+            off_schema.get_or_insert_with(|| Problem::OffSchema(reading.clone()));
+        }
+        verdict.calls.push(call);
+    }
+
+    verdict.problem = broken.or(off_schema).or_else(|| {
+        if verdict.calls.is_empty() && (call_is_due || request.requires_call()) {
+            Some(Problem::MissingCall { other_calls_at: reading.calls.first().map(|call| call.restart_at) })
+        } else if reading.calls.is_empty() && reading.content.is_empty() {
+            Some(Problem::Blank {
+                has_reasoning: !reading.reasoning.is_empty(),
+                in_reasoning: reading.in_reasoning,
+            })
+        } else {
+            None
+        }
+    });
+    verdict
+}
+
+/// The calls that `tool_choice` and `parallel_tool_calls` let through.
+fn wanted_calls<'a>(
+    request: &Request,
+    calls: &'a [CallReading],
+    repairs: &mut Faults,
+) -> Vec<&'a CallReading> {
+    let is_allowed = |reading: &&CallReading| match &request.tool_choice {
+        ToolChoice::Named(name) => reading.call.name == *name,
+        _ => request.allows_calls(),
+    };
+    let mut wanted: Vec<_> = calls.iter().filter(is_allowed).collect();
+    if wanted.len() < calls.len() {
+        repairs.note(FaultKind::ToolChoice, "calls that the caller did not allow were withheld");
+    }
+    if request.single_call && wanted.len() > 1 {
+        wanted.truncate(1);
+        repairs.note(FaultKind::ToolChoice, "calls after the first were withheld");
+    }
+    wanted
+}

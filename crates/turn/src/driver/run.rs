@@ -1,0 +1,206 @@
+//! The loop of one turn: generate, check, and recover until there is something to deliver.
+
+use std::sync::Arc;
+
+use async_stream::try_stream;
+use futures_util::stream::BoxStream;
+use truetoken_codec::{Family, FaultKind, Faults, Message, Role};
+
+use super::{
+    Allowance, Attempt, Attempts, Ending, Remedy,
+    check::{Problem, Verdict, check},
+    outlet::Outlet,
+    recover::{self, Situation},
+    stop::StopWatch,
+};
+use crate::{Error, ErrorKind, Event, Finish, Policy, Record, Request, Usage};
+
+pub(super) struct Turn {
+    request: Arc<Request>,
+    model: String,
+    family: Family,
+    policy: Policy,
+    outlet: Outlet,
+    attempts: u32,
+    usage: Option<Usage>,
+    repairs: Faults,
+    reasoning_closed: bool,
+    /// The latest attempt that had a problem, but is better than an error.
+    last_resort: Option<Judged>,
+}
+
+struct Judged {
+    attempt: Attempt,
+    verdict: Verdict,
+    /// Whether its text goes on from what was streamed.
+    continues: bool,
+}
+
+enum Next {
+    Retry(Problem, Remedy, Allowance),
+    Deliver(Box<Judged>),
+}
+
+impl Turn {
+    pub(super) fn new(
+        request: Arc<Request>,
+        model: String,
+        family: Family,
+        policy: Policy,
+        repairs: Faults,
+    ) -> Self {
+        let outlet = Outlet::default();
+        Self {
+            request,
+            model,
+            family,
+            policy,
+            outlet,
+            attempts: 0,
+            usage: None,
+            repairs,
+            reasoning_closed: false,
+            last_resort: None,
+        }
+    }
+
+    pub(super) fn run<M: Attempts>(mut self, mut mode: M) -> BoxStream<'static, Result<Event, Error>> {
+        Box::pin(try_stream! {
+            let request = Arc::clone(&self.request);
+            let chosen = loop {
+                self.attempts += 1;
+                let is_first = self.attempts == 1;
+                let mut stops = StopWatch::new(&request.stop);
+                let ending = loop {
+                    let ending = mode.advance().await?;
+                    let content = stops.clear_part(&mode.reading().content, false);
+                    if let Some(ending) = stops.has_found().then_some(Ending::StopString).or(ending) {
+                        break ending;
+                    }
+                    // A retry may be thrown away, so only the first attempt is shown as it is written.
+                    if is_first && request.stream {
+                        for event in self.outlet.follow(&mode.reading().reasoning, content) {
+                            yield event;
+                        }
+                    }
+                };
+                let mut attempt = mode.conclude(ending);
+                let length = stops.clear_part(&attempt.reading.content, true).len();
+                attempt.reading.content.truncate(length);
+                if stops.has_found() {
+                    attempt.ending = Ending::StopString;
+                }
+                match self.decide(attempt, is_first || M::CONTINUES)? {
+                    Next::Deliver(chosen) => break chosen,
+                    Next::Retry(problem, remedy, allowance) => {
+                        yield Event::Retrying(problem.fault());
+                        mode.retry(remedy, allowance)?;
+                    }
+                }
+            };
+            drop((mode, request));
+            for event in self.deliver(*chosen) {
+                yield event;
+            }
+        })
+    }
+
+    fn decide(&mut self, mut attempt: Attempt, continues: bool) -> Result<Next, Error> {
+        if let Some(usage) = attempt.usage.take() {
+            self.usage.get_or_insert_default().add(usage);
+        }
+        self.reasoning_closed |= !attempt.reading.in_reasoning;
+        // A new answer cannot follow one that was sent, so nothing but a call can come of it.
+        let call_is_due = !continues && !self.outlet.content.is_empty();
+        let verdict = check(&self.request, &attempt.reading, attempt.ending, call_is_due);
+        let judged = Judged { attempt, verdict, continues };
+        let Some(problem) = judged.verdict.problem.clone().filter(|_| self.policy.recover) else {
+            return Ok(Next::Deliver(judged.into()));
+        };
+
+        let spent = self.usage.as_ref().map_or(0, |usage| usage.completion_tokens);
+        let allowance = Allowance::next(&self.request, self.attempts, spent);
+        let situation = Situation {
+            request: &self.request,
+            reasoning: &judged.attempt.reading.reasoning,
+            attempts_left: if allowance.tokens == Some(0) {
+                0
+            } else {
+                self.policy.attempts.get() - self.attempts
+            },
+            reasoning_closed: self.reasoning_closed,
+            has_sent_text: self.outlet.has_sent_text(),
+        };
+        let remedy = recover::remedy(&problem, situation);
+        if recover::is_deliverable(&problem) {
+            self.last_resort = Some(judged);
+        }
+        let fault = problem.fault();
+        if let Some(remedy) = remedy {
+            self.repairs.extend([fault]);
+            return Ok(Next::Retry(problem, remedy, allowance));
+        }
+        self.last_resort.take().map(|judged| Next::Deliver(judged.into())).ok_or_else(|| {
+            let tries = if self.attempts == 1 { "1 attempt".into() } else { format!("{} attempts", self.attempts) };
+            let message = format!(
+                "the model's turn was still broken after {tries}: {} ({}); try again, or run `truetoken probe` on \
+                 the upstream",
+                fault.detail, fault.kind
+            );
+            Error::new(ErrorKind::Unrecovered(fault), message)
+        })
+    }
+
+    /// The rest of the turn's text, then its record.
+    fn deliver(mut self, chosen: Judged) -> impl Iterator<Item = Event> {
+        let Judged { attempt, verdict, continues } = chosen;
+        let Attempt { mut reading, ending, .. } = attempt;
+        let mut defects = Faults::default();
+        defects.extend(verdict.problem.as_ref().map(Problem::fault));
+        // A fault that is delivered after all was not repaired.
+        let found = [&self.repairs, &attempt.repairs, &reading.repairs, &verdict.repairs];
+        let mut repairs = Faults::default();
+        repairs.extend(
+            found
+                .into_iter()
+                .flat_map(|faults| faults.iter().copied())
+                .filter(|fault| !defects.contains(fault)),
+        );
+
+        let may_flush = match ending {
+            Ending::Stop => self.policy.flush_reasoning.on_stop,
+            Ending::Length => self.policy.flush_reasoning.on_length,
+            _ => false,
+        };
+        let shows_nothing =
+            verdict.calls.is_empty() && reading.content.is_empty() && self.outlet.content.is_empty();
+        if self.policy.recover && may_flush && shows_nothing && !reading.reasoning.is_empty() {
+            reading.content = StopWatch::new(&self.request.stop).clear_part(&reading.reasoning, true).into();
+            repairs.note(FaultKind::ReasoningOnly, "the reasoning became the content");
+        }
+
+        let text = self.outlet.close(&reading.reasoning, &reading.content, continues);
+        let record = Record {
+            finish: match ending {
+                Ending::Stop if !verdict.calls.is_empty() => Finish::ToolCalls,
+                Ending::Stop | Ending::StopString => Finish::Stop,
+                Ending::Length | Ending::Runaway => Finish::Length,
+                Ending::Filtered => Finish::ContentFilter,
+            },
+            message: Message {
+                reasoning: Some(self.outlet.reasoning).filter(|text| !text.is_empty()),
+                tool_calls: verdict.calls,
+                ..Message::new(Role::Assistant, self.outlet.content)
+            },
+            model: self.model,
+            family: self.family,
+            conversation: Arc::unwrap_or_clone(self.request).conversation,
+            usage: self.usage,
+            output: attempt.output,
+            extras: attempt.extras,
+            repairs,
+            defects,
+        };
+        text.chain([Event::Done(record.into())])
+    }
+}

@@ -1,0 +1,72 @@
+//! Checks a call's arguments against its tool's JSON Schema.
+
+use std::collections::HashMap;
+
+use jsonschema::Validator;
+use serde_json::{Value, value::RawValue};
+use truetoken_codec::{FaultKind, Faults, ToolCall};
+
+/// The schemas of the tools that a turn has called. Agents declare many and call few, so no other is compiled.
+#[derive(Default)]
+pub(super) struct Schemas(HashMap<String, Option<Validator>>);
+
+impl Schemas {
+    /// Whether the arguments fit, after any repair that loses nothing. A schema that cannot be compiled, such as
+    /// one with a remote `$ref`, accepts everything: the fault is not the model's.
+    pub(super) fn settle(&mut self, call: &mut ToolCall, schema: &Value, repairs: &mut Faults) -> bool {
+        let compile = || jsonschema::options().offline().should_validate_formats(false).build(schema).ok();
+        let Some(validator) = self.0.entry(call.name.clone()).or_insert_with(compile) else { return true };
+        let fits =
+            |arguments: &str| serde_json::from_str(arguments).is_ok_and(|value| validator.is_valid(&value));
+        if fits(&call.arguments) {
+            return true;
+        }
+        let Some(decoded) = decode_fields(&call.arguments, validator).filter(|decoded| fits(decoded)) else {
+            return false;
+        };
+        call.arguments = decoded;
+        repairs.note(FaultKind::BadArguments, "an argument was encoded twice");
+        true
+    }
+}
+
+/// The arguments with each rejected string that holds a JSON list or object replaced by what it holds. All other
+/// bytes are kept.
+fn decode_fields(arguments: &str, validator: &Validator) -> Option<String> {
+    let parsed: Value = serde_json::from_str(arguments).ok()?;
+    let mut edits: Vec<_> = (validator.iter_errors(&parsed))
+        .filter_map(|error| {
+            let inner = error.instance().as_str()?.trim();
+            let is_structure =
+                inner.starts_with(['{', '[']) && serde_json::from_str::<&RawValue>(inner).is_ok();
+            let field = is_structure.then(|| find(arguments, error.instance_path().as_str()))??;
+            let start = field.as_ptr().addr() - arguments.as_ptr().addr();
+            Some((start, start + field.len(), inner.to_owned()))
+        })
+        .take(MOST_DECODED_FIELDS)
+        .collect();
+    edits.sort();
+    edits.dedup();
+    let mut decoded = arguments.to_owned();
+    for (start, end, inner) in edits.iter().rev() {
+        decoded.replace_range(start..end, inner);
+    }
+    Some(decoded)
+}
+
+/// Finding each field reads the arguments again.
+const MOST_DECODED_FIELDS: usize = 64;
+
+/// The text of the value that a JSON Pointer names.
+fn find<'a>(json: &'a str, pointer: &str) -> Option<&'a str> {
+    pointer.split('/').skip(1).try_fold(json, |json, step| {
+        let child: &RawValue = if json.starts_with('[') {
+            serde_json::from_str::<Vec<_>>(json).ok()?.into_iter().nth(step.parse().ok()?)?
+        } else {
+            serde_json::from_str::<HashMap<String, _>>(json)
+                .ok()?
+                .remove(&step.replace("~1", "/").replace("~0", "~"))?
+        };
+        Some(child.get())
+    })
+}

@@ -1,0 +1,35 @@
+//! Finds the caller's stop strings. Servers would apply them to reasoning and arguments too, so we do it.
+
+/// Follows a growing text, with the same result however it grows.
+pub(super) struct StopWatch<'a> {
+    strings: &'a [String],
+    /// No stop string begins before this.
+    clear: usize,
+    found: bool,
+}
+
+impl<'a> StopWatch<'a> {
+    pub(super) fn new(strings: &'a [String]) -> Self {
+        Self { strings, clear: 0, found: false }
+    }
+
+    /// The part of `text` before anything that is, or may yet become, a stop string.
+    pub(super) fn clear_part<'t>(&mut self, text: &'t str, is_final: bool) -> &'t str {
+        if self.strings.is_empty() {
+            return text;
+        }
+        while let Some(next) = text[self.clear..].chars().next() {
+            let rest = &text[self.clear..];
+            self.found = self.strings.iter().any(|string| !string.is_empty() && rest.starts_with(string));
+            if self.found || (!is_final && self.strings.iter().any(|string| string.starts_with(rest))) {
+                break;
+            }
+            self.clear += next.len_utf8();
+        }
+        &text[..self.clear]
+    }
+
+    pub(super) fn has_found(&self) -> bool {
+        self.found
+    }
+}

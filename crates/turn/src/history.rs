@@ -1,0 +1,91 @@
+//! Repairs a conversation before the model sees it. Models imitate their history, flaws included.
+
+use std::collections::{HashMap, VecDeque};
+
+use truetoken_codec::{Family, FaultKind, Faults, Message, Role};
+
+/// Repairs `messages`, and notes what that took.
+pub(crate) fn repair(messages: &mut Vec<Message>, family: Family, repairs: &mut Faults) {
+    for message in messages.iter_mut().filter(|message| message.role == Role::Assistant) {
+        if take_out_inline_reasoning(message) {
+            repairs.note(FaultKind::ReasoningHistory, "reasoning stood inline in the history");
+        }
+        for call in message.tool_calls.iter_mut().filter(|call| call.arguments.trim().is_empty()) {
+            call.arguments = "{}".into();
+            repairs.note(FaultKind::RequestRejected, "a call in the history had empty arguments");
+        }
+    }
+
+    let count = messages.len();
+    messages.retain(|message| !is_empty_turn(message));
+    if messages.len() < count {
+        repairs.note(FaultKind::RequestRejected, "the history had an empty assistant turn");
+    }
+
+    if rename_calls(messages, family) {
+        repairs.note(FaultKind::ToolId, "the history's call ids were not the model's own");
+    }
+}
+
+fn is_empty_turn(message: &Message) -> bool {
+    message.role == Role::Assistant
+        && message.tool_calls.is_empty()
+        && !message.has_media()
+        && message.text().trim().is_empty()
+}
+
+/// Clients with no field for reasoning store it in the content, between these tags whatever the model.
+fn take_out_inline_reasoning(message: &mut Message) -> bool {
+    if message.has_media() || message.reasoning.as_ref().is_some_and(|reasoning| !reasoning.is_empty()) {
+        return false;
+    }
+    let text = message.text();
+    let inline = text.trim_start().strip_prefix("<think>").and_then(|rest| rest.split_once("</think>"));
+    let Some((reasoning, content)) = inline else { return false };
+    message.reasoning = Some(reasoning.into());
+    message.content = Message::new(Role::Assistant, content).content;
+    true
+}
+
+/// Gives calls and their results the ids that the family expects. Returns whether any differed.
+///
+/// Clients reuse ids from turn to turn, so a result is paired only with the calls that came last before it.
+fn rename_calls(messages: &mut [Message], family: Family) -> bool {
+    let (mut count, mut changed) = (0, false);
+    for round in messages.chunk_by_mut(|_, next| next.tool_calls.is_empty()) {
+        let Some((caller, rest)) = round.split_first_mut() else { continue };
+        let mut results: Vec<_> = rest.iter_mut().filter(|message| message.role == Role::Tool).collect();
+        let answered = pair(caller, &results);
+        for call in &mut caller.tool_calls {
+            let Some(id) = family.call_id(&call.name, count) else { return false };
+            changed |= id != call.id;
+            call.id = id;
+            count += 1;
+        }
+        for (result, call) in results.iter_mut().zip(answered) {
+            if let Some(call) = call {
+                result.tool_call_id = Some(caller.tool_calls[call].id.clone());
+            }
+        }
+    }
+    changed
+}
+
+/// For each result, the place of the call that it answers: by id first, and the rest in order.
+fn pair(caller: &Message, results: &[&mut Message]) -> Vec<Option<usize>> {
+    let mut by_id: HashMap<&str, VecDeque<usize>> = HashMap::new();
+    for (place, call) in caller.tool_calls.iter().enumerate() {
+        by_id.entry(&call.id).or_default().push_back(place);
+    }
+    let mut take = |id: &str| {
+        let places = by_id.get_mut(id)?;
+        // The last call of an id stays, since a call may have several results.
+        if places.len() > 1 { places.pop_front() } else { places.front().copied() }
+    };
+    let matched: Vec<_> = results.iter().map(|result| take(result.tool_call_id.as_deref()?)).collect();
+
+    let mut is_answered = vec![false; caller.tool_calls.len()];
+    matched.iter().flatten().for_each(|&place| is_answered[place] = true);
+    let mut unanswered = (0..is_answered.len()).filter(|&place| !is_answered[place]);
+    matched.into_iter().map(|place| place.or_else(|| unanswered.next())).collect()
+}

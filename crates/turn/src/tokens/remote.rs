@@ -1,0 +1,96 @@
+//! A [`Backend`] over HTTP. Each server supplies only its [`Protocol`].
+
+use std::{marker::PhantomData, sync::Arc};
+
+use async_stream::try_stream;
+use futures_util::stream::BoxStream;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{Backend, Job, Sampled, llama_cpp::LlamaCpp, sglang::Sglang, vllm::Vllm};
+use crate::{Dialect, Endpoint, Error, ErrorKind, Server};
+
+/// The limit on a turn when the server does not say how long its context is.
+const ROOM_IF_UNKNOWN: usize = 32_768;
+
+/// vLLM and SGLang can bar stopping only by a count. An empty turn is at most one space, and each token more
+/// would pad a short answer.
+pub(super) const NOT_BLANK_TOKENS: usize = 2;
+
+/// One server's token API. A value reads one response.
+pub(super) trait Protocol: Default + Send + 'static {
+    const ROUTE: &'static str;
+
+    /// A whole reply, or an event of a stream.
+    type Reply: DeserializeOwned + Send;
+
+    fn body(job: Job, model: &str) -> Value;
+
+    /// The ids in a reply, if it has any.
+    fn read(&mut self, reply: Self::Reply) -> Result<Option<Sampled>, Error>;
+
+    /// The [`Sampled::End`], if a reply said how the output ended.
+    fn end(self) -> Option<Sampled>;
+
+    /// How many of the context's `free` places a request may ask for.
+    fn usable(free: usize) -> usize {
+        free
+    }
+}
+
+pub(crate) fn connect(server: &Server, model: &str) -> Result<Arc<dyn Backend>, Error> {
+    match server.dialect {
+        Dialect::Vllm => Ok(Remote::<Vllm>::shared(server, model)),
+        Dialect::Sglang => Ok(Remote::<Sglang>::shared(server, model)),
+        Dialect::LlamaCpp => Ok(Remote::<LlamaCpp>::shared(server, model)),
+        other => Err(Error::new(
+            ErrorKind::Misconfigured,
+            format!("token mode needs vLLM, SGLang or llama.cpp, and this server's dialect is {other}"),
+        )),
+    }
+}
+
+struct Remote<P> {
+    endpoint: Endpoint,
+    model: String,
+    context: Option<usize>,
+    protocol: PhantomData<fn() -> P>,
+}
+
+impl<P: Protocol> Remote<P> {
+    fn shared(server: &Server, model: &str) -> Arc<dyn Backend> {
+        // An adapter's card has no context, so the base model's stands in.
+        let context = server.model(model).into_iter().chain(&server.models).find_map(|model| model.context);
+        Arc::new(Self {
+            endpoint: server.endpoint.clone(),
+            model: model.into(),
+            context,
+            protocol: PhantomData,
+        })
+    }
+}
+
+impl<P: Protocol> Backend for Remote<P> {
+    fn room(&self, prompt_tokens: usize) -> usize {
+        self.context.map_or(ROOM_IF_UNKNOWN, |context| P::usable(context.saturating_sub(prompt_tokens)))
+    }
+
+    fn generate(&self, job: Job) -> BoxStream<'static, Result<Sampled, Error>> {
+        let (endpoint, body) = (self.endpoint.clone(), P::body(job, &self.model));
+        Box::pin(try_stream! {
+            let mut replies = endpoint.post(P::ROUTE, &body).await?;
+            drop(body);
+            let mut protocol = P::default();
+            while let Some(reply) = replies.next().await? {
+                if let Some(sampled) = protocol.read(reply)? {
+                    yield sampled;
+                }
+            }
+            yield protocol.end().ok_or_else(Error::broke_off)?;
+        })
+    }
+}
+
+pub(super) fn no_ids() -> Error {
+    Error::broken("the upstream sent text without its token ids; upgrade it, or use --mode chat")
+}

@@ -1,0 +1,11 @@
+//! A model server over HTTP: where it is, which one it is, and how to read its replies and errors.
+
+mod endpoint;
+mod failure;
+mod replies;
+mod server;
+
+pub use endpoint::Endpoint;
+pub(crate) use failure::from_report;
+pub(crate) use replies::Replies;
+pub use server::{Dialect, ServedModel, Server};

@@ -1,0 +1,150 @@
+//! Reads a response as a series of JSON values: one for a whole reply, and one for each event of a stream.
+
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use reqwest::{
+    Response,
+    header::{CONTENT_TYPE, RETRY_AFTER},
+};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use sse_core::{SseDecoder, SseEvent};
+use tokio::time::timeout;
+
+use super::failure;
+use crate::Error;
+
+/// The largest reply or event.
+const MAX_REPLY_BYTES: NonZeroUsize = NonZeroUsize::new(64 << 20).unwrap();
+/// How long to wait for the end of a finished stream, without which its connection cannot be used again.
+const CLOSING_GRACE: Duration = Duration::from_millis(50);
+
+/// A response in progress. Dropping it hangs up, which stops the model.
+pub(crate) struct Replies {
+    response: Response,
+    /// Absent for a whole reply.
+    decoder: Option<SseDecoder>,
+    unread: Bytes,
+    patience: Duration,
+    key: Option<Arc<str>>,
+    is_over: bool,
+    is_complete: bool,
+}
+
+impl Replies {
+    /// Fails unless the status is a success. The content type outranks `stream`, which some servers ignore.
+    pub(super) async fn open(
+        response: Response,
+        stream: bool,
+        patience: Duration,
+        key: Option<Arc<str>>,
+    ) -> Result<Self, Error> {
+        let header =
+            |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let content_type = header(CONTENT_TYPE);
+        let is_stream = content_type.contains("event-stream") || (stream && !content_type.contains("json"));
+        let retry_after =
+            header(RETRY_AFTER).parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let status = response.status();
+        let decoder = is_stream.then(|| SseDecoder::with_limit(MAX_REPLY_BYTES));
+        let mut replies = Self {
+            response,
+            decoder,
+            unread: Bytes::new(),
+            patience,
+            key,
+            is_over: false,
+            is_complete: false,
+        };
+        if status.is_success() {
+            return Ok(replies);
+        }
+        let body = replies.whole().await.unwrap_or_default();
+        let body = replies.without_key(&body);
+        let report = serde_json::from_str(&body).unwrap_or(Value::String(body));
+        Err(failure::from_report(Some(status.as_u16()), retry_after, &report))
+    }
+
+    /// The next value, or the error that the server sent in its place.
+    pub(crate) async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Error> {
+        let Some(text) = self.next_text().await? else { return Ok(None) };
+        // Quotes inside strings are escaped, so this spares nearly every event a second parse.
+        if text.contains("\"error\"")
+            && let Ok(report) = serde_json::from_str::<Value>(&self.without_key(&text))
+            && (!report["error"].is_null() || report["object"] == "error")
+        {
+            return Err(failure::from_report(None, None, &report));
+        }
+        serde_json::from_str(&text).map(Some).map_err(|error| {
+            let problem =
+                if error.is_data() { "JSON of an unexpected shape" } else { "something that is not JSON" };
+            let message = format!("the upstream sent {problem}; check that its URL is a model server's");
+            Error { status: Some(self.response.status().as_u16()), ..Error::broken(message) }
+        })
+    }
+
+    /// Whether the server itself marked the end: with `[DONE]`, or by sending all of a whole reply.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.is_complete
+    }
+
+    async fn next_text(&mut self) -> Result<Option<String>, Error> {
+        while !self.is_over {
+            let Some(decoder) = &mut self.decoder else {
+                let body = self.whole().await?;
+                (self.is_over, self.is_complete) = (true, true);
+                return Ok(Some(body).filter(|body| !body.trim().is_empty()));
+            };
+            match decoder.next(&mut self.unread).transpose().map_err(|_| too_large())? {
+                Some(SseEvent::Message(message)) if message.data.trim() == "[DONE]" => {
+                    (self.is_over, self.is_complete) = (true, true);
+                    let _ = timeout(CLOSING_GRACE, self.response.chunk()).await;
+                }
+                Some(SseEvent::Message(message))
+                    if message.event != "ping" && !message.data.trim().is_empty() =>
+                {
+                    return Ok(Some(message.data));
+                }
+                Some(_) => {}
+                None => match self.chunk().await? {
+                    Some(chunk) => self.unread = chunk,
+                    None => self.is_over = true,
+                },
+            }
+        }
+        Ok(None)
+    }
+
+    async fn whole(&mut self) -> Result<String, Error> {
+        let mut body = Vec::new();
+        while let Some(chunk) = self.chunk().await? {
+            if body.len() + chunk.len() > MAX_REPLY_BYTES.get() {
+                return Err(too_large());
+            }
+            body.extend_from_slice(&chunk);
+        }
+        Ok(String::from_utf8_lossy(&body).into_owned())
+    }
+
+    async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
+        let chunk = timeout(self.patience, self.response.chunk())
+            .await
+            .map_err(|_| failure::stalled(self.patience))?;
+        chunk.map_err(|_| Error::broke_off())
+    }
+
+    /// Some servers quote the key that they refuse, and our callers must not learn it.
+    fn without_key(&self, report: &str) -> String {
+        /// A shorter key is a placeholder such as `x`, whose removal would only garble the report.
+        const SHORTEST_SECRET: usize = 6;
+        match self.key.as_deref() {
+            Some(key) if key.len() >= SHORTEST_SECRET => report.replace(key, "[key]"),
+            _ => report.into(),
+        }
+    }
+}
+
+fn too_large() -> Error {
+    Error::broken(format!("the upstream sent a reply or event of over {} MiB", MAX_REPLY_BYTES.get() >> 20))
+}
