@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Map, Value};
 
 use crate::{
-    Conversation, Error, Family, Message, Tokenizer,
+    Conversation, Error, Family, Message, Start, Tokenizer,
     family::Marker,
     folder,
     template::{self, Guard, Sources, Template},
@@ -149,9 +149,7 @@ impl Codec {
             .chain(conversation.variables.values())
             .try_for_each(template::check_depth)?;
         let mut options = conversation.variables.clone();
-        if let Some(thinking) = conversation.thinking {
-            options.extend(["thinking", "enable_thinking"].map(|name| (name.into(), thinking.into())));
-        }
+        options.extend(thinking_switches(conversation.thinking));
         let variables = self.variables(messages, tools, options);
         let text = self.template.render(&variables)?;
         let stencil = match quoting {
@@ -166,6 +164,14 @@ impl Codec {
             None => tokenizer.encode(&text)?,
         };
         Ok(Prompt { text, ids })
+    }
+
+    /// Where the model's output begins with thinking on, off, or left to the template. For use when the prompt
+    /// is not at hand; otherwise see [`Start::after`].
+    pub fn start(&self, thinking: Option<bool>) -> Result<Start, Error> {
+        let question = serde_json::json!({"role": "user", "content": "Ready?"});
+        let prompt = self.render_json(&[question], &[], &thinking_switches(thinking))?;
+        Ok(Start::after(&prompt, self.family))
     }
 
     fn encoder(&self) -> Result<&(Arc<Tokenizer>, Guard), Error> {
@@ -225,6 +231,12 @@ impl fmt::Debug for Codec {
             .field("family", &self.family)
             .finish_non_exhaustive()
     }
+}
+
+/// The thinking switch, under each name that templates have for it.
+fn thinking_switches(thinking: Option<bool>) -> Map<String, Value> {
+    let switch = |name: &str| Some((name.into(), thinking?.into()));
+    ["thinking", "enable_thinking"].into_iter().filter_map(switch).collect()
 }
 
 /// Text parts become one string even if they carry fields such as `cache_control`, as many templates take no list.

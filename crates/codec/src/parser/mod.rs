@@ -66,6 +66,8 @@ pub struct Parser {
 impl Parser {
     /// A parser for one turn. Calls must name one of `tools`, if there are any.
     pub fn new(family: Family, start: Start, tools: &[Tool]) -> Self {
+        // Reasoning that nothing can close would swallow the answer.
+        let start = if family.spelling(Marker::ThinkClose).is_some() { start } else { Start::Content };
         Self {
             family,
             scanner: Scanner::new(family.0.markers()),
