@@ -1,0 +1,92 @@
+//! Reads the committed lines of append-only files.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Seek, SeekFrom},
+    path::PathBuf,
+};
+
+use serde::de::DeserializeOwned;
+
+use crate::Error;
+
+/// Where a line starts, in a list of files.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Place {
+    file: usize,
+    offset: u64,
+}
+
+/// Parses each line that ends in a newline as a `T`, which may name only the fields that it needs.
+pub(crate) struct Lines<'a, T> {
+    files: &'a [PathBuf],
+    /// Says why a value that parsed is damaged all the same.
+    check: fn(&T) -> Option<&'static str>,
+    reader: Option<BufReader<File>>,
+    next: Place,
+    number: u64,
+    line: Vec<u8>,
+}
+
+impl<'a, T: DeserializeOwned> Lines<'a, T> {
+    pub(crate) fn new(files: &'a [PathBuf], check: fn(&T) -> Option<&'static str>) -> Self {
+        Self { files, check, reader: None, next: Place::default(), number: 0, line: Vec::new() }
+    }
+
+    /// Whether the current file had another whole line.
+    fn read_line(&mut self) -> io::Result<bool> {
+        let reader = match &mut self.reader {
+            Some(reader) => reader,
+            None => self
+                .reader
+                .insert(BufReader::with_capacity(1 << 16, File::open(&self.files[self.next.file])?)),
+        };
+        self.line.clear();
+        self.next.offset += reader.read_until(b'\n', &mut self.line)? as u64;
+        self.number += 1;
+        Ok(self.line.ends_with(b"\n"))
+    }
+
+    fn parse(&self) -> Result<T, String> {
+        let value =
+            serde_json::from_slice(&self.line).map_err(|error| error.to_string().replace("line 1 ", ""))?;
+        (self.check)(&value).map_or(Ok(value), |reason| Err(reason.into()))
+    }
+}
+
+impl<T: DeserializeOwned> Iterator for Lines<'_, T> {
+    type Item = Result<(Place, T), Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            let (place, path) = (self.next, self.files.get(self.next.file)?);
+            match self.read_line() {
+                Ok(true) if self.line.trim_ascii().is_empty() => {}
+                Ok(true) => {
+                    let damaged = |reason| Error::Damaged { path: path.clone(), line: self.number, reason };
+                    return Some(self.parse().map(|value| (place, value)).map_err(damaged));
+                }
+                ended => {
+                    (self.reader, self.number, self.next) =
+                        (None, 0, Place { file: place.file + 1, offset: 0 });
+                    if let Err(error) = ended {
+                        return Some(Err(Error::read(path, error)));
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Parses the line at `place`, which [`Lines`] gave for the same files.
+pub(super) fn read_at<T: DeserializeOwned>(files: &[PathBuf], place: Place) -> Result<T, Error> {
+    let path = &files[place.file];
+    let read = || -> io::Result<T> {
+        let mut file = File::open(path)?;
+        file.seek(SeekFrom::Start(place.offset))?;
+        let mut line = Vec::new();
+        BufReader::new(file).read_until(b'\n', &mut line)?;
+        Ok(serde_json::from_slice(&line)?)
+    };
+    read().map_err(|error| Error::read(path, error))
+}

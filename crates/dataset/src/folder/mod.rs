@@ -1,0 +1,122 @@
+//! The run folder: `manifest.json` and append-only `rows/*.jsonl`.
+//!
+//! The newline commits a row. Readers take no lock and ignore a torn tail, so they may run beside a writer.
+
+mod lines;
+mod manifest;
+
+use std::{
+    fs::OpenOptions,
+    io,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+pub(crate) use lines::{Lines, Place};
+pub use manifest::Manifest;
+use tempfile::NamedTempFile;
+
+use crate::{Error, Row};
+
+const ROWS: &str = "rows";
+
+/// A run folder, open for reading.
+///
+/// ```no_run
+/// let run = truetoken_dataset::Run::open("run".as_ref())?;
+/// for row in run.rows() {
+///     println!("{} tokens", row?.input_ids.len());
+/// }
+/// # Ok::<(), truetoken_dataset::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Run {
+    path: PathBuf,
+    manifest: Manifest,
+    files: Vec<PathBuf>,
+}
+
+impl Run {
+    /// Reads the manifest and lists the files of rows.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let missing = || {
+            Error::read(
+                path,
+                "it has no manifest.json; name a folder that `generate` or `serve --capture` wrote",
+            )
+        };
+        let manifest = Manifest::read(path)?.ok_or_else(missing)?;
+        Ok(Self { path: path.into(), manifest, files: list(&path.join(ROWS))? })
+    }
+
+    /// The folder.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// What all of its rows have in common.
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    /// Every row, as a stream: file by file, in the order written. A damaged line is an error, and the rest follow.
+    pub fn rows(&self) -> impl Iterator<Item = Result<Row, Error>> + '_ {
+        self.placed_rows().map(|placed| placed.map(|(_, row)| row))
+    }
+
+    pub(crate) fn placed_rows(&self) -> impl Iterator<Item = Result<(Place, Row), Error>> + '_ {
+        Lines::new(&self.files, Row::malformation)
+    }
+
+    pub(crate) fn row_at(&self, place: Place) -> Result<Row, Error> {
+        lines::read_at(&self.files, place)
+    }
+
+    /// Whether a file at `path` would be taken for rows of this run.
+    pub(crate) fn would_read(&self, path: &Path) -> bool {
+        let rows = self.path.join(ROWS).canonicalize();
+        rows.is_ok_and(|rows| folder_of(path).canonicalize().is_ok_and(|folder| folder == rows))
+    }
+
+    /// Whether `path` holds a run, and so no prompts.
+    pub(crate) fn is_at(path: &Path) -> bool {
+        path.join(manifest::NAME).is_file() && path.join(ROWS).is_dir()
+    }
+}
+
+/// The JSON Lines files of a folder, by name.
+fn list(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    let entries = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut files: Vec<PathBuf> = match entries {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        entries => entries.map_err(|error| Error::read(folder, error))?,
+    };
+    // Copying from macOS leaves a hidden `._NAME` beside each file.
+    let is_hidden =
+        |file: &Path| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "jsonl") && !is_hidden(file));
+    files.sort();
+    Ok(files)
+}
+
+/// A hidden file beside `path`, to be filled and then [`commit`]ted. A private one is for its owner alone.
+pub(crate) fn draft_of(path: &Path, is_private: bool) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new()
+        .make_in(folder_of(path), |name| file_options(is_private).create_new(true).open(name))
+}
+
+/// Puts a draft in the place of `path`, so that a crash leaves the old file or the new one.
+pub(crate) fn commit(draft: NamedTempFile, path: &Path) -> io::Result<()> {
+    draft.as_file().sync_all()?;
+    draft.persist(path).map(drop).map_err(|error| error.error)
+}
+
+fn file_options(is_private: bool) -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(if is_private { 0o600 } else { 0o666 });
+    options
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref())
+}

@@ -1,0 +1,167 @@
+//! Summarises a run, and checks its rows against the model's tokenizer and template.
+
+mod verify;
+
+use std::collections::{BTreeMap, HashSet};
+
+use serde::Serialize;
+use truetoken_codec::Codec;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{Error, Origin, Row, Run};
+
+/// How many problems are described. All are counted.
+const DESCRIBED_PROBLEMS: usize = 100;
+/// The upper end of the histogram's first bar.
+const SHORTEST_BAR: usize = 64;
+
+/// What a run holds.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// All rows.
+    #[serde(flatten)]
+    pub total: Tally,
+    /// The rows of each source.
+    pub sources: BTreeMap<String, Tally>,
+    /// How well rebuilt ids agree with each provider's counts.
+    pub providers: Providers,
+    /// Whether the rows were checked against the model's files, and not only for their form.
+    pub verified: bool,
+    /// The lines that failed a check.
+    pub invalid_rows: usize,
+    /// The first of them, each with the reason.
+    pub problems: Vec<String>,
+}
+
+/// Sums over some rows.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Tally {
+    /// The rows.
+    pub rows: usize,
+    /// The conversations that they belong to.
+    pub conversations: usize,
+    /// The rows whose ids were rebuilt from text.
+    pub rebuilt: usize,
+    /// All tokens, prompts included.
+    pub tokens: usize,
+    /// The tokens that the model chose.
+    pub generated_tokens: usize,
+    /// Those among them that are reasoning.
+    pub reasoning_tokens: usize,
+    /// The tool calls.
+    pub calls: usize,
+    /// The rows that the token limit cut.
+    pub truncated: usize,
+    /// The rows with a defect.
+    pub defective: usize,
+    /// How many rows have each kind of defect.
+    pub defects: BTreeMap<String, usize>,
+    /// The rows' cost in US dollars, if any has one.
+    pub cost: Option<f64>,
+    /// How many rows have up to each power of two of tokens, and more than the power below.
+    pub lengths: BTreeMap<usize, usize>,
+}
+
+impl Tally {
+    fn add(&mut self, row: &Row, opens_conversation: bool) {
+        self.rows += 1;
+        self.conversations += usize::from(opens_conversation);
+        self.rebuilt += usize::from(row.origin == Origin::Rebuilt);
+        self.tokens += row.input_ids.len();
+        self.generated_tokens += row.generated_tokens();
+        self.reasoning_tokens += row.reasoning_tokens;
+        self.calls += row.messages.last().and_then(|turn| turn["tool_calls"].as_array()).map_or(0, Vec::len);
+        self.truncated += usize::from(row.is_cut());
+        self.defective += usize::from(!row.defects.is_empty());
+        for kind in row.defects.iter().map(|defect| &defect.kind).collect::<HashSet<_>>() {
+            *self.defects.entry(kind.clone()).or_default() += 1;
+        }
+        if let Some(cost) = row.cost {
+            *self.cost.get_or_insert(0.0) += cost;
+        }
+        *self.lengths.entry(row.input_ids.len().next_power_of_two().max(SHORTEST_BAR)).or_default() += 1;
+    }
+}
+
+/// The rebuilt rows of each provider. A server that names none is `upstream`.
+pub type Providers = BTreeMap<String, Agreement>;
+
+/// How rebuilt ids compare with a provider's own counts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Agreement {
+    /// The rebuilt rows.
+    pub rows: usize,
+    /// Those for which it gave no counts.
+    pub uncounted: usize,
+    /// Those whose prompt it counted otherwise.
+    pub prompt_differs: usize,
+    /// How many outputs have each difference, ours less theirs. 0 is agreement.
+    pub completion_differences: BTreeMap<i64, usize>,
+}
+
+/// Counts `row` under its provider, if its ids were rebuilt.
+pub(crate) fn compare_counts(providers: &mut Providers, row: &Row) {
+    if row.origin != Origin::Rebuilt {
+        return;
+    }
+    let agreement = providers.entry(row.provider.clone().unwrap_or_else(|| "upstream".into())).or_default();
+    agreement.rows += 1;
+    if row.usage.is_none() {
+        agreement.uncounted += 1;
+        return;
+    }
+    let difference = row.count_difference.unwrap_or_default();
+    agreement.prompt_differs += usize::from(difference.prompt != 0);
+    *agreement.completion_differences.entry(difference.completion).or_default() += 1;
+}
+
+/// Reads every row once. With the model's `codec`, each row's ids must also say what its messages do.
+pub fn summarize(run: &Run, codec: Option<&Codec>) -> Result<Summary, Error> {
+    codec.map(|codec| run.manifest().check_tokenizer(codec)).transpose()?;
+    let verifier = codec.map(|codec| verify::Verifier::new(codec, run.manifest())).transpose()?;
+    let mut summary = Summary { verified: verifier.is_some(), ..Summary::default() };
+    let (mut ids, mut conversations) = (HashSet::new(), HashSet::new());
+    for row in run.rows() {
+        let problem = match row {
+            Ok(row) => {
+                let opens_conversation = conversations.insert(xxh3_64(row.conversation.as_bytes()));
+                summary.total.add(&row, opens_conversation);
+                summary.sources.entry(row.source.clone()).or_default().add(&row, opens_conversation);
+                compare_counts(&mut summary.providers, &row);
+                let checked = match &verifier {
+                    _ if !ids.insert(xxh3_64(row.id.as_bytes())) => {
+                        Err("an earlier row has the same id".into())
+                    }
+                    Some(verifier) => verifier.check(&row),
+                    None => Ok(()),
+                };
+                checked.err().map(|reason| format!("row {}: {reason}", row.id))
+            }
+            Err(damaged @ Error::Damaged { .. }) => Some(damaged.to_string()),
+            Err(error) => return Err(error),
+        };
+        summary.invalid_rows += usize::from(problem.is_some());
+        summary.problems.extend(problem.filter(|_| summary.invalid_rows <= DESCRIBED_PROBLEMS));
+    }
+    Ok(summary)
+}
+
+/// The row with this id, or else the first whose id begins so.
+pub fn find(run: &Run, id: &str) -> Result<Row, Error> {
+    let mut closest = None;
+    for row in run.rows() {
+        match row {
+            Ok(row) if row.id == id => return Ok(row),
+            Ok(row) if closest.is_none() && row.id.starts_with(id) => closest = Some(row),
+            Ok(_) | Err(Error::Damaged { .. }) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    closest.ok_or_else(|| {
+        let example = run.rows().find_map(Result::ok).map(|row| format!("; its first is {}", row.id));
+        Error::Refused(format!("{} has no row `{id}`{}", run.path().display(), example.unwrap_or_default()))
+    })
+}

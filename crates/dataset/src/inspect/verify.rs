@@ -1,0 +1,62 @@
+//! Checks that a row's ids are those of its messages.
+
+use truetoken_codec::{Codec, Quoting, Start, Tokenizer};
+
+use crate::{Error, Manifest, Row, output::Output};
+
+pub(super) struct Verifier<'a> {
+    codec: &'a Codec,
+    tokenizer: &'a Tokenizer,
+    /// Whether rendering today gives the prompt of the day on which the row was made.
+    prompts_repeat: bool,
+}
+
+impl<'a> Verifier<'a> {
+    pub(super) fn new(codec: &'a Codec, manifest: &Manifest) -> Result<Self, Error> {
+        let prints_date = codec.template_source().contains("strftime_now");
+        let prompts_repeat = codec.fingerprints().1 == manifest.template_sha256 && !prints_date;
+        Ok(Self { codec, tokenizer: codec.tokenizer()?, prompts_repeat })
+    }
+
+    pub(super) fn check(&self, row: &Row) -> Result<(), String> {
+        if let Some(id) = row.input_ids.iter().find(|&&id| self.tokenizer.bytes(id).is_none()) {
+            return Err(format!("the id {id} is not in the vocabulary"));
+        }
+        let mut conversation = row.conversation()?;
+        let turn = conversation.messages.pop().ok_or("it has no messages")?;
+        let first_chosen = row.loss_mask.iter().position(|&bit| bit == 1).unwrap_or(row.loss_mask.len());
+        let prompt = self.codec.render(&conversation, Quoting::Guarded).map_err(|error| error.to_string())?;
+        let output_start = if self.prompts_repeat { prompt.ids.len() } else { first_chosen };
+        if self.prompts_repeat && !row.input_ids.starts_with(&prompt.ids) {
+            let same =
+                row.input_ids.iter().zip(&prompt.ids).take_while(|(stored, rendered)| stored == rendered);
+            return Err(format!("its prompt departs from the rendered messages at token {}", same.count()));
+        }
+        if first_chosen < output_start {
+            return Err(format!("its mask is 1 at token {first_chosen}, inside the prompt"));
+        }
+        // A defective row has already owned up to what follows.
+        if !row.defects.is_empty() {
+            return Ok(());
+        }
+
+        let ids = &row.input_ids[output_start..];
+        if first_chosen == row.loss_mask.len() {
+            return Err("its mask is all 0".into());
+        }
+        if !row.is_cut() && !ids.last().is_some_and(|id| self.codec.end_ids().contains(id)) {
+            return Err("it stopped, but its last token does not end a turn".into());
+        }
+        let start = Start::after(&prompt.text, self.codec.family());
+        let output = Output::read(self.codec, start, &conversation.tools, ids, row.is_cut());
+        let said = output.map_err(|error| error.to_string())?.message;
+        let agrees = said.text().trim() == turn.text().trim()
+            && said.reasoning.unwrap_or_default().trim() == turn.reasoning.unwrap_or_default().trim()
+            && said
+                .tool_calls
+                .iter()
+                .map(|call| &call.arguments)
+                .eq(turn.tool_calls.iter().map(|call| &call.arguments));
+        if agrees { Ok(()) } else { Err("its output's ids do not spell its last message".into()) }
+    }
+}

@@ -1,0 +1,132 @@
+//! Cuts JSON into records without holding the file, so that one broken record spoils no other.
+
+use std::io::{self, BufRead};
+
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use super::container::{self, MAX_RECORD_BYTES, NOT_UTF8, Sink, TOO_LARGE};
+
+/// How the records of a JSON file lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Shape {
+    /// One to a line.
+    Lines,
+    /// In one array.
+    Array,
+    /// One after another, each over several lines, as `jq` prints them.
+    Indented,
+}
+
+impl Shape {
+    /// The shape of a text that begins with `head`, if it is JSON. Prose may open with a bracket too, so a text
+    /// that is not `named` as JSON must show more.
+    pub(super) fn of(head: &str, named: bool) -> Option<Self> {
+        let head = head.trim_start();
+        let mut lines = head.lines().map(str::trim_end).filter(|line| !line.is_empty());
+        let (first, second) = (lines.next()?, lines.next());
+        let opens = |bracket: char, inner: &[char]| {
+            head.strip_prefix(bracket).is_some_and(|rest| named || rest.trim_start().starts_with(inner))
+        };
+        if opens('[', &['{', '[', '"']) {
+            let is_whole = serde_json::from_str::<IgnoredAny>(first).is_ok();
+            Some(if is_whole && second.is_some() { Self::Lines } else { Self::Array })
+        } else if opens('{', &['"']) {
+            let goes_on = second.is_some_and(|line| line.starts_with([' ', '\t', '"']));
+            Some(if goes_on && !first.ends_with('}') { Self::Indented } else { Self::Lines })
+        } else {
+            named.then_some(Self::Lines)
+        }
+    }
+}
+
+pub(super) fn read(text: impl BufRead, shape: Shape, sink: &mut Sink) -> io::Result<()> {
+    if shape == Shape::Lines {
+        return container::lines(text, &mut |number, line| sink(number, line.and_then(parse)));
+    }
+    let mut splitter = Splitter { floor: usize::from(shape == Shape::Array), line: 1, ..Splitter::default() };
+    for byte in text.bytes() {
+        if splitter.push(byte?) {
+            sink(splitter.first_line, splitter.take())?;
+        }
+    }
+    if !splitter.record.is_empty() {
+        sink(splitter.first_line, splitter.take())?;
+    } else if splitter.depth > 0 {
+        sink(splitter.line, Err("the file ends before its closing `]`; it may have been cut short".into()))?;
+    }
+    Ok(())
+}
+
+fn parse(record: &str) -> Result<Value, String> {
+    serde_json::from_str(record).map_err(|error| {
+        // The error counts lines from the record's start, which would contradict the line that we report.
+        let text = error.to_string();
+        format!("it is not valid JSON: {}", text.split(" at line ").next().unwrap_or(&text))
+    })
+}
+
+/// Follows brackets and strings just far enough to see where each record ends.
+#[derive(Default)]
+struct Splitter {
+    /// The depth at which records lie.
+    floor: usize,
+    depth: usize,
+    in_string: bool,
+    is_escaped: bool,
+    line: u64,
+    first_line: u64,
+    record: Vec<u8>,
+}
+
+impl Splitter {
+    /// Returns whether a record has ended.
+    fn push(&mut self, byte: u8) -> bool {
+        self.line += u64::from(byte == b'\n');
+        if self.in_string {
+            // No string spans lines, so one that lacks its closing quote does not swallow the file.
+            self.in_string = byte != b'\n' && (self.is_escaped || byte != b'"');
+            self.is_escaped = self.in_string && !self.is_escaped && byte == b'\\';
+            self.keep(byte);
+            return false;
+        }
+        match byte {
+            b'[' if self.depth < self.floor => self.depth += 1,
+            b',' | b']' if self.depth <= self.floor => {
+                self.depth = self.depth.saturating_sub(usize::from(byte == b']'));
+                return !self.record.is_empty();
+            }
+            b'}' | b']' if self.depth > self.floor => {
+                self.keep(byte);
+                self.depth -= 1;
+                return self.depth == self.floor;
+            }
+            _ if byte.is_ascii_whitespace() && self.record.is_empty() => {}
+            _ => {
+                self.keep(byte);
+                self.depth += usize::from(matches!(byte, b'{' | b'['));
+                self.in_string = byte == b'"';
+            }
+        }
+        false
+    }
+
+    fn keep(&mut self, byte: u8) {
+        if self.record.is_empty() {
+            self.first_line = self.line;
+        }
+        if self.record.len() <= MAX_RECORD_BYTES {
+            self.record.push(byte);
+        }
+    }
+
+    fn take(&mut self) -> Result<Value, String> {
+        let value = match str::from_utf8(&self.record) {
+            _ if self.record.len() > MAX_RECORD_BYTES => Err(TOO_LARGE.into()),
+            Ok(record) => parse(record),
+            Err(_) => Err(NOT_UTF8.into()),
+        };
+        self.record.clear();
+        value
+    }
+}

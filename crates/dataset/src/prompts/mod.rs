@@ -1,0 +1,19 @@
+//! Prompts as they come: any common container and layout, read as a stream and mixed.
+//!
+//! A file becomes records (`container`), a record becomes a [`Prompt`] (`layout`), and the prompts of all
+//! [`Source`]s become one shuffled [`Mix`].
+
+mod container;
+mod dialogue;
+mod glaive;
+mod json;
+mod layout;
+mod mix;
+mod parquet;
+mod script;
+mod source;
+mod table;
+mod tools;
+
+pub use mix::{Mix, Prompt, Selection, Shard, SourceCount};
+pub use source::{Source, is_prompt_file};

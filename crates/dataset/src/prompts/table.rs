@@ -1,0 +1,101 @@
+//! Reads CSV as spreadsheets save it: any of three delimiters, and perhaps a title above the header.
+
+use std::io::{self, Read};
+
+use csv::{ByteRecord, ReaderBuilder};
+use serde_json::{Map, Value};
+
+use super::{
+    container::{MAX_RECORD_BYTES, NOT_UTF8, Sink, TOO_LARGE},
+    layout::Layouts,
+};
+
+const DELIMITERS: [u8; 3] = *b",;\t";
+/// Splits nothing. In a table of one column, commas are text whether or not they were quoted.
+const NO_DELIMITER: u8 = 0x1f;
+/// How many rows may stand above the header.
+const TITLE_ROWS: usize = 16;
+/// A row that is added to the file. It lands inside a cell if a quote was never closed, which `csv` lets pass.
+const END: &str = "\n\u{1e}";
+
+/// The row that names a table's columns.
+pub(super) struct Header {
+    delimiter: u8,
+    /// The number of rows above it.
+    row: usize,
+    names: Vec<String>,
+}
+
+impl Header {
+    /// The header of a text that begins with `head`, if it is a table. One that is `named` as a table must be.
+    pub(super) fn find(head: &str, named: bool, layouts: &Layouts) -> io::Result<Option<Self>> {
+        let candidates = DELIMITERS.into_iter().flat_map(|delimiter| {
+            let rows = reader(head.as_bytes(), delimiter).into_records().map_while(Result::ok);
+            rows.take(if named { TITLE_ROWS } else { 1 }).enumerate().map(move |(row, cells)| Self {
+                delimiter: if cells.len() > 1 { delimiter } else { NO_DELIMITER },
+                row,
+                names: cells.iter().map(|name| name.trim().into()).collect(),
+            })
+        });
+        let (known, unknown): (Vec<_>, Vec<_>) =
+            candidates.partition(|header| header.names.iter().any(|name| layouts.may_hold_prompt(name)));
+        let widest = |headers: Vec<Self>| {
+            let named_columns = |header: &Self| header.names.iter().filter(|name| !name.is_empty()).count();
+            let by_rank =
+                |header: &Self| (named_columns(header) < 2, header.row, usize::MAX - header.names.len());
+            headers.into_iter().min_by_key(by_rank)
+        };
+        match (widest(known), widest(unknown)) {
+            (None, Some(header)) if named => Err(io::Error::other(format!(
+                "{}; a file without a header is read as one prompt a line if its name ends in .txt",
+                layouts.no_prompt_among(header.names.iter())
+            ))),
+            (header, _) => Ok(header),
+        }
+    }
+
+    /// A row as a record, or `None` if it is blank or repeats the header.
+    fn record(&self, row: &ByteRecord) -> Result<Option<Value>, String> {
+        if row.as_slice().len() > MAX_RECORD_BYTES {
+            return Err(TOO_LARGE.into());
+        }
+        let cells: Vec<&str> =
+            row.iter().map(str::from_utf8).collect::<Result<_, _>>().map_err(|_| NOT_UTF8)?;
+        let is_blank = |cell: &&str| cell.trim().is_empty();
+        if cells.iter().all(is_blank) || cells.iter().map(|cell| cell.trim()).eq(&self.names) {
+            Ok(None)
+        } else if cells.last().is_some_and(|cell| cell.ends_with(END)) {
+            Err("a quote opens here and never closes, which hides the rest of the file".into())
+        } else if !cells.iter().skip(self.names.len()).all(is_blank) {
+            let (found, expected, delimiter) = (cells.len(), self.names.len(), char::from(self.delimiter));
+            Err(format!(
+                "it has {found} cells under {expected} columns; quote the cells that hold {delimiter:?}"
+            ))
+        } else {
+            let fields = self.names.iter().zip(cells).map(|(name, cell)| (name.clone(), cell.into()));
+            Ok(Some(fields.collect::<Map<_, _>>().into()))
+        }
+    }
+}
+
+pub(super) fn read(text: impl Read, header: &Header, sink: &mut Sink) -> io::Result<()> {
+    let mut rows = reader(text.chain(END.as_bytes()), header.delimiter);
+    let (mut row, mut count) = (ByteRecord::new(), 0);
+    while rows.read_byte_record(&mut row)? {
+        count += 1;
+        if count <= header.row + 1 || row.as_slice() == END.trim_start().as_bytes() {
+            continue;
+        }
+        if let Some(record) = header.record(&row).transpose() {
+            // A row's own position is that of any blank lines before it, so count back from its end.
+            let inner_lines = row.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
+            let is_past_newline = !row.as_slice().ends_with(END.as_bytes());
+            sink(rows.position().line() - inner_lines - u64::from(is_past_newline), record)?;
+        }
+    }
+    Ok(())
+}
+
+fn reader<R: Read>(text: R, delimiter: u8) -> csv::Reader<R> {
+    ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text)
+}

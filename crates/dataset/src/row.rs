@@ -1,0 +1,134 @@
+//! One assistant turn, as the run folder stores it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use truetoken_codec::{Conversation, Message, Tool};
+
+/// One assistant turn: the ids that a trainer reads, and what a person needs to judge them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Row {
+    /// Unique in its run. A generated row has the same one in every run.
+    pub id: String,
+    /// Shared by the rows of one conversation.
+    pub conversation: String,
+    /// How many assistant turns came before this one.
+    pub turn: usize,
+    /// The prompt file that it came from, or `capture`.
+    pub source: String,
+    /// The prompt, then the output, unshifted.
+    pub input_ids: Vec<u32>,
+    /// As long as `input_ids`: 1 on each token that the model chose, else 0.
+    pub loss_mask: Vec<u8>,
+    /// Where the output's ids come from.
+    pub origin: Origin,
+    /// The conversation in the chat API's form, ending with this turn.
+    pub messages: Vec<Value>,
+    /// The tools on offer.
+    #[serde(default)]
+    pub tools: Vec<Value>,
+    /// The template variables that were set, `thinking` among them.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub options: Map<String, Value>,
+    /// `stop`, `tool_calls` or `length`.
+    pub finish_reason: String,
+    /// How many of the output's tokens are reasoning, its markers included.
+    #[serde(default)]
+    pub reasoning_tokens: usize,
+    /// The server's own counts, if it gave any.
+    pub usage: Option<Usage>,
+    /// How far rebuilt ids are from `usage`. Absent where they agree.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub count_difference: Option<CountDifference>,
+    /// Who served the turn, where a router says so.
+    pub provider: Option<String>,
+    /// What the turn cost in US dollars, if that is known.
+    pub cost: Option<f64>,
+    /// What is wrong with the turn. Reaching the token limit is no defect.
+    #[serde(default)]
+    pub defects: Vec<Defect>,
+}
+
+impl Row {
+    /// Whether the token limit ended the turn, so that it has no end token.
+    pub fn is_cut(&self) -> bool {
+        self.finish_reason == "length"
+    }
+
+    /// How many tokens the model chose.
+    pub fn generated_tokens(&self) -> usize {
+        self.loss_mask.iter().filter(|&&bit| bit == 1).count()
+    }
+
+    /// The messages, tools and options as the codec's types, or why they are not such.
+    pub(crate) fn conversation(&self) -> Result<Conversation, String> {
+        let message = |json: &Value| Message::from_json(json.as_object().cloned().unwrap_or_default());
+        let messages = self.messages.iter().map(message).collect::<Result<_, _>>();
+        let mut variables = self.options.clone();
+        Ok(Conversation {
+            messages: messages.map_err(|error| format!("in one of its messages, {error}"))?,
+            tools: self.tools.iter().cloned().filter_map(Tool::new).collect(),
+            thinking: variables.shift_remove("thinking").and_then(|thinking| thinking.as_bool()),
+            variables,
+        })
+    }
+
+    /// Why no trainer could use the ids and the mask, whatever the vocabulary.
+    pub(crate) fn malformation(&self) -> Option<&'static str> {
+        if self.input_ids.len() != self.loss_mask.len() {
+            Some("`input_ids` and `loss_mask` differ in length")
+        } else {
+            self.loss_mask.iter().any(|&bit| bit > 1).then_some("`loss_mask` holds more than 0 and 1")
+        }
+    }
+}
+
+/// Where an output's ids come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    /// The server sent the ids that it sampled.
+    Sampled,
+    /// They were encoded from text, which the model may have split otherwise.
+    Rebuilt,
+}
+
+impl Origin {
+    /// The name that rows store.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sampled => "sampled",
+            Self::Rebuilt => "rebuilt",
+        }
+    }
+}
+
+/// A server's token counts for one turn.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The prompt's length.
+    pub prompt_tokens: u64,
+    /// The output's length, reasoning included.
+    pub completion_tokens: u64,
+}
+
+/// Our count of tokens less the server's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CountDifference {
+    /// In the prompt. Anything but 0 suggests that the server has another template.
+    pub prompt: i64,
+    /// In the output.
+    pub completion: i64,
+}
+
+/// One thing that is wrong with a turn.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Defect {
+    /// The name of a [`FaultKind`](truetoken_codec::FaultKind), perhaps of a later release.
+    pub kind: String,
+    /// What exactly happened.
+    pub detail: String,
+}
