@@ -9,6 +9,6 @@ mod rows;
 mod simd;
 
 pub(crate) use elementwise::{exp_from_max, rms_norm};
-pub(crate) use product::{Bf16Line, Product, Write};
+pub(crate) use product::{Bf16Line, Product, TILE_ROWS, Write};
 pub(crate) use rows::{LINE, Line, Rows, floats, floats_mut};
 pub use simd::Simd;

@@ -9,7 +9,7 @@ use super::{LINE, Line};
 
 const HALF: usize = LINE / 2;
 /// Six rows of sums fill three quarters of the registers, which leaves room for the operands.
-const TILE_ROWS: usize = 6;
+pub(crate) const TILE_ROWS: usize = 6;
 
 /// One input's weights for 64 outputs.
 pub(crate) trait Weights: Pod {
@@ -67,8 +67,10 @@ pub(crate) enum Write {
 ///
 /// Each sum is a single chain of multiply-adds in the order of `i`, however the rows are grouped.
 pub(crate) struct Product<'a, W> {
-    /// As many rows as `out` has, in the layout of [`Rows`](super::Rows).
+    /// The lines of a [`Rows`](super::Rows), from that of the first row to compute.
     pub(crate) x: &'a [Line],
+    /// How many rows each panel of `x` has, which may be more than `out` takes.
+    pub(crate) x_rows: usize,
     pub(crate) weights: &'a [W],
     /// The weights of the product that is likely to come next, to be fetched while this one computes.
     pub(crate) upcoming: &'a [W],
@@ -110,7 +112,7 @@ impl<W: Weights> Product<'_, W> {
         let stripes = (half / P).max(1);
         let sums = &mut sums[..R];
         for (block, weights) in self.weights.chunks(LINE).enumerate() {
-            let x = &self.x[block * self.out.len() + first..][..R];
+            let x = &self.x[block * self.x_rows + first..][..R];
             let (mut ahead, step) = self.to_fetch(fetch, block, size_of::<W>() / stripes);
             for stripe in 0..stripes {
                 let place = |pair: usize, side: usize| side * half + stripe * P + pair;

@@ -14,6 +14,8 @@ use crate::kernels::{LINE, Line, Product, Rows, Write, exp_from_max, floats_mut}
 /// Tokens whose queries go through the cache together. More reuse each page better, but their scores must
 /// stay in the CPU's cache.
 const TOKENS_PER_TASK: usize = 8;
+/// Tasks that a thread takes at once, with one buffer for their scores. With more, threads end far apart.
+const TASKS_PER_BATCH: usize = 3;
 
 /// One layer's attention in one pass.
 pub(super) struct Attention<'a> {
@@ -56,8 +58,9 @@ impl Attention<'_> {
                 }));
             }
         }
+        let batches = tasks.par_iter().with_max_len(TASKS_PER_BATCH);
         let results: Vec<Rows> =
-            tasks.par_iter().map_init(Rows::default, |scores, task| self.attend(task, scores)).collect();
+            batches.map_init(Rows::default, |scores, task| self.attend(task, scores)).collect();
 
         out.reshape(self.qkv.count(), self.config.heads * self.head_lines());
         for (task, result) in tasks.iter().zip(&results) {
@@ -102,8 +105,8 @@ impl Attention<'_> {
         scores.reshape(count, pages);
         for (page, out) in scores.lines_mut().chunks_mut(count).enumerate() {
             let upcoming = if page + 1 < pages { keys(page + 1) } else { values(0, 0) };
-            Product { x: heads.lines(), weights: keys(page), upcoming, out, write: Write::Replace }
-                .run(self.arch);
+            let (x, weights) = (heads.lines(), keys(page));
+            Product { x, x_rows: count, weights, upcoming, out, write: Write::Replace }.run(self.arch);
         }
 
         // A later position gets a weight of exactly zero, so it leaves no trace in any sum.
@@ -123,7 +126,7 @@ impl Attention<'_> {
             for (page, x) in scores.lines().chunks(count).enumerate() {
                 let weights = &values(page, line)[..PAGE_TOKENS.min(positions - page * PAGE_TOKENS)];
                 let upcoming = values((page + 1).min(pages - 1), line);
-                Product { x, weights, upcoming, out, write: Write::Add }.run(self.arch);
+                Product { x, x_rows: count, weights, upcoming, out, write: Write::Add }.run(self.arch);
             }
             for (line, total) in out.iter_mut().zip(&totals) {
                 let share = total.recip();

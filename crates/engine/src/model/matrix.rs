@@ -8,7 +8,7 @@ use pulp::Arch;
 use rayon::prelude::*;
 
 use crate::checkpoint::Values;
-use crate::kernels::{Bf16Line, LINE, Line, Product, Rows, Write};
+use crate::kernels::{Bf16Line, LINE, Line, Product, Rows, TILE_ROWS, Write};
 use crate::memory::zeroed_pages;
 
 /// A matrix as a checkpoint holds it, with the padding and order that it is to have.
@@ -131,11 +131,26 @@ impl Matrix {
     fn run(&self, arch: Arch, x: &Rows, out: &mut Rows, writes: &[Write]) {
         assert_eq!(x.panels() * LINE, self.inputs);
         assert_eq!((out.count(), out.panels() * writes.len()), (x.count(), self.panels()));
-        out.lines_mut().par_chunks_mut(x.count()).enumerate().for_each(|(index, out)| {
-            for (panel, &write) in (index * writes.len()..).zip(writes) {
+        let rows = x.count();
+        let compute = |start: usize, out: &mut [Line]| {
+            for (panel, &write) in (start / rows * writes.len()..).zip(writes) {
                 let (weights, upcoming) = (self.panel(panel), self.panel((panel + 1).min(self.panels() - 1)));
-                Product { x: x.lines(), weights, upcoming, out, write }.run(arch);
+                Product { x: &x.lines()[start % rows..], x_rows: rows, weights, upcoming, out, write }
+                    .run(arch);
             }
+        };
+
+        // Panels are too few to come out even among threads, so a share may start inside one. That reads its
+        // weights twice, which pays only when there are rows enough to be bound by arithmetic.
+        let grain = if rows > TILE_ROWS { 1 } else { rows };
+        let share = out.lines().len().div_ceil(rayon::current_num_threads()).next_multiple_of(grain);
+        out.lines_mut().par_chunks_mut(share).enumerate().for_each(|(index, out)| {
+            let (start, aligned) = (index * share, (index * share).next_multiple_of(rows));
+            let (partial, rest) = out.split_at_mut(out.len().min(aligned - start));
+            compute(start, partial);
+            // A thread that is done can still take single panels from one that the system has paused.
+            let panels = rest.par_chunks_mut(rows).with_max_len(1).enumerate();
+            panels.for_each(|(index, out)| compute(aligned + index * rows, out));
         });
     }
 

@@ -3,7 +3,6 @@
 mod cache;
 mod forward;
 mod lifecycle;
-mod llama_cpp;
 mod loading;
 mod reference;
 mod reproducibility;
