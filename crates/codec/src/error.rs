@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::Family;
+
 /// A failure to load a model's files, or to render, encode or decode with them.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -35,6 +37,11 @@ pub enum Error {
         "the model's chat template acts on a marker that is spelled in this conversation; remove the marker"
     )]
     Unguardable,
+    /// A message has reasoning or calls, and the family has no way to write them.
+    #[error(
+        "the `{0}` family has no markup for this message's reasoning or calls; choose the model's own family"
+    )]
+    NoMarkup(Family),
     /// The input passes a limit on size, nesting or work.
     #[error("{0}")]
     TooLarge(String),

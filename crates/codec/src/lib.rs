@@ -2,6 +2,25 @@
 //!
 //! This crate owns the conversation types and, for each model [`Family`], prompt rendering, tokenizing,
 //! the streaming parser, and rebuilding ids from text. It knows nothing of async, networks or tensors.
+//!
+//! ```no_run
+//! use truetoken_codec::{Codec, Conversation, Message, Parser, Quoting, Role, Start};
+//! # fn sample(_: &[u32], _: &[u32]) -> Vec<Vec<u32>> { Vec::new() }
+//!
+//! let codec = Codec::open("Kimi-K2.5".as_ref(), None)?;
+//! let messages = vec![Message::new(Role::User, "What is six times seven?")];
+//! let conversation = Conversation { messages, ..Conversation::default() };
+//! let prompt = codec.render(&conversation, Quoting::Guarded)?;
+//!
+//! let start = Start::after(&prompt.text, codec.family());
+//! let mut parser = Parser::new(codec.family(), start, &conversation.tools);
+//! for ids in sample(&prompt.ids, codec.end_ids()) {
+//!     parser.push_ids(&ids, codec.tokenizer()?)?;
+//!     // Every field of `parser.reading()` only grows, so what it holds can be shown at once.
+//! }
+//! println!("{}", parser.finish(false).content);
+//! # Ok::<(), truetoken_codec::Error>(())
+//! ```
 
 mod conversation;
 mod error;

@@ -152,16 +152,12 @@ impl Codec {
         options.extend(thinking_switches(conversation.thinking));
         let variables = self.variables(messages, tools, options);
         let text = self.template.render(&variables)?;
-        let stencil = match quoting {
-            Quoting::Guarded => guard.stencil(variables)?,
-            Quoting::Reference => None,
-        };
-        let ids = match stencil {
-            Some(stencil) if tokenizer.fits(&text, &stencil) => {
-                tokenizer.encode_marked(&text, Some(&stencil))?
-            }
-            Some(_) => return Err(Error::Unguardable),
-            None => tokenizer.encode(&text)?,
+        let ids = match quoting {
+            Quoting::Reference => tokenizer.encode(&text)?,
+            Quoting::Guarded => match guard.stencil(variables)? {
+                Some(stencil) if !tokenizer.fits(&text, &stencil) => return Err(Error::Unguardable),
+                stencil => tokenizer.encode_stencilled(&text, stencil.as_deref().unwrap_or(&text))?,
+            },
         };
         Ok(Prompt { text, ids })
     }
@@ -174,7 +170,7 @@ impl Codec {
         Ok(Start::after(&prompt, self.family))
     }
 
-    fn encoder(&self) -> Result<&(Arc<Tokenizer>, Guard), Error> {
+    pub(crate) fn encoder(&self) -> Result<&(Arc<Tokenizer>, Guard), Error> {
         self.encoder.as_ref().ok_or_else(|| Error::NoVocabulary(self.folder.clone()))
     }
 

@@ -16,13 +16,28 @@ pub struct Circumstances {
 impl Codec {
     /// The ids of the output behind `message`, with the end token if the model stopped. Nothing is repaired.
     ///
-    /// They are the encoder's ids for that text. The model may have sampled another split of it.
+    /// They are the encoder's ids for that text. The model may have sampled another split of it. Markers of
+    /// turns and roles within the text stay text, as they do in a guarded prompt.
     pub fn rebuild(&self, message: &Message, circumstances: Circumstances) -> Result<Vec<u32>, Error> {
-        let mut ids = self.tokenizer()?.encode(&output_text(self.family(), message, circumstances))?;
-        let ended = ids.last().is_some_and(|id| self.end_ids().contains(id));
-        if circumstances.stopped && !ended {
-            ids.extend(self.end_ids().first());
+        let (tokenizer, guard) = self.encoder()?;
+        let family = self.family();
+        let reasons = message.reasoning.as_ref().is_some_and(|reasoning| !reasoning.is_empty());
+        if (reasons && family.spelling(Marker::ThinkClose).is_none())
+            || (!message.tool_calls.is_empty() && !family.has_calls())
+        {
+            return Err(Error::NoMarkup(family));
         }
+        let text = output_text(family, message, circumstances);
+        // Some servers leave the end token in the text.
+        let leaked_end = self.end_ids().iter().find_map(|&id| {
+            let spelling = str::from_utf8(tokenizer.bytes(id).filter(|_| tokenizer.is_marker(id))?).ok()?;
+            Some((text.strip_suffix(spelling)?, Some(id)))
+        });
+        let usual_end = self.end_ids().first().copied().filter(|_| circumstances.stopped);
+        let (text, end) = leaked_end.unwrap_or((&text, usual_end));
+        let mut ids =
+            tokenizer.encode_stencilled(text, guard.stencil_of_output(text).as_deref().unwrap_or(text))?;
+        ids.extend(end);
         Ok(ids)
     }
 }
@@ -52,6 +67,10 @@ fn output_text(family: Family, message: &Message, circumstances: Circumstances) 
                 if closed { close } else { "" },
                 &content,
             ]);
+        }
+        // An empty reasoning field shows that a parser has been here, so the content is the answer.
+        None if opened && message.reasoning.is_some() && !content.is_empty() => {
+            text.extend([close, &content])
         }
         // Servers that show reasoning inline repeat the marker that the prompt already holds.
         None if opened && content.starts_with(open) => text.push_str(&content[open.len()..]),

@@ -51,6 +51,8 @@ pub(super) struct Machine {
     /// Whether a section marker stands open, and whether it has had a call.
     in_section: bool,
     committed: bool,
+    /// Whether text stood before the held call marker, as it does in a sentence that names several markers.
+    after_filler: bool,
     restart_at: usize,
     honour_fences: bool,
 }
@@ -68,6 +70,7 @@ impl Machine {
             gap_visible: 0,
             in_section: false,
             committed: false,
+            after_filler: false,
             restart_at: 0,
             honour_fences: true,
         }
@@ -94,6 +97,10 @@ impl Machine {
             }
             _ => &[Marker::SectionOpen, Marker::CallOpen],
         }
+    }
+
+    pub(super) fn is_in_markup(&self) -> bool {
+        !matches!(self.state, State::Prose)
     }
 
     pub(super) fn is_in_arguments(&self) -> bool {
@@ -142,7 +149,7 @@ impl Machine {
         };
 
         let gap_is_blank = self.gap_visible == 0;
-        let gap_is_header = !gap_is_blank && self.gap_visible <= LONGEST_GAP && is_identifier(self.gap());
+        let gap_is_header = matches!(self.state, State::Section) && !gap_is_blank && self.gap_is_header();
         match (&mut self.state, marker) {
             (State::Prose, _) => self.marker_in_prose(marker, spelling),
             (State::Over, _) => {}
@@ -157,9 +164,12 @@ impl Machine {
                 self.end_call(false);
                 self.marker(marker, spelling);
             }
+            (State::Arguments(call, _), ArgumentsOpen) if call.arguments.is_empty() => {}
             (State::Arguments(..), _) => self.text(spelling),
 
             (State::Header, CallOpen) if gap_is_blank => self.hold_marker(State::Header, spelling),
+            // Within a section's own markers, even nonsense is a header.
+            (State::Header, ArgumentsOpen) if self.in_section && !self.after_filler => self.commit(),
             (State::Header, _) => {
                 if !self.begin_arguments() || marker != ArgumentsOpen {
                     self.marker(marker, spelling);
@@ -167,9 +177,7 @@ impl Machine {
             }
 
             (State::Section, CallOpen) => {
-                if !gap_is_blank {
-                    self.note(FaultKind::GrammarVariant, "text stood between a section's markers");
-                }
+                self.after_filler = !gap_is_blank;
                 self.hold_marker(State::Header, spelling);
             }
             (State::Section, ArgumentsOpen) if gap_is_header => {
@@ -235,14 +243,23 @@ impl Machine {
 
     /// Commits to a call whose header is the held gap, unless that reads as prose.
     fn begin_arguments(&mut self) -> bool {
-        if !(self.in_section || is_identifier(self.gap())) {
-            self.release();
-            return false;
+        let is_call = self.committed || self.gap_is_header();
+        if is_call {
+            self.commit()
+        } else {
+            self.release()
         }
+        is_call
+    }
+
+    fn commit(&mut self) {
         self.prose.begin_call();
         let id = self.gap().trim().to_owned();
         if id.len() < self.gap().len() {
             self.note(FaultKind::GrammarVariant, "markers were padded with whitespace");
+        }
+        if self.after_filler {
+            self.note(FaultKind::GrammarVariant, "text stood between a section's markers");
         }
         if !self.in_section {
             self.note(FaultKind::GrammarVariant, "a call stood outside a section");
@@ -251,7 +268,6 @@ impl Machine {
         self.discard();
         (self.in_section, self.committed) = (true, true);
         self.state = State::Arguments(ToolCall { id, name, arguments: String::new() }, JsonPlace::Outside);
-        true
     }
 
     fn end_call(&mut self, closed: bool) {
@@ -357,6 +373,18 @@ impl Machine {
         &self.held[self.gap_start..]
     }
 
+    /// Whether the gap could be a call's header, or the start of one, rather than a sentence that goes on.
+    fn gap_is_header(&self) -> bool {
+        let word = self.gap().trim();
+        let is_identifier = word.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:/".contains(c));
+        let is_next_word = !self.gap().starts_with(word)
+            && word.trim_end_matches(['.', ':']).chars().all(|c| c.is_ascii_alphabetic());
+        word.is_empty()
+            || (is_identifier && !is_next_word)
+            || self.family.0.read_header(word, &self.tools).is_some()
+    }
+
     /// What was held is text.
     fn release(&mut self) {
         self.prose.write(&self.held);
@@ -367,15 +395,11 @@ impl Machine {
     fn discard(&mut self) {
         self.held.clear();
         (self.gap_start, self.gap_visible) = (0, 0);
-        (self.in_section, self.committed) = (false, false);
+        (self.in_section, self.committed, self.after_filler) = (false, false, false);
         self.state = State::Prose;
     }
 
     fn note(&mut self, kind: FaultKind, detail: &'static str) {
         self.prose.reading.repairs.note(kind, detail);
     }
-}
-
-fn is_identifier(text: &str) -> bool {
-    text.trim().chars().all(|c| c.is_alphanumeric() || matches!(c, '_' | '-' | '.' | ':' | '/'))
 }

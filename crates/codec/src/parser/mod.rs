@@ -14,7 +14,7 @@ use self::{
 };
 use crate::{Error, Family, Tokenizer, Tool, ToolCall, family::Marker};
 
-/// The shortest start of a marker that is dropped when the token limit cuts it. Less is likelier to be text.
+/// The shortest start of a marker that is dropped when the token limit cuts it in prose. Less is likelier text.
 const SHORTEST_CUT_MARKER: usize = 3;
 
 /// Where a model's output begins.
@@ -115,7 +115,7 @@ impl Parser {
     /// the same calls in the text.
     pub fn finish_with_calls(mut self, cut: bool, calls: impl IntoIterator<Item = ToolCall>) -> Reading {
         let held = self.scanner.take_held();
-        if !(cut && held.len() >= SHORTEST_CUT_MARKER) {
+        if !(cut && (held.len() >= SHORTEST_CUT_MARKER || self.machine.is_in_markup())) {
             self.machine.read(Piece::Text(held));
         }
         if !cut {

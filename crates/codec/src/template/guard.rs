@@ -46,6 +46,11 @@ impl Guard {
         }
         masked.then(|| self.template.render(&variables).map_err(|_| Error::Unguardable)).transpose()
     }
+
+    /// The stencil of what a model wrote within one turn, or `None` if all its markers are true.
+    pub(crate) fn stencil_of_output(&self, text: &str) -> Option<String> {
+        self.masker.mask(text, Writer::Assistant, 0)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -53,12 +53,12 @@ impl Tokenizer {
 
     /// Encodes as the model's own tokenizer does: a marker's spelling is that marker, wherever it stands.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.encode_marked(text, Some(text))
+        self.encode_marked(text, Some(text), self.cuts(text))
     }
 
     /// Encodes with markers off, so that their spellings are ordinary text.
     pub fn encode_text(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.encode_marked(text, None)
+        self.encode_marked(text, None, self.cuts(text))
     }
 
     /// The text of these ids, markers included. Broken UTF-8 becomes U+FFFD.
@@ -101,7 +101,23 @@ impl Tokenizer {
     }
 
     /// Encodes `text` with markers only where `stencil`, which has as many bytes, spells them.
-    pub(crate) fn encode_marked(&self, text: &str, stencil: Option<&str>) -> Result<Vec<u32>, Error> {
+    ///
+    /// Unlike the model's own tokenizer it never cuts a marker in two, so that no length of text can undo one.
+    pub(crate) fn encode_stencilled(&self, text: &str, stencil: &str) -> Result<Vec<u32>, Error> {
+        let mut cuts = self.cuts(text);
+        let mut spans = self.markers.spans(stencil).peekable();
+        cuts.retain(|&cut| {
+            while spans.next_if(|span| span.end <= cut).is_some() {}
+            spans.peek().is_none_or(|span| cut <= span.start)
+        });
+        self.encode_marked(text, Some(stencil), cuts)
+    }
+
+    fn cuts(&self, text: &str) -> Vec<usize> {
+        if self.cuts_long_text { tiktoken::cuts(text) } else { Vec::new() }
+    }
+
+    fn encode_marked(&self, text: &str, stencil: Option<&str>, cuts: Vec<usize>) -> Result<Vec<u32>, Error> {
         if text.len() > MAX_TEXT_BYTES {
             let limit = MAX_TEXT_BYTES >> 20;
             return Err(Error::TooLarge(format!("the text is longer than {limit} MiB; shorten it")));
@@ -113,7 +129,6 @@ impl Tokenizer {
                 self.bpe.encode(piece, &self.vocabulary, &mut merger, ids);
             });
         };
-        let cuts = if self.cuts_long_text { tiktoken::cuts(text) } else { Vec::new() };
         let mut start = 0;
         for end in cuts.into_iter().chain([text.len()]) {
             let chunk = &text[start..end];

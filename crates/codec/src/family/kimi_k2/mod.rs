@@ -90,7 +90,8 @@ impl Format for KimiK2 {
 /// NAME in `functions.NAME:N`.
 fn regular_name(header: &str) -> Option<&str> {
     let (name, index) = header.strip_prefix("functions.")?.rsplit_once(':')?;
-    (!name.is_empty() && !index.is_empty() && index.bytes().all(|byte| byte.is_ascii_digit())).then_some(name)
+    let is_number = !index.is_empty() && index.bytes().all(|byte| byte.is_ascii_digit());
+    (is_number && !name.is_empty() && name.trim() == name).then_some(name)
 }
 
 /// The declared name in a header that imitates a client's mangled ids, such as `functions_read_file_3`.

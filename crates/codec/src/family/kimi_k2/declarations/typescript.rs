@@ -13,13 +13,31 @@ const INDENT: &str = "  ";
 /// What `$ref: "#"` is called.
 const ROOT_NAME: &str = "parameters";
 
+/// Schemas that would take more copying than this, in bytes, are declared as JSON. A megabyte of real ones
+/// takes about a hundredth of it.
+const MAX_WORK: u64 = 1 << 30;
+
 /// The body of the `tool_declare` message, unless a schema cannot be written or no tool is a function.
 pub(super) fn declare(tools: &[Value]) -> Option<String> {
+    if tools.iter().map(|tool| work(tool, 0)).sum::<u64>() > MAX_WORK {
+        return None;
+    }
     let functions = tools.iter().filter(|tool| tool["type"] == "function").map(|tool| &tool["function"]);
     let declared =
         functions.filter(|function| is_truthy(function)).map(declare_function).collect::<Option<Vec<_>>>()?;
     (!declared.is_empty())
         .then(|| format!("# Tools\n\n## functions\nnamespace functions {{\n{}\n}}\n", declared.join("\n")))
+}
+
+/// Each line is indented by its depth, and copied once for each level around it.
+fn work(value: &Value, depth: u64) -> u64 {
+    let text = |text: &str| depth * (text.len() as u64 + depth * text.split('\n').count() as u64);
+    match value {
+        Value::String(string) => text(string),
+        Value::Array(items) => items.iter().map(|item| work(item, depth + 1)).sum(),
+        Value::Object(fields) => fields.iter().map(|(key, field)| text(key) + work(field, depth + 1)).sum(),
+        _ => depth,
+    }
 }
 
 fn declare_function(function: &Value) -> Option<String> {

@@ -1,0 +1,12 @@
+//! The codec, through its public interface.
+
+mod golden;
+mod guard;
+mod limits;
+mod message;
+mod parser;
+mod properties;
+mod rebuild;
+mod support;
+mod template;
+mod tokenizer;
