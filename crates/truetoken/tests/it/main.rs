@@ -1,0 +1,4 @@
+//! The `truetoken` binary, run as its users run it.
+
+mod codec;
+mod hub;
