@@ -1,1 +1,102 @@
-//! truetoken's gateway crate.
+//! truetoken's HTTP server.
+//!
+//! This crate owns the client APIs, one module each, and what stands around them: keys, limits, health and
+//! metrics. It must not know how a turn is generated or repaired, or where a [`Driver`] comes from.
+
+mod access;
+mod api;
+mod body;
+mod failure;
+mod link;
+mod metrics;
+mod pass_through;
+mod status;
+mod stream;
+mod turn;
+
+use std::{hash::RandomState, io, sync::Arc, time::Duration};
+
+use axum::{
+    Router, middleware,
+    routing::{any, get, post},
+    serve::ListenerExt,
+};
+use tokio::{net::TcpListener, sync::Semaphore};
+use truetoken_turn::{Driver, Error, ReasoningMemory, Record};
+
+use self::{link::Link, metrics::Metrics};
+
+/// The most turns in progress at once.
+const MAX_TURNS: usize = 4096;
+/// The reasoning kept for clients that drop it.
+const MEMORY_BYTES: usize = 64 << 20;
+
+/// Sees each turn that is delivered. It is called on the turn's own task, so it must not block.
+pub type Observer = Box<dyn Fn(&Record) + Send + Sync>;
+
+/// The gateway's settings.
+#[non_exhaustive]
+pub struct Settings {
+    /// The key that clients must present. Without one, any client but a foreign web page is served.
+    pub api_key: Option<String>,
+    /// The longest silence in a stream before a keep-alive is sent.
+    pub keep_alive: Duration,
+    /// Told of every delivered turn.
+    pub observer: Option<Observer>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { api_key: None, keep_alive: Duration::from_secs(5), observer: None }
+    }
+}
+
+/// What every request shares.
+struct Gateway {
+    settings: Settings,
+    link: Link,
+    metrics: Metrics,
+    memory: ReasoningMemory,
+    /// Turns a caller's key and name into the number that its reasoning is kept under.
+    callers: RandomState,
+    turns: Arc<Semaphore>,
+}
+
+/// Serves on `listener` until the future is dropped.
+///
+/// `connect` is called until it gives a driver, and again whenever the upstream has been away, since it may come
+/// back as another. Requests meanwhile get its error. If the first upstream to answer does not fit the settings,
+/// that error ends the gateway.
+pub async fn serve<F>(
+    listener: TcpListener,
+    settings: Settings,
+    connect: impl Fn() -> F + Send + Sync + 'static,
+) -> io::Result<()>
+where
+    F: Future<Output = Result<Driver, Error>> + Send + 'static,
+{
+    let metrics = Metrics::new();
+    let gateway = Arc::new(Gateway {
+        settings,
+        link: Link::new(move || Box::pin(connect()), metrics.upstream_up.clone()),
+        metrics,
+        memory: ReasoningMemory::with_capacity(MEMORY_BYTES),
+        callers: RandomState::new(),
+        turns: Arc::new(Semaphore::new(MAX_TURNS)),
+    });
+    let router = Router::new()
+        .route("/v1/chat/completions", post(api::chat::complete))
+        .route("/v1/models", get(status::models))
+        .route("/v1/{*rest}", any(pass_through::forward))
+        .method_not_allowed_fallback(failure::wrong_method)
+        .layer(middleware::from_fn_with_state(Arc::clone(&gateway), access::admit))
+        .route("/health", get(status::health))
+        .route("/metrics", get(status::metrics))
+        .fallback(failure::unknown_route)
+        .with_state(Arc::clone(&gateway));
+
+    // A stream is many small writes, which Nagle's algorithm would delay.
+    let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
+    let first_contact = async { gateway.link.wait_for_upstream().await.map_err(io::Error::other) };
+    tokio::try_join!(axum::serve(listener, router).into_future(), first_contact).map(drop)
+}

@@ -1,0 +1,220 @@
+//! A turn as every API runs it: with dropped reasoning restored, fresh call ids, and its line in the log.
+
+use std::{sync::Arc, time::Instant};
+
+use axum::http::StatusCode;
+use futures_util::{StreamExt, stream::BoxStream};
+use rand::distr::{Alphanumeric, SampleString};
+use tokio::sync::OwnedSemaphorePermit;
+use truetoken_codec::{Fault, FaultKind};
+use truetoken_turn::{Driver, Error, ErrorKind, Event, Mode, Record, Request};
+
+use crate::{Gateway, MAX_TURNS, failure::Failure};
+
+const RESTORED: Fault =
+    Fault { kind: FaultKind::ReasoningHistory, detail: "the client had dropped reasoning" };
+
+/// An id that nobody can guess, in the characters that every client accepts.
+pub(crate) fn fresh_id(prefix: &str) -> String {
+    format!("{prefix}{}", Alphanumeric.sample_string(&mut rand::rng(), 24))
+}
+
+/// One request's place among those in progress. It is counted when dropped, whatever became of it.
+pub(crate) struct Ticket {
+    gateway: Arc<Gateway>,
+    api: &'static str,
+    mode: Option<Mode>,
+    outcome: &'static str,
+    began: Instant,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Ticket {
+    pub(crate) fn take(gateway: &Arc<Gateway>, api: &'static str) -> Result<Self, Failure> {
+        let place = Arc::clone(&gateway.turns).try_acquire_owned().map_err(|_| {
+            let message = format!("the gateway already has {MAX_TURNS} turns in progress; try again shortly");
+            Failure::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", message)
+        })?;
+        gateway.metrics.turns_in_progress.inc();
+        Ok(Self {
+            gateway: Arc::clone(gateway),
+            api,
+            mode: None,
+            outcome: "cancelled",
+            began: Instant::now(),
+            _place: place,
+        })
+    }
+
+    /// Notes that the request is refused as it stands.
+    pub(crate) fn refuse(&mut self, failure: Failure) -> Failure {
+        self.outcome = "refused";
+        tracing::info!(
+            api = self.api,
+            status = failure.status.as_u16(),
+            code = failure.code,
+            "request refused"
+        );
+        failure
+    }
+
+    /// Starts the turn. `caller` is whose reasoning it may be given.
+    pub(crate) async fn start(mut self, mut request: Request, caller: u64) -> Result<Turn, Failure> {
+        let gateway = Arc::clone(&self.gateway);
+        let driver = gateway.link.driver().await.map_err(|error| self.fail(error))?;
+        let mode = driver.mode_for(&request).map_err(|error| self.fail(error))?;
+        self.mode = Some(mode);
+        if mode != driver.mode() {
+            gateway.metrics.chat_fallbacks.inc();
+        }
+        gateway.metrics.attempts.inc();
+        let restored = gateway.memory.restore(caller, &mut request.conversation.messages);
+        Ok(Turn {
+            model: driver.model().or(request.model.as_deref()).unwrap_or_default().into(),
+            events: driver.run(request),
+            ticket: self,
+            driver,
+            caller,
+            restored,
+            attempts: 1,
+        })
+    }
+
+    fn fail(&mut self, error: Error) -> Failure {
+        self.outcome = match error.kind {
+            ErrorKind::Refused | ErrorKind::ContextOverflow => "refused",
+            _ => "error",
+        };
+        // Only our own words are logged, since a server's may quote the prompt.
+        let cause = match error.kind {
+            ErrorKind::Unrecovered(fault) => {
+                self.gateway.metrics.defects.get_or_create(&[("kind", fault.kind.name())]).inc();
+                Some(fault.detail)
+            }
+            ErrorKind::Unavailable | ErrorKind::Stalled if error.status.is_none() => {
+                Some(error.message.as_str())
+            }
+            _ => None,
+        };
+        let (api, mode) = (self.api, self.mode.map(Mode::name));
+        tracing::warn!(
+            api,
+            mode,
+            error = error.kind.name(),
+            upstream_status = error.status,
+            cause,
+            "turn failed"
+        );
+        error.into()
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let metrics = &self.gateway.metrics;
+        let labels =
+            [("api", self.api), ("mode", self.mode.map_or("none", Mode::name)), ("outcome", self.outcome)];
+        metrics.requests.get_or_create(&labels).inc();
+        metrics.turns_in_progress.dec();
+    }
+}
+
+/// A turn in progress. Dropping it stops the model.
+pub(crate) struct Turn {
+    /// The name under which the model is asked.
+    pub(crate) model: String,
+    events: BoxStream<'static, Result<Event, Error>>,
+    ticket: Ticket,
+    driver: Driver,
+    caller: u64,
+    restored: bool,
+    attempts: u32,
+}
+
+/// What a client is shown of a turn.
+pub(crate) enum Step {
+    Reasoning(String),
+    Content(String),
+    /// The last step. The record's calls have the ids that the client is to see.
+    Done(Box<Record>),
+}
+
+impl Turn {
+    /// The next step. It is cancel safe, and must not be called after the last step or a failure.
+    pub(crate) async fn next(&mut self) -> Result<Step, Failure> {
+        loop {
+            let ended = || Err(Error::new(ErrorKind::Broken, "the turn ended without a result"));
+            match self.events.next().await.unwrap_or_else(ended) {
+                Ok(Event::Reasoning(text)) => return Ok(Step::Reasoning(text)),
+                Ok(Event::Content(text)) => return Ok(Step::Content(text)),
+                Ok(Event::Done(mut record)) => {
+                    self.finish(&mut record);
+                    return Ok(Step::Done(record));
+                }
+                Ok(Event::Retrying(_)) => {
+                    self.attempts += 1;
+                    self.ticket.gateway.metrics.attempts.inc();
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    self.ticket.gateway.link.observe(&self.driver, Some(&error));
+                    return Err(self.ticket.fail(error));
+                }
+            }
+        }
+    }
+
+    /// The whole turn, for a client that does not stream.
+    pub(crate) async fn into_record(mut self) -> Result<Record, Failure> {
+        loop {
+            if let Step::Done(record) = self.next().await? {
+                return Ok(*record);
+            }
+        }
+    }
+
+    fn finish(&mut self, record: &mut Record) {
+        let gateway = &self.ticket.gateway;
+        gateway.link.observe(&self.driver, None);
+        record.repairs.extend(self.restored.then_some(RESTORED));
+        if let Some(observer) = &gateway.settings.observer {
+            observer(record);
+        }
+        // The model's own ids repeat across conversations, and have characters that some clients refuse.
+        record.message.tool_calls.iter_mut().for_each(|call| call.id = fresh_id("call_"));
+        gateway.memory.remember(self.caller, &record.message);
+        self.ticket.outcome = record.finish.name();
+        self.report(record);
+    }
+
+    fn report(&self, record: &Record) {
+        let metrics = &self.ticket.gateway.metrics;
+        let elapsed = self.ticket.began.elapsed();
+        metrics.turn_seconds.observe(elapsed.as_secs_f64());
+        for (counters, faults) in [(&metrics.repairs, &record.repairs), (&metrics.defects, &record.defects)] {
+            faults.iter().for_each(|fault| _ = counters.get_or_create(&[("kind", fault.kind.name())]).inc());
+        }
+        let usage = record.usage.as_ref();
+        if let Some(usage) = usage {
+            metrics.tokens.get_or_create(&[("kind", "prompt")]).inc_by(usage.prompt_tokens as u64);
+            metrics.tokens.get_or_create(&[("kind", "completion")]).inc_by(usage.completion_tokens as u64);
+        }
+        tracing::info!(
+            api = self.ticket.api,
+            mode = self.ticket.mode.map(Mode::name),
+            finish = record.finish.name(),
+            attempts = self.attempts,
+            prompt_tokens = usage.map(|usage| usage.prompt_tokens),
+            completion_tokens = usage.map(|usage| usage.completion_tokens),
+            ms = elapsed.as_millis() as u64,
+            repairs = listed(&record.repairs),
+            defects = listed(&record.defects),
+            "turn"
+        );
+    }
+}
+
+fn listed(faults: &[Fault]) -> Option<String> {
+    let faults: Vec<_> = faults.iter().map(|fault| format!("{}: {}", fault.kind, fault.detail)).collect();
+    (!faults.is_empty()).then(|| faults.join("; "))
+}
