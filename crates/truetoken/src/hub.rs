@@ -39,7 +39,6 @@ pub(crate) enum Need {
     /// The template, vocabulary and settings.
     Codec,
     /// Those and the weights, if the embedded engine can run them.
-    #[allow(dead_code, reason = "no command runs the engine yet")]
     Weights,
 }
 
@@ -131,7 +130,7 @@ fn shards(folder: &Path) -> Result<BTreeSet<String>> {
 }
 
 /// `OWNER/NAME`, or the bare name that the oldest models have.
-fn is_hub_id(model: &str) -> bool {
+pub(crate) fn is_hub_id(model: &str) -> bool {
     model.split('/').count() <= 2 && model.split('/').all(is_plain_name)
 }
 

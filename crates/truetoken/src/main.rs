@@ -1,8 +1,11 @@
 //! The `truetoken` command: flags, progress, messages and wiring. Each command has a module.
 
 mod codec;
+mod connect;
+mod embedded;
 mod hub;
 mod json_lines;
+mod serve;
 
 use std::{
     env,
@@ -24,6 +27,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Give agents whole, well-formed turns from any model server
+    Serve(serve::Args),
     /// Render, encode, decode, parse or rebuild, as a JSON Lines filter
     Codec(codec::Args),
 }
@@ -33,6 +38,7 @@ async fn main() -> ExitCode {
     let Cli { command } = Cli::parse();
     start_logging();
     let result = match command {
+        Command::Serve(args) => serve::run(args).await,
         Command::Codec(args) => codec::run(args).await,
     };
     match result {
@@ -42,6 +48,10 @@ async fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
+            // Wrong usage that only shows after parsing.
+            if let Some(usage) = error.downcast_ref::<clap::Error>() {
+                usage.exit();
+            }
             _ = writeln!(io::stderr(), "error: {error:#}");
             ExitCode::FAILURE
         }
