@@ -1,5 +1,7 @@
 //! The one matrix product. It serves the weights, the attention scores and the attention values.
 
+use std::hint::black_box;
+
 use bytemuck::{Pod, Zeroable};
 use half::bf16;
 use pulp::{Arch, Simd, WithSimd};
@@ -11,13 +13,26 @@ const HALF: usize = LINE / 2;
 /// Six rows of sums fill three quarters of the registers, which leaves room for the operands.
 pub(crate) const TILE_ROWS: usize = 6;
 
+/// Registers left to the compiler, beyond sums and operands. With fewer it spills six rows under AVX-512.
+const SPARE_REGISTERS: usize = 5;
+
+type Sums = [Line; TILE_ROWS];
+
 /// One input's weights for 64 outputs.
 pub(crate) trait Weights: Pod {
+    /// How many lines ahead to fetch, when a block is read in this many `stripes`.
+    fn lead(stripes: usize) -> usize;
+
     /// The vector at `index` in each half of the line.
     fn load<S: Simd>(&self, simd: S, index: usize) -> [S::f32s; 2];
 }
 
 impl Weights for Line {
+    /// Pages of the KV cache lie apart, so only a whole block can be fetched in one run.
+    fn lead(_: usize) -> usize {
+        LINE
+    }
+
     #[inline(always)]
     fn load<S: Simd>(&self, _: S, index: usize) -> [S::f32s; 2] {
         let vectors = self.vectors::<S>();
@@ -43,6 +58,11 @@ impl Bf16Line {
 }
 
 impl Weights for Bf16Line {
+    /// 2 KiB hides memory's latency. The first of several stripes needs its whole block almost at once.
+    fn lead(stripes: usize) -> usize {
+        if stripes > 1 { LINE + 16 } else { 16 }
+    }
+
     #[inline(always)]
     fn load<S: Simd>(&self, simd: S, index: usize) -> [S::f32s; 2] {
         let words = S::as_simd_u32s(&self.0).0[index];
@@ -85,9 +105,10 @@ impl<W: Weights> Product<'_, W> {
 
     /// The sums of `R` rows from `first` on, in stripes of columns as wide as the registers allow.
     #[inline(always)]
-    fn tile<S: Simd, const R: usize>(&self, simd: S, first: usize, fetch: Fetch, sums: &mut [Line]) {
+    fn tile<S: Simd, const R: usize>(&self, simd: S, first: usize, fetch: Fetch, sums: &mut Sums) {
         let fits = |pairs: usize| {
-            pairs * S::F32_LANES <= HALF && 2 * pairs * R + R.min(2 * pairs) + 2 <= S::REGISTER_COUNT
+            pairs * S::F32_LANES <= HALF
+                && 2 * pairs * R + R.min(2 * pairs) + SPARE_REGISTERS <= S::REGISTER_COUNT
         };
         if fits(4) {
             self.stripes::<S, R, 4>(simd, first, fetch, sums);
@@ -106,15 +127,16 @@ impl<W: Weights> Product<'_, W> {
         simd: S,
         first: usize,
         fetch: Fetch,
-        sums: &mut [Line],
+        sums: &mut Sums,
     ) {
         let half = HALF / S::F32_LANES;
         let stripes = (half / P).max(1);
-        let sums = &mut sums[..R];
         for (block, weights) in self.weights.chunks(LINE).enumerate() {
             let x = &self.x[block * self.x_rows + first..][..R];
-            let (mut ahead, step) = self.to_fetch(fetch, block, size_of::<W>() / stripes);
+            let (mut ahead, step) = self.to_fetch(fetch, block, stripes);
             for stripe in 0..stripes {
+                // Otherwise the compiler keeps every stripe's sums in registers, and spills in the inner loop.
+                let sums = black_box(&mut *sums);
                 let place = |pair: usize, side: usize| side * half + stripe * P + pair;
                 let mut held = [[[simd.splat_f32s(0.0); 2]; P]; R];
                 if block > 0 {
@@ -148,13 +170,18 @@ impl<W: Weights> Product<'_, W> {
     }
 
     /// Where to fetch from while `block` is computed, and how many bytes further for each input of each
-    /// stripe. A step of `full_step` covers one block.
+    /// of its `stripes`.
     #[inline(always)]
-    fn to_fetch(&self, fetch: Fetch, block: usize, full_step: usize) -> (*const i8, usize) {
+    fn to_fetch(&self, fetch: Fetch, block: usize, stripes: usize) -> (*const i8, usize) {
+        let full_step = size_of::<W>() / stripes;
         match fetch {
-            Fetch::NextBlock => {
-                let rest = self.weights.get((block + 1) * LINE..).filter(|rest| !rest.is_empty());
-                (rest.unwrap_or(self.upcoming).as_ptr().cast(), full_step)
+            Fetch::Ahead => {
+                let line = block * LINE + W::lead(stripes);
+                let start = match line.checked_sub(self.weights.len().next_multiple_of(LINE)) {
+                    Some(past_end) => self.upcoming.as_ptr().wrapping_add(past_end),
+                    None => self.weights.as_ptr().wrapping_add(line),
+                };
+                (start.cast(), full_step)
             }
             Fetch::Upcoming { share, of } => {
                 let start = (share * self.weights.len() + block * LINE) * size_of::<W>() / of;
@@ -174,7 +201,7 @@ impl<W: Weights> WithSimd for Product<'_, W> {
         let mut sums = [Line::ZERO; TILE_ROWS];
         for tile in 0..tiles {
             let fetch = match tile {
-                0 => Fetch::NextBlock,
+                0 => Fetch::Ahead,
                 _ => Fetch::Upcoming { share: tile - 1, of: tiles - 1 },
             };
             let (first, end) = (rows * tile / tiles, rows * (tile + 1) / tiles);
@@ -202,8 +229,8 @@ impl<W: Weights> WithSimd for Product<'_, W> {
 /// Which weights a tile of rows asks memory for while it computes.
 #[derive(Clone, Copy)]
 enum Fetch {
-    /// The first tile may find its weights still in memory, so it keeps a block ahead of itself.
-    NextBlock,
+    /// The first tile may find its weights still in memory, so it keeps just ahead of itself.
+    Ahead,
     /// The others find theirs in the CPU's cache, and share the fetching of the next product's.
     Upcoming { share: usize, of: usize },
 }
