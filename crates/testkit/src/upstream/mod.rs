@@ -182,6 +182,11 @@ impl Upstream {
         }
     }
 
+    /// Which server it imitates.
+    pub fn server(&self) -> Server {
+        self.shared.setup.server
+    }
+
     /// Its address, without `/v1`.
     pub fn url(&self) -> String {
         format!("http://{}", self.address())

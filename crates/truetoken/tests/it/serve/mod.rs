@@ -1,0 +1,17 @@
+//! `truetoken serve` from the outside: the real binary, between an HTTP client and a scripted server.
+
+mod answer;
+mod detection;
+mod dialects;
+mod history;
+mod markup;
+mod operation;
+mod outages;
+mod recovery;
+mod replay;
+mod reported;
+mod requests;
+mod rig;
+mod script;
+mod streams;
+mod tool_choice;

@@ -1,0 +1,108 @@
+//! Bad input is refused by name, before the upstream hears of it.
+
+use serde_json::json;
+use truetoken_testkit::Server;
+
+use super::rig::{CHAT_ROUTE, Mode, Rig, fetch, serve};
+use super::script::*;
+
+#[test]
+fn a_bad_field_is_named() {
+    let tool = |function| json!({"tools": [{"type": "function", "function": function}]});
+    let message = |message| json!({"messages": [{"role": "user", "content": "Hi."}, message]});
+    let nameless_call = json!({"id": "a", "type": "function", "function": {"arguments": "{}"}});
+    for rig in Rig::each_mode(&[]) {
+        for (fields, named) in [
+            (json!({"messages": null}), "messages"),
+            (json!({"messages": []}), "messages"),
+            (json!({"messages": "Hi."}), "messages"),
+            (message(json!(7)), "messages[1]"),
+            (message(json!({"content": "Hi."})), "role"),
+            (message(json!({"role": "wizard", "content": "Hi."})), "role"),
+            (message(json!({"role": "user", "content": 7})), "content"),
+            (message(json!({"role": "assistant", "tool_calls": [nameless_call]})), "tool_calls"),
+            (json!({"tools": {}}), "tools"),
+            (tool(json!({})), "tools[0]"),
+            (json!({"tool_choice": "always"}), "tool_choice"),
+            (json!({"tool_choice": {"type": "function", "function": {"name": "undeclared"}}}), "tool_choice"),
+            (json!({"tool_choice": "required", "tools": null}), "tool_choice"),
+            (json!({"parallel_tool_calls": "no"}), "parallel_tool_calls"),
+            (json!({"n": 2}), "n"),
+            (json!({"max_tokens": 0}), "max_tokens"),
+            (json!({"max_tokens": -5}), "max_tokens"),
+            (json!({"max_completion_tokens": "many"}), "max_completion_tokens"),
+            (json!({"temperature": "hot"}), "temperature"),
+            (json!({"temperature": -1}), "temperature"),
+            (json!({"top_p": 1.5}), "top_p"),
+            (json!({"seed": 0.5}), "seed"),
+            (json!({"stop": [7]}), "stop"),
+            (json!({"stream": "yes"}), "stream"),
+        ] {
+            let answer = rig.ask(&with(&task(), fields), writes(GREETING));
+            answer.assert_fails(400, named);
+            assert!(
+                answer.error["param"].as_str().is_some_and(|param| param.contains(named)),
+                "{}",
+                answer.error
+            );
+            assert!(answer.sent.is_empty());
+        }
+        assert_eq!(rig.ask(&task(), writes(CALL)).status, 200);
+    }
+}
+
+#[test]
+fn a_body_that_is_no_request_is_refused() {
+    let rig = Rig::new(Mode::Chat, Server::Vllm, &[]);
+    let deep = format!(r#"{{"messages": {}"#, "[".repeat(100_000));
+    for body in [&b""[..], b"{", b"[]", b"null", b"{\"messages\": \"\xff\"}", deep.as_bytes()] {
+        let answer = rig.send(rig.post(CHAT_ROUTE, &json!({})).body(body.to_vec()), false, writes(GREETING));
+        assert_eq!((answer.status, answer.sent.len()), (400, 0));
+    }
+    assert_eq!(fetch(rig.get("/nowhere")).read().status, 404);
+}
+
+#[test]
+fn odd_but_honest_requests_are_served() {
+    let tool = |function| json!({"tools": [{"type": "function", "function": function}]});
+    let object_arguments = json!([{"id": "a", "function": {"name": "glob", "arguments": {"pattern": "*"}}}]);
+    for rig in Rig::each_mode(&[]) {
+        for fields in [
+            json!({"model": null}),
+            json!({"messages": [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi."}]}),
+            task_after(round("a", json!({"tool_calls": object_arguments}))),
+            tool(json!({"name": "glob"})),
+            // A schema that cannot be checked is no reason to lose the call.
+            tool(json!({"name": "glob", "parameters": {"properties": {"pattern": {"$ref": "#/nowhere"}}}})),
+            tool(json!({"name": "glob", "parameters": {"properties": {"pattern": {"type": "text"}}}})),
+        ] {
+            assert_eq!(rig.ask(&with(&task(), fields), writes(CALL)).outcome(), ["", GLOB, "tool_calls"]);
+        }
+    }
+}
+
+#[test]
+fn a_request_of_several_megabytes_is_served() {
+    let body =
+        with(&question(), json!({"messages": [{"role": "user", "content": "word ".repeat(1_000_000)}]}));
+    assert_eq!(Rig::new(Mode::Chat, Server::Vllm, &[]).ask(&body, writes(GREETING)).content, "Hi.");
+}
+
+#[test]
+fn a_wrong_flag_is_named_and_exits_with_2() {
+    for (flag, value) in [
+        ("--upstream", "not a url"),
+        ("--mode", "fast"),
+        ("--attempts", "0"),
+        ("--family", "unheard-of"),
+        ("--dialect", "unheard-of"),
+        ("--flush-reasoning", "sometimes"),
+        ("--stall-timeout", "soon"),
+        ("--keep-alive", "0"),
+    ] {
+        // With no such model, it ends even if the flag is accepted.
+        let output = serve().args([flag, value, "--model", "/no/such/model"]).output().unwrap();
+        assert_eq!(output.status.code(), Some(2), "{flag}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains(&flag[2..]), "{output:?}");
+    }
+}
