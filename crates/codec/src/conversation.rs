@@ -95,6 +95,11 @@ impl Tool {
         self.0["function"].get("parameters").filter(|schema| !schema.is_null())
     }
 
+    /// Whether the caller counts on arguments that fit the schema.
+    pub fn is_strict(&self) -> bool {
+        self.0["function"]["strict"] == true
+    }
+
     /// The declaration as it was given.
     pub fn as_json(&self) -> &Value {
         &self.0

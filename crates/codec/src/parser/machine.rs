@@ -103,8 +103,8 @@ impl Machine {
         !matches!(self.state, State::Prose)
     }
 
-    pub(super) fn is_in_arguments(&self) -> bool {
-        matches!(self.state, State::Arguments(..))
+    pub(super) fn open_call(&self) -> Option<&ToolCall> {
+        if let State::Arguments(call, _) = &self.state { Some(call) } else { None }
     }
 
     fn text(&mut self, text: &str) {

@@ -106,6 +106,11 @@ impl Parser {
         &self.machine.prose.reading
     }
 
+    /// The call whose arguments are being written. They only grow, and are not yet checked.
+    pub fn open_call(&self) -> Option<&ToolCall> {
+        self.machine.open_call()
+    }
+
     /// Ends the turn. `cut` says that the token limit ended it.
     pub fn finish(self, cut: bool) -> Reading {
         self.finish_with_calls(cut, [])
@@ -145,9 +150,15 @@ impl Parser {
         markup
     }
 
+    /// The marker after which a call's arguments begin, if the family has one. Sampling can pause there, so that
+    /// they are held to their schema.
+    pub fn marker_before_arguments(&self) -> Option<&'static str> {
+        self.family.spelling(Marker::ArgumentsOpen)
+    }
+
     /// The markup that closes the open call, or nothing if the output is not inside one's arguments.
     pub fn markup_to_end_call(&self) -> &'static str {
-        self.family.spelling(Marker::CallClose).filter(|_| self.machine.is_in_arguments()).unwrap_or_default()
+        self.family.spelling(Marker::CallClose).filter(|_| self.open_call().is_some()).unwrap_or_default()
     }
 
     fn push_field(&mut self, text: &str, reasoning: bool) {

@@ -166,11 +166,11 @@ impl Driver {
             return Ok(turn.run(ChatTurn::begin(server, habits, request, model, family)));
         }
         let (backend, codec) = self.tokens.clone().expect("a driver without chat mode has token mode");
-        let quoting = self.policy.quoting;
+        let Policy { quoting, recover, .. } = self.policy;
         // Rendering a long prompt would hold up every other stream on this thread.
         let begun = tokio::task::spawn_blocking(move || {
             let prompt = codec.render(&request.conversation, quoting)?;
-            TokenTurn::begin(backend, codec, request, prompt)
+            TokenTurn::begin(backend, codec, request, prompt, recover)
         });
         let failed = |_| Error::new(ErrorKind::Misconfigured, "rendering the prompt failed; see the log");
         Ok(turn.run(begun.await.map_err(failed)??))

@@ -33,6 +33,8 @@ pub struct Job {
     pub sampling: Sampling,
     /// The ids that end the output. The one that does is part of it.
     pub stop_ids: Vec<u32>,
+    /// The spelling of a marker among `stop_ids` at which the turn goes on, for servers that stop only at text.
+    pub pause_at: Option<&'static str>,
     /// What the output should be held to.
     pub constraint: Option<Constraint>,
     /// Whether ids are wanted as they are sampled.

@@ -1,7 +1,7 @@
 //! llama.cpp's `/completion`.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Constraint, Job, Sampled, remote::Protocol};
 use crate::Error;
@@ -44,6 +44,11 @@ impl Protocol for LlamaCpp {
         body["repeat_penalty"] = repetition_penalty.into();
         body["return_tokens"] = true.into();
         body["stream"] = job.stream.into();
+        if let Some(marker) = job.pause_at {
+            // A marker has no text to match unless it is preserved.
+            body["stop"] = json!([marker]);
+            body["preserved_tokens"] = json!([marker]);
+        }
         match job.constraint {
             Some(Constraint::NotBlank) => body["grammar"] = NOT_BLANK_GRAMMAR.into(),
             Some(Constraint::Json(schema)) => body["json_schema"] = schema,

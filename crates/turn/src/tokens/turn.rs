@@ -17,6 +17,8 @@ pub(crate) struct TokenTurn {
     codec: Arc<Codec>,
     tokenizer: Arc<Tokenizer>,
     request: Arc<Request>,
+    /// Whether to hold the arguments of strict tools and forced calls to their schema.
+    constrains: bool,
     /// Without the end token, so that it can be continued.
     output: TokenOutput,
     parser: Parser,
@@ -42,6 +44,7 @@ impl TokenTurn {
         codec: Arc<Codec>,
         request: Arc<Request>,
         prompt: Prompt,
+        constrains: bool,
     ) -> Result<Self, Error> {
         if backend.room(prompt.ids.len()) == 0 {
             let message = format!(
@@ -70,6 +73,7 @@ impl TokenTurn {
             end_id: None,
             codec,
             request,
+            constrains,
         };
         // Stop strings are ours to find, and only in a stream can we stop the model at one.
         turn.allowance.stream |= !turn.request.stop.is_empty();
@@ -83,18 +87,39 @@ impl TokenTurn {
         let limit = self.backend.room(prompt.len()).min(allowed.unwrap_or(usize::MAX));
         let mut sampling = self.request.sampling.filled(self.codec.sampling_defaults());
         sampling.seed = self.allowance.seed;
+        let pause = self.pause().filter(|_| self.parser.open_call().is_none());
         let usage = Usage::counted(prompt.len(), 0, None);
         let job = Job {
             prompt,
             max_tokens: limit,
             sampling,
-            stop_ids: self.codec.end_ids().into(),
+            stop_ids: self.codec.end_ids().iter().copied().chain(pause.map(|(_, id)| id)).collect(),
+            pause_at: pause.map(|(marker, _)| marker),
             constraint: constraint.clone(),
             stream: self.allowance.stream,
         };
         self.end_id = None;
         self.job =
             (limit > 0).then(|| Running { pieces: self.backend.generate(job), constraint, limit, usage });
+    }
+
+    /// The marker, and its id, at which to pause so that a call's arguments can be held to their schema.
+    fn pause(&self) -> Option<(&'static str, u32)> {
+        let is_wanted = self.request.conversation.tools.iter().any(|tool| self.must_fit(tool));
+        let marker = self.parser.marker_before_arguments().filter(|_| is_wanted)?;
+        Some((marker, self.tokenizer.marker_id(marker)?))
+    }
+
+    fn must_fit(&self, tool: &Tool) -> bool {
+        self.constrains && self.request.allows_calls() && (tool.is_strict() || self.request.requires_call())
+    }
+
+    /// Whether the output ends with the marker to pause at, as a token or, which also stops llama.cpp, as text.
+    fn has_paused(&self) -> bool {
+        self.pause().is_some_and(|(marker, _)| {
+            let tail = &self.output.ids[self.output.ids.len().saturating_sub(marker.len())..];
+            self.end_id.is_none() && self.tokenizer.decode(tail).is_ok_and(|text| text.contains(marker))
+        })
     }
 
     /// Takes the model's ids, up to the end of the turn. Returns whether it wrote on past that.
@@ -138,27 +163,44 @@ impl TokenTurn {
         let history = self.request.conversation.messages.iter().map(|message| message.tool_calls.len());
         let number = history.sum::<usize>() + self.parser.reading().calls.len();
         self.write_markup(&self.parser.markup_to_call(tool.map(|tool| (tool.name(), number))))?;
-        let schema = |tool: &Tool| tool.parameters().cloned().unwrap_or_else(|| json!({"type": "object"}));
-        Ok(tool.map_or(Constraint::NotBlank, |tool| Constraint::Json(schema(tool))))
+        Ok(tool.map_or(Constraint::NotBlank, arguments_of))
     }
 
     /// Returns how the attempt ended, unless another job goes on with it.
     fn end_job(&mut self, cut: bool, cached_tokens: Option<usize>) -> Result<Option<Ending>, Error> {
         let Some(job) = self.job.take() else { return Ok(Some(Ending::Length)) };
-        let Usage { prompt_tokens, completion_tokens, .. } = job.usage;
-        self.usage.add(Usage::counted(prompt_tokens, completion_tokens, cached_tokens));
-        if cut || completion_tokens >= job.limit {
+        self.count(&job, cached_tokens);
+        if cut || job.usage.completion_tokens >= job.limit {
             return Ok(Some(Ending::Length));
         }
-        // A schema's grammar ends the output with the JSON, so it was not the model that left the call open.
-        let call_end = self.parser.markup_to_end_call();
-        if matches!(job.constraint, Some(Constraint::Json(_))) && !call_end.is_empty() {
-            self.write_markup(call_end)?;
+        let open_call = self.parser.open_call();
+        if open_call.is_some() && matches!(job.constraint, Some(Constraint::Json(_))) {
+            // A schema's grammar ends the output with the JSON, so it was not the model that left the call open.
+            self.write_markup(self.parser.markup_to_end_call())?;
             self.start_job(None);
-            return Ok(None);
+        } else if job.usage.completion_tokens > 0 && self.has_paused() {
+            let tool = open_call
+                .filter(|call| call.arguments.is_empty())
+                .and_then(|call| self.request.tool(&call.name));
+            self.start_job(tool.filter(|tool| self.must_fit(tool)).map(arguments_of));
+        } else {
+            return Ok(Some(Ending::Stop));
         }
-        Ok(Some(Ending::Stop))
+        Ok(None)
     }
+
+    /// An attempt's prompt counts once however many jobs it takes, since agents size their context by it.
+    fn count(&mut self, job: &Running, cached_tokens: Option<usize>) {
+        if self.usage.prompt_tokens == 0 {
+            self.usage = Usage::counted(job.usage.prompt_tokens, 0, cached_tokens);
+        }
+        self.usage.completion_tokens =
+            self.usage.completion_tokens.saturating_add(job.usage.completion_tokens);
+    }
+}
+
+fn arguments_of(tool: &Tool) -> Constraint {
+    Constraint::Json(tool.parameters().cloned().unwrap_or_else(|| json!({"type": "object"})))
 }
 
 impl Attempts for TokenTurn {
@@ -200,7 +242,7 @@ impl Attempts for TokenTurn {
 
     fn conclude(&mut self, ending: Ending) -> Attempt {
         if let Some(abandoned) = self.job.take() {
-            self.usage.add(abandoned.usage);
+            self.count(&abandoned, None);
         }
         let fresh = Parser::new(self.codec.family(), self.output.start, &self.request.conversation.tools);
         let mut output = self.output.clone();
