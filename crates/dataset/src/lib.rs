@@ -1,19 +1,22 @@
 //! Training rows whose ids are the ones that a model wrote.
 //!
 //! This crate owns the [`prompts`] that go in, the run folder ([`Run`]) that holds the [`Row`]s, and the jobs
-//! that fill it, [`inspect`] it and [`export`] it. It knows nothing of terminals, the model hub, any server's
-//! wire format, or how a drafter learns.
+//! that [`generate`] or [`Capture`] rows, [`inspect`] them and [`export`] them. It knows nothing of terminals,
+//! the model hub, or how a drafter learns.
 
-#![expect(dead_code, reason = "generation is the remaining user")]
-
+mod capture;
 mod error;
 pub mod export;
 mod folder;
+pub mod generate;
 pub mod inspect;
 mod output;
 pub mod prompts;
+mod recording;
 mod row;
 
+pub use capture::Capture;
 pub use error::Error;
 pub use folder::{Manifest, Run};
+pub use recording::Model;
 pub use row::{CountDifference, Defect, Origin, Row, Usage};

@@ -38,12 +38,6 @@ impl Output {
         defects.extend(
             faults.filter(|fault| is_defect(fault.kind) && !(cut && fault.kind == FaultKind::Truncation)),
         );
-        if !cut && reading.content.is_empty() && reading.calls.is_empty() {
-            match reading.in_reasoning {
-                true => defects.note(FaultKind::ReasoningOnly, "the turn ended inside its reasoning"),
-                false => defects.note(FaultKind::EmptyTurn, "the turn has neither text nor a call"),
-            }
-        }
         let message = Message {
             reasoning: Some(reading.reasoning).filter(|reasoning| !reasoning.is_empty()),
             tool_calls: reading.calls.into_iter().map(|call| call.call).collect(),

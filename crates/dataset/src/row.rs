@@ -30,7 +30,7 @@ pub struct Row {
     /// The template variables that were set, `thinking` among them.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub options: Map<String, Value>,
-    /// `stop`, `tool_calls` or `length`.
+    /// `stop` or `tool_calls`; or what cut the turn: `length`, `stop_string` or `content_filter`.
     pub finish_reason: String,
     /// How many of the output's tokens are reasoning, its markers included.
     #[serde(default)]
@@ -50,9 +50,9 @@ pub struct Row {
 }
 
 impl Row {
-    /// Whether the token limit ended the turn, so that it has no end token.
+    /// Whether something other than the model ended the turn: as a rule, the token limit.
     pub fn is_cut(&self) -> bool {
-        self.finish_reason == "length"
+        !matches!(self.finish_reason.as_str(), "stop" | "tool_calls")
     }
 
     /// How many tokens the model chose.

@@ -31,6 +31,10 @@ pub struct Record {
     pub message: Message,
     /// Why it ended.
     pub finish: Finish,
+    /// Whether one of the caller's stop strings ended it, rather than the model.
+    pub hit_stop_string: bool,
+    /// How many tries it took.
+    pub attempts: u32,
     /// The sum over all attempts, unless the server gave no count.
     pub usage: Option<Usage>,
     /// What the model wrote in the attempt that was delivered.

@@ -95,7 +95,7 @@ impl Options {
 pub fn export(runs: &[Run], out: &Path, options: &Options) -> Result<Report, Error> {
     let mut report = Report { warnings: compare_runs(runs, out)?, ..Report::default() };
     // Captured traffic is other people's text, and stays private.
-    let is_private = runs.iter().any(|run| run.manifest().sampling.is_none());
+    let is_private = runs.iter().any(|run| run.manifest().is_captured());
     let mut outputs = vec![Output::create(out, options.with_messages, is_private)?];
     if options.validation > 0.0 {
         let extension = out.extension().unwrap_or_default().to_string_lossy();

@@ -1,6 +1,10 @@
 //! What all rows of a run have in common.
 
-use std::{fs, io, path::Path};
+use std::{
+    fs,
+    io::{self, Write},
+    path::Path,
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -34,6 +38,22 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// For a new run of `model`, whose files `codec` has loaded from `model_files`.
+    pub(crate) fn new(model: &str, model_files: &str, codec: &Codec) -> Result<Self, Error> {
+        codec.tokenizer()?;
+        let (tokenizer, template) = codec.fingerprints();
+        Ok(Self {
+            format_version: FORMAT_VERSION,
+            model: model.into(),
+            model_files: model_files.into(),
+            family: codec.family().name().into(),
+            tokenizer_sha256: tokenizer.unwrap_or_default().into(),
+            template_sha256: template.into(),
+            sampling: None,
+            sources: Vec::new(),
+        })
+    }
+
     /// Fails unless `codec` has the vocabulary that the run's ids belong to.
     pub fn check_tokenizer(&self, codec: &Codec) -> Result<(), Error> {
         if codec.fingerprints().0 == Some(&self.tokenizer_sha256) {
@@ -43,6 +63,61 @@ impl Manifest {
         Err(Error::Refused(format!(
             "the run's ids belong to another tokenizer; give --model as it was for {files}"
         )))
+    }
+
+    pub(crate) fn is_captured(&self) -> bool {
+        self.sampling.is_none()
+    }
+
+    /// This manifest with the sources of the run in `folder`, unless their rows must not be mixed.
+    pub(crate) fn continuing(mut self, folder: &Path) -> Result<Self, Error> {
+        let Some(found) = Self::read(folder)? else { return Ok(self) };
+        // A run that failed from its first request has nothing to protect, and its settings may be the cause.
+        let has_rows = super::list(&folder.join(super::ROWS))?.iter().any(|file| !super::is_abandoned(file));
+        if !has_rows {
+            return Ok(self);
+        }
+        if let Some(difference) = found.difference_from(&self) {
+            let folder = folder.display();
+            return Err(Error::Refused(format!(
+                "{folder} cannot be continued, as {difference}; use its settings, or another folder"
+            )));
+        }
+        self.sources.retain(|source| !found.sources.contains(source));
+        self.sources.splice(..0, found.sources);
+        Ok(self)
+    }
+
+    fn difference_from(&self, wanted: &Self) -> Option<String> {
+        if !self.model.eq_ignore_ascii_case(&wanted.model) {
+            return Some(format!("its model is {}, not {}", self.model, wanted.model));
+        } else if self.tokenizer_sha256 != wanted.tokenizer_sha256 {
+            return Some(format!("its model's tokenizer is not that of {}", wanted.model_files));
+        } else if self.template_sha256 != wanted.template_sha256 {
+            return Some(format!("its model's chat template is not that of {}", wanted.model_files));
+        } else if self.family != wanted.family {
+            return Some(format!("its model's family is {}, not {}", self.family, wanted.family));
+        }
+        let (had, wants) = match (&self.sampling, &wanted.sampling) {
+            (None, None) => return None,
+            (None, Some(_)) => return Some("it holds captured traffic".into()),
+            (Some(_), None) => return Some("it holds generated rows".into()),
+            (Some(had), Some(wants)) => (had, wants),
+        };
+        let name = had.keys().chain(wants.keys()).find(|&name| had.get(name) != wants.get(name))?;
+        let [had, wants] =
+            [had, wants].map(|settings| settings.get(name).map_or("unset".into(), Value::to_string));
+        Some(format!("its sampling setting `{name}` is {had}, not {wants}"))
+    }
+
+    pub(super) fn write(&self, folder: &Path) -> Result<(), Error> {
+        let path = folder.join(NAME);
+        let write = || {
+            let mut draft = super::draft_of(&path, self.is_captured())?;
+            writeln!(draft, "{}", serde_json::to_string_pretty(self)?)?;
+            super::commit(draft, &path)
+        };
+        write().map_err(Error::writing(&path))
     }
 
     /// The manifest of `folder`, if it has one.

@@ -1,12 +1,13 @@
-//! The run folder: `manifest.json` and append-only `rows/*.jsonl`.
+//! The run folder: `manifest.json`, and append-only `rows/*.jsonl` and `failures/*.jsonl`.
 //!
 //! The newline commits a row. Readers take no lock and ignore a torn tail, so they may run beside a writer.
 
 mod lines;
 mod manifest;
+mod writer;
 
 use std::{
-    fs::OpenOptions,
+    fs::{File, OpenOptions},
     io,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
@@ -14,11 +15,14 @@ use std::{
 
 pub(crate) use lines::{Lines, Place};
 pub use manifest::Manifest;
+use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
+pub(crate) use writer::Writer;
 
 use crate::{Error, Row};
 
 const ROWS: &str = "rows";
+const FAILURES: &str = "failures";
 
 /// A run folder, open for reading.
 ///
@@ -68,6 +72,15 @@ impl Run {
         Lines::new(&self.files, Row::malformation)
     }
 
+    /// Only the fields that `T` names, which is several times as fast as whole rows.
+    pub(crate) fn skim<T: DeserializeOwned>(&self) -> Lines<'_, T> {
+        Lines::new(&self.files, |_| None)
+    }
+
+    pub(crate) fn failure_files(&self) -> Result<Vec<PathBuf>, Error> {
+        list(&self.path.join(FAILURES))
+    }
+
     pub(crate) fn row_at(&self, place: Place) -> Result<Row, Error> {
         lines::read_at(&self.files, place)
     }
@@ -97,6 +110,12 @@ fn list(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     files.retain(|file| file.extension().is_some_and(|extension| extension == "jsonl") && !is_hidden(file));
     files.sort();
     Ok(files)
+}
+
+/// Whether a file of rows is empty, and no writer is about to fill it.
+fn is_abandoned(path: &Path) -> bool {
+    let is_empty = path.metadata().is_ok_and(|metadata| metadata.len() == 0);
+    is_empty && File::open(path).is_ok_and(|file| file.try_lock_shared().is_ok())
 }
 
 /// A hidden file beside `path`, to be filled and then [`commit`]ted. A private one is for its owner alone.

@@ -25,7 +25,12 @@ impl<'a> Verifier<'a> {
         let mut conversation = row.conversation()?;
         let turn = conversation.messages.pop().ok_or("it has no messages")?;
         let first_chosen = row.loss_mask.iter().position(|&bit| bit == 1).unwrap_or(row.loss_mask.len());
-        let prompt = self.codec.render(&conversation, Quoting::Guarded).map_err(|error| error.to_string())?;
+        let render = |quoting| self.codec.render(&conversation, quoting);
+        // A gateway may have been told to take quoted markers for real ones.
+        let prompt = match render(Quoting::Guarded) {
+            Ok(prompt) if row.input_ids.starts_with(&prompt.ids) => prompt,
+            _ => render(Quoting::Reference).map_err(|error| error.to_string())?,
+        };
         let output_start = if self.prompts_repeat { prompt.ids.len() } else { first_chosen };
         if self.prompts_repeat && !row.input_ids.starts_with(&prompt.ids) {
             let same =

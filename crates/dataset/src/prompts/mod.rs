@@ -17,3 +17,7 @@ mod tools;
 
 pub use mix::{Mix, Prompt, Selection, Shard, SourceCount};
 pub use source::{Source, is_prompt_file};
+pub(crate) use {
+    mix::Pick,
+    script::{Cue, RecordedCall, Script},
+};

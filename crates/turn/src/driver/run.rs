@@ -195,6 +195,8 @@ impl Turn {
             model: self.model,
             family: self.family,
             conversation: Arc::unwrap_or_clone(self.request).conversation,
+            hit_stop_string: ending == Ending::StopString,
+            attempts: self.attempts,
             usage: self.usage,
             output: attempt.output,
             extras: attempt.extras,

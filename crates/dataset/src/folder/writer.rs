@@ -1,0 +1,124 @@
+//! Appends to a run, as the only writer of its shard.
+
+use std::{
+    fs::{DirBuilder, File, TryLockError},
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, FileExt},
+    path::{Path, PathBuf},
+};
+
+use serde::Serialize;
+
+use super::{FAILURES, Manifest, ROWS, Run, file_options, list};
+use crate::{Error, prompts::Shard};
+
+/// Held for a moment while a writer starts, since the shards of a job array all do so at once.
+const START_LOCK: &str = ".lock";
+
+/// One shard's files, locked until it is dropped. The system frees the lock of a process that was killed.
+pub(crate) struct Writer {
+    pub(crate) rows: Log,
+    pub(crate) failures: Log,
+}
+
+impl Writer {
+    /// Starts a run in `folder`, or joins the one that is there if `wanted` agrees with it.
+    pub(crate) fn open(folder: &Path, wanted: Manifest, shard: Shard) -> Result<(Self, Run), Error> {
+        let is_private = wanted.is_captured();
+        let create_folder = |path: &Path| {
+            let mode = if is_private { 0o700 } else { 0o777 };
+            DirBuilder::new().recursive(true).mode(mode).create(path).map_err(Error::writing(path))
+        };
+        create_folder(folder)?;
+        let start_lock = folder.join(START_LOCK);
+        let starting = file_options(is_private).create(true).open(&start_lock);
+        let _starting =
+            starting.and_then(|file| file.lock().map(|()| file)).map_err(Error::writing(&start_lock))?;
+
+        let manifest = wanted.continuing(folder)?;
+        let name = format!("{}-of-{}.jsonl", shard.index, shard.count);
+        refuse_rivals(folder, &name)?;
+        manifest.write(folder)?;
+        let open = |part: &str| {
+            create_folder(&folder.join(part))?;
+            let path = folder.join(part).join(&name);
+            Log::open(&path, is_private).map_err(Error::writing(&path))
+        };
+        Ok((Self { rows: open(ROWS)?, failures: open(FAILURES)? }, Run::open(folder)?))
+    }
+}
+
+/// Fails if a live writer may write the same rows as `name`'s. Only shards of one count are disjoint.
+fn refuse_rivals(folder: &Path, name: &str) -> Result<(), Error> {
+    let count_of = |name: &str| name.split_once('-').map(|(_, count)| count.to_owned());
+    for path in list(&folder.join(ROWS))? {
+        let other = path.file_name().unwrap_or_default().to_string_lossy();
+        if other != name && count_of(&other) == count_of(name) {
+            continue;
+        }
+        let file = File::open(&path).map_err(|error| Error::read(&path, error))?;
+        if let Err(TryLockError::WouldBlock) = file.try_lock_shared() {
+            return Err(Error::Refused(format!(
+                "another process is writing {}; let it finish, or give each its own folder or --shard",
+                path.display()
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// An append-only file of JSON lines.
+pub(crate) struct Log {
+    path: PathBuf,
+    file: File,
+    /// The length of the lines that were written whole.
+    committed: u64,
+    line: Vec<u8>,
+}
+
+impl Log {
+    fn open(path: &Path, is_private: bool) -> io::Result<Self> {
+        let file = file_options(is_private).create(true).open(path)?;
+        file.try_lock()?;
+        let committed = committed_length(&file)?;
+        file.set_len(committed)?;
+        Ok(Self { path: path.into(), file, committed, line: Vec::new() })
+    }
+
+    /// Hands the line to the system before it returns, so that only a power cut can lose it.
+    pub(crate) fn append(&mut self, value: &impl Serialize) -> Result<(), Error> {
+        self.write(value).map_err(|cause| {
+            // If this fails too, what is left has no newline, and the next line or writer replaces it.
+            _ = self.file.set_len(self.committed);
+            Error::Write { path: self.path.clone(), cause }
+        })
+    }
+
+    pub(crate) fn sync(&self) -> Result<(), Error> {
+        self.file.sync_data().map_err(Error::writing(&self.path))
+    }
+
+    fn write(&mut self, value: &impl Serialize) -> io::Result<()> {
+        self.line.clear();
+        serde_json::to_writer(&mut self.line, value)?;
+        writeln!(self.line)?;
+        self.file.write_all_at(&self.line, self.committed)?;
+        self.committed += self.line.len() as u64;
+        Ok(())
+    }
+}
+
+/// Where the file's last newline ends.
+fn committed_length(file: &File) -> io::Result<u64> {
+    let (mut end, mut block) = (file.metadata()?.len(), [0; 1 << 13]);
+    while end > 0 {
+        let start = end.saturating_sub(block.len() as u64);
+        let block = &mut block[..(end - start) as usize];
+        file.read_exact_at(block, start)?;
+        if let Some(newline) = block.iter().rposition(|&byte| byte == b'\n') {
+            return Ok(start + newline as u64 + 1);
+        }
+        end = start;
+    }
+    Ok(0)
+}

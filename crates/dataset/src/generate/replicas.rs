@@ -1,0 +1,76 @@
+//! Spreads requests over the servers, and sends fewer to one that is overloaded.
+
+use std::time::{Duration, Instant};
+
+/// A window loses one place for each overload and gains this for each reply. It settles where a fifth of the
+/// requests are turned away, so the stray refusals of a busy router do not throttle a run.
+const GROWTH: f64 = 0.25;
+/// How long a server that is down is asked only if no other has room.
+const REST: Duration = Duration::from_secs(10);
+
+pub(super) struct Replicas {
+    all: Vec<Replica>,
+    widest: f64,
+}
+
+#[derive(Clone)]
+struct Replica {
+    /// The requests in flight, and those that wait out an overload.
+    taken: usize,
+    window: f64,
+    down_since: Option<Instant>,
+}
+
+/// What a conversation's last request says about where to send its next.
+#[derive(Clone, Copy, Default)]
+pub(super) enum Affinity {
+    #[default]
+    None,
+    /// This replica has the conversation in its prefix cache.
+    Prefer(usize),
+    Avoid(usize),
+}
+
+impl Replicas {
+    pub(super) fn new(count: usize, concurrency: usize) -> Self {
+        let widest = concurrency as f64;
+        Self { all: vec![Replica { taken: 0, window: widest, down_since: None }; count], widest }
+    }
+
+    pub(super) fn taken(&self) -> usize {
+        self.all.iter().map(|replica| replica.taken).sum()
+    }
+
+    /// Takes a place at the least busy replica that has one.
+    pub(super) fn take(&mut self, affinity: Affinity) -> Option<usize> {
+        let with_room =
+            self.all.iter_mut().enumerate().filter(|(_, replica)| replica.taken < replica.window as usize);
+        let (index, replica) = with_room.min_by_key(|(index, replica)| {
+            let is_down = replica.down_since.is_some_and(|since| since.elapsed() < REST);
+            let is_avoided = matches!(affinity, Affinity::Avoid(avoided) if avoided == *index);
+            let is_preferred = matches!(affinity, Affinity::Prefer(preferred) if preferred == *index);
+            (is_down, is_avoided, replica.taken, !is_preferred)
+        })?;
+        replica.taken += 1;
+        Some(index)
+    }
+
+    pub(super) fn give_back(&mut self, index: usize) {
+        self.all[index].taken -= 1;
+    }
+
+    pub(super) fn answered(&mut self, index: usize) {
+        let replica = &mut self.all[index];
+        replica.window = (replica.window + GROWTH).min(self.widest);
+        replica.down_since = None;
+    }
+
+    pub(super) fn overloaded(&mut self, index: usize) {
+        let replica = &mut self.all[index];
+        replica.window = (replica.window - 1.0).max(1.0);
+    }
+
+    pub(super) fn found_down(&mut self, index: usize) {
+        self.all[index].down_since = Some(Instant::now());
+    }
+}

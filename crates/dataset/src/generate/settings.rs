@@ -1,0 +1,235 @@
+//! The user's choices, and the request that they make of every turn.
+
+use std::{num::NonZeroUsize, str::FromStr};
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use truetoken_codec::{Conversation, Message, Quoting, Role, Start};
+use truetoken_turn::{Dialect, Driver, Mode, Request, Sampling, ToolChoice};
+
+use crate::{Error, Model};
+
+/// The token limits where the user sets none. A thinking model that is cut short has often not begun its answer.
+const MAX_TOKENS: usize = 4096;
+const MAX_TOKENS_THINKING: usize = 16384;
+
+/// How to generate. Those up to `seed` decide what the model writes, and cannot change within a run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// What is left out is the model's own setting. Its `seed` is ignored.
+    pub sampling: Sampling,
+    /// The most tokens in one turn.
+    pub max_tokens: Option<NonZeroUsize>,
+    /// Whether the model reasons first. `None` leaves it to the template.
+    pub thinking: Option<bool>,
+    /// Each turn's own seed follows from this one and the turn's id.
+    pub seed: u64,
+    /// When a recorded tool result may answer the model's call.
+    pub call_match: CallMatch,
+    /// The most requests in flight, over all replicas.
+    pub concurrency: NonZeroUsize,
+    /// How often a failed request is sent again.
+    pub retries: u32,
+    /// The most US dollars for the run, earlier sittings included. Each shard has an equal part.
+    pub budget: Option<f64>,
+    /// The price for a server that reports no cost.
+    pub price: Option<Price>,
+    /// Which of OpenRouter's providers may serve.
+    pub routing: Routing,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            sampling: Sampling::default(),
+            max_tokens: None,
+            thinking: None,
+            seed: 0,
+            call_match: CallMatch::default(),
+            concurrency: const { NonZeroUsize::new(128).unwrap() },
+            retries: 8,
+            budget: None,
+            price: None,
+            routing: Routing::default(),
+        }
+    }
+}
+
+/// What a model's call must share with a recorded one to get its result.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CallMatch {
+    /// The tool, and the arguments as JSON values.
+    #[default]
+    Arguments,
+    /// The tool alone, though the result may then answer another question.
+    Name,
+}
+
+/// US dollars for a million tokens, written `PROMPT,COMPLETION`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Price {
+    /// Of the prompt.
+    pub prompt: f64,
+    /// Of the output.
+    pub completion: f64,
+}
+
+impl Price {
+    pub(super) fn of(self, prompt_tokens: u64, completion_tokens: u64) -> f64 {
+        (prompt_tokens as f64 * self.prompt + completion_tokens as f64 * self.completion) / 1e6
+    }
+
+    /// OpenRouter lists dollars for one token, as text.
+    fn listed(card: &Value) -> Option<Self> {
+        let read = |name| dollars(card["pricing"][name].as_str()?).map(|price| price * 1e6);
+        Some(Self { prompt: read("prompt")?, completion: read("completion")? })
+    }
+}
+
+impl FromStr for Price {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let prices =
+            text.split_once(',').and_then(|(prompt, completion)| dollars(prompt).zip(dollars(completion)));
+        let (prompt, completion) =
+            prices.ok_or("write dollars per million prompt and output tokens, as in 0.6,3")?;
+        Ok(Self { prompt, completion })
+    }
+}
+
+fn dollars(text: &str) -> Option<f64> {
+    text.trim().parse().ok().filter(|amount: &f64| amount.is_finite() && *amount >= 0.0)
+}
+
+/// OpenRouter's provider routing. An empty list sets no condition.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Routing {
+    /// The only providers to use.
+    pub only: Vec<String>,
+    /// Providers never to use.
+    pub ignore: Vec<String>,
+    /// The precisions at which the model may be served, such as `int4`.
+    pub quantizations: Vec<String>,
+    /// The most that a provider may charge.
+    pub max_price: Option<Price>,
+}
+
+impl Routing {
+    fn to_json(&self, also_ignore: &[String]) -> Map<String, Value> {
+        let ignore = [&self.ignore, also_ignore].concat();
+        let lists = [("only", &self.only), ("ignore", &ignore), ("quantizations", &self.quantizations)];
+        let lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
+        let price = self.max_price.map(|price| ("max_price".into(), json!(price)));
+        lists.map(|(name, list)| (name.into(), json!(list))).chain(price).collect()
+    }
+}
+
+/// What all requests of a job share.
+pub(super) struct Template {
+    sampling: Sampling,
+    thinking: Option<bool>,
+    tool_choice: ToolChoice,
+    /// Present if the server is OpenRouter.
+    routing: Option<Routing>,
+    pub(super) max_tokens: usize,
+    /// The best that is known of what tokens cost before any are bought.
+    pub(super) price: Option<Price>,
+    /// The settings as the manifest stores them.
+    pub(super) recorded: Map<String, Value>,
+}
+
+impl Template {
+    pub(super) fn new(settings: &Settings, model: &Model, driver: &Driver) -> Result<Self, Error> {
+        let (codec, server) = (&model.codec, driver.server());
+        let is_router = server.is_some_and(|server| server.dialect == Dialect::OpenRouter);
+        if !is_router && settings.routing != Routing::default() {
+            return Err(Error::Refused(
+                "only OpenRouter routes between providers; leave out the routing flags".into(),
+            ));
+        }
+        let given = &settings.sampling;
+        if server.is_some_and(|server| server.dialect == Dialect::Moonshot) && *given != Sampling::default() {
+            return Err(Error::Refused(
+                "Moonshot's API fixes its sampling; leave out the sampling flags".into(),
+            ));
+        }
+
+        let hello =
+            Conversation { messages: vec![Message::new(Role::User, "Hello")], ..Conversation::default() };
+        let opens_reasoning =
+            Start::after(&codec.render(&hello, Quoting::Guarded)?.text, codec.family()) == Start::Reasoning;
+        let by_default = opens_reasoning || codec.family().thinks_by_default(&model.manifest.model);
+        let thinks = settings.thinking.unwrap_or(by_default);
+        let max_tokens =
+            settings.max_tokens.map_or(if thinks { MAX_TOKENS_THINKING } else { MAX_TOKENS }, usize::from);
+
+        let filled = given.filled(codec.sampling_defaults());
+        let mut recorded = json!(filled).as_object().cloned().unwrap_or_default();
+        let own =
+            [("max_tokens", json!(max_tokens)), ("thinking", json!(thinks)), ("seed", json!(settings.seed))];
+        recorded.extend(own.map(|(name, value)| (name.into(), value)));
+
+        let is_hosted =
+            driver.mode() == Mode::Chat && !server.is_some_and(|server| server.dialect.has_token_mode());
+        let listed =
+            server.zip(driver.model()).and_then(|(server, name)| Price::listed(&server.model(name)?.card));
+        Ok(Self {
+            sampling: if is_hosted { without_neutral_extensions(filled) } else { filled },
+            // Some of a router's providers think only when asked.
+            thinking: settings.thinking.or((is_router && thinks).then_some(true)),
+            // With no markup to read, calls stay the text that the model wrote, and token mode can be used.
+            tool_choice: if codec.family().has_calls() { ToolChoice::Auto } else { ToolChoice::None },
+            routing: is_router.then(|| settings.routing.clone()),
+            max_tokens,
+            price: settings.price.or(settings.routing.max_price).or(listed),
+            recorded,
+        })
+    }
+
+    /// Whether another provider could be asked in the place of one.
+    pub(super) fn can_reroute(&self) -> bool {
+        self.routing.as_ref().is_some_and(|routing| routing.only.len() != 1)
+    }
+
+    pub(super) fn opening(&self, conversation: Conversation) -> Conversation {
+        Conversation { thinking: self.thinking, ..conversation }
+    }
+
+    /// Never streamed: llama.cpp's streams omit ids, and other servers' parsers lose text between deltas.
+    pub(super) fn request(
+        &self,
+        conversation: &Conversation,
+        seed: u64,
+        avoided_providers: &[String],
+    ) -> Request {
+        let mut request = Request::default();
+        request.conversation = conversation.clone();
+        request.max_tokens = Some(self.max_tokens);
+        request.tool_choice = self.tool_choice.clone();
+        request.sampling = self.sampling.clone();
+        // Every server takes a seed of 31 bits.
+        request.sampling.seed = Some(seed as i64 & i64::from(i32::MAX));
+        if let Some(routing) = &self.routing {
+            let provider = routing.to_json(avoided_providers);
+            request.extra.extend((!provider.is_empty()).then(|| ("provider".into(), provider.into())));
+            // Or it would cut the middle out of a long prompt, without a word.
+            request.extra.insert("plugins".into(), json!([{"id": "context-compression", "enabled": false}]));
+        }
+        request
+    }
+}
+
+/// Hosted APIs may refuse a setting that they don't know, even at the value that changes nothing.
+fn without_neutral_extensions(mut sampling: Sampling) -> Sampling {
+    sampling.top_k.take_if(|count| *count < 0);
+    sampling.repetition_penalty.take_if(|penalty| *penalty == 1.0);
+    for setting in [&mut sampling.min_p, &mut sampling.presence_penalty, &mut sampling.frequency_penalty] {
+        setting.take_if(|value| *value == 0.0);
+    }
+    sampling
+}
