@@ -48,9 +48,13 @@ fn ids_are_never_sent_to_a_server_with_another_vocabulary() {
     let other = toy_kimi();
     let vocabulary = other.path().join("tiktoken.model");
     // `o` and `r`, in base64, trade ids.
-    let swapped = fs::read_to_string(&vocabulary).unwrap().replace("bw== 111", "cg== 111").replace("cg== 114", "bw== 114");
+    let swapped = fs::read_to_string(&vocabulary)
+        .unwrap()
+        .replace("bw== 111", "cg== 111")
+        .replace("cg== 114", "bw== 114");
     fs::write(vocabulary, swapped).unwrap();
-    let rig = Rig::start(Upstream::of(Server::Vllm).start(), &["--model", other.path().to_str().unwrap()], &[]);
+    let rig =
+        Rig::start(Upstream::of(Server::Vllm).start(), &["--model", other.path().to_str().unwrap()], &[]);
     assert_eq!(route(&rig), CHAT_ROUTE);
 }
 

@@ -237,8 +237,7 @@ fn a_runaway_repetition_is_aborted() {
             assert_eq!(rig.ask(&task(), once(runaway.clone())).turn(), [PLAN, "", GLOB, "tool_calls"]);
             rig.ask(&task(), always(runaway.clone())).assert_fails(502, "repe");
             // The upstream never finishes, so only an abort can end this.
-            rig.stream(&task(), always(runaway.then(Fault::Stall)))
-                .assert_fails(502, "repe");
+            rig.stream(&task(), always(runaway.then(Fault::Stall))).assert_fails(502, "repe");
             eventually("the upstream is dropped", || rig.upstream.hang_ups() > 0);
         }
         assert!(rig.repairs("loop") >= 2.0);

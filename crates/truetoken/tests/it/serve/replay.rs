@@ -92,10 +92,12 @@ fn recorded_exchanges_replay() {
             let flags = ["--upstream", &upstream.url(), "--mode", mode, "--model", MODEL];
             let rig =
                 Rig { gateway: Gateway::start(serve().env_remove("HF_HUB_OFFLINE").args(flags)), upstream };
-            // We never ask a server to stop on the caller's strings or ids.
+            // We never ask a server to end a turn anywhere but at its end token.
             let is_ours = |recording: &Recording| {
                 recording.route == route
-                    && ["stop", "stop_token_ids"].iter().all(|key| recording.request[key].is_null())
+                    && ["stop", "stop_token_ids", "ignore_eos"]
+                        .iter()
+                        .all(|key| recording.request[key].is_null())
             };
             for recording in Recording::all(&shared_data().join("wire").join(folder)).filter(is_ours) {
                 recording.assert_replays(&rig);
@@ -103,5 +105,6 @@ fn recorded_exchanges_replay() {
             }
         }
     }
+    println!("{replayed} recordings replayed");
     assert!(replayed >= 75, "only {replayed} recordings were found");
 }
