@@ -94,10 +94,9 @@ fn recorded_exchanges_replay() {
                 Rig { gateway: Gateway::start(serve().env_remove("HF_HUB_OFFLINE").args(flags)), upstream };
             // We never ask a server to end a turn anywhere but at its end token.
             let is_ours = |recording: &Recording| {
-                recording.route == route
-                    && ["stop", "stop_token_ids", "ignore_eos"]
-                        .iter()
-                        .all(|key| recording.request[key].is_null())
+                let has = |key| !recording.request[key].is_null();
+                let runs_on = has("ignore_eos") && recording.body.contains("<|im_end|>");
+                recording.route == route && !(has("stop") || has("stop_token_ids") || runs_on)
             };
             for recording in Recording::all(&shared_data().join("wire").join(folder)).filter(is_ours) {
                 recording.assert_replays(&rig);
