@@ -1,6 +1,6 @@
 //! A turn as every API runs it: with dropped reasoning restored, fresh call ids, and its line in the log.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use axum::http::StatusCode;
 use futures_util::{StreamExt, stream::BoxStream};
@@ -192,7 +192,10 @@ impl Turn {
         let elapsed = self.ticket.began.elapsed();
         metrics.turn_seconds.observe(elapsed.as_secs_f64());
         for (counters, faults) in [(&metrics.repairs, &record.repairs), (&metrics.defects, &record.defects)] {
-            faults.iter().for_each(|fault| _ = counters.get_or_create(&[("kind", fault.kind.name())]).inc());
+            // Once a turn for each kind, so that a count divided by requests is a rate.
+            for kind in faults.iter().map(|fault| fault.kind).collect::<BTreeSet<_>>() {
+                counters.get_or_create(&[("kind", kind.name())]).inc();
+            }
         }
         let usage = record.usage.as_ref();
         if let Some(usage) = usage {

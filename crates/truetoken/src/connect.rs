@@ -70,7 +70,9 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
 pub(crate) fn endpoint(url: &str) -> Result<Endpoint> {
     // The error leaves the URL out, since it may hold a password.
     let endpoint = Endpoint::new(url, env::var("TRUETOKEN_UPSTREAM_KEY").ok().as_deref());
-    Ok(endpoint.map_err(|error| clap::Error::raw(Usage::ValueValidation, format!("{error}\n")))?)
+    Ok(endpoint.map_err(|error| {
+        clap::Error::raw(Usage::ValueValidation, format!("invalid --upstream: {error}\n"))
+    })?)
 }
 
 impl ModelArgs {

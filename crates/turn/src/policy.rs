@@ -15,6 +15,8 @@ pub struct Policy {
     pub attempts: NonZeroU32,
     /// When a turn of reasoning alone becomes content.
     pub flush_reasoning: FlushReasoning,
+    /// Whether to show a streamed turn's calls as they are written. One that has been shown cannot be tried again.
+    pub stream_arguments: bool,
     /// What becomes of markers in the caller's strings, in token mode.
     pub quoting: Quoting,
 }
@@ -25,6 +27,7 @@ impl Default for Policy {
             recover: true,
             attempts: const { NonZeroU32::new(3).unwrap() },
             flush_reasoning: FlushReasoning::default(),
+            stream_arguments: false,
             quoting: Quoting::default(),
         }
     }

@@ -7,13 +7,18 @@ use truetoken_codec::{Conversation, Family, Fault, Faults, Message, Start};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Event {
-    /// More reasoning. None follows any content.
+    /// More reasoning. None follows any content or call.
     Reasoning(String),
     /// More of the answer.
     Content(String),
+    /// A call to this tool begins, under [`Policy::stream_arguments`](crate::Policy::stream_arguments). If the
+    /// turn finishes with calls, those that were begun are its first.
+    Call(String),
+    /// More of the arguments of the call that was begun last.
+    Arguments(String),
     /// An attempt had this fault, and another begins.
     Retrying(Fault),
-    /// The last event, and the first to show the calls.
+    /// The last event.
     Done(Box<Record>),
 }
 

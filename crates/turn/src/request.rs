@@ -102,6 +102,13 @@ impl Request {
         self.tool_choice != ToolChoice::None && !self.conversation.tools.is_empty()
     }
 
+    pub(crate) fn allows_call_to(&self, name: &str) -> bool {
+        match &self.tool_choice {
+            ToolChoice::Named(only) => name == only,
+            _ => self.allows_calls(),
+        }
+    }
+
     pub(crate) fn requires_call(&self) -> bool {
         self.allows_calls() && self.tool_choice != ToolChoice::Auto
     }

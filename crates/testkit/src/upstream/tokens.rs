@@ -20,6 +20,8 @@ impl Sampled {
         let end_token = setup.encode("<|im_end|>")[0];
         let mut ids = setup.encode(text);
         ids.extend(reply.fault.is_none().then_some(end_token));
+        let stop_ids = stop_ids(setup, request);
+        ids.truncate(ids.iter().position(|id| stop_ids.contains(id)).map_or(usize::MAX, |last| last + 1));
         let room = setup.context.saturating_sub(request.prompt_ids.len());
         let limit = request.limit().map_or(room, |limit| limit.min(room));
         let is_cut = ids.len() > limit;
@@ -55,6 +57,17 @@ impl Sampled {
         let count = self.ids.len();
         (0..count).step_by(chunk).map(move |from| (from, from.saturating_add(chunk).min(count)))
     }
+}
+
+/// The ids at which the request asks to stop. llama.cpp stops only at text, which a marker has only if preserved.
+fn stop_ids(setup: &Setup, request: &Request) -> Vec<u32> {
+    let sampling = request.sampling();
+    if setup.server != Server::LlamaCpp {
+        return serde_json::from_value(sampling["stop_token_ids"].clone()).unwrap_or_default();
+    }
+    let list = |name: &str| sampling[name].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let markers = list("stop").filter(|stop| list("preserved_tokens").any(|kept| kept == *stop));
+    markers.flat_map(|marker| setup.encode(marker)).collect()
 }
 
 pub(super) fn answer(setup: &Setup, request: &Request, reply: &Reply, sampled: &Sampled) -> Delivery {

@@ -139,6 +139,10 @@ impl Reply {
         Ok(call)
     }
 
+    pub(super) fn calls(&self) -> impl Iterator<Item = &ToolCall> {
+        self.calls.iter().map(|(_, call)| call)
+    }
+
     pub(super) fn into_message(self) -> (Message, Extras) {
         let mut extras = self.extras;
         extras.reply.retain(|name, _| !ENVELOPE.contains(&name.as_str()));

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use truetoken_codec::{Family, FaultKind, Faults, Parser, Reading, Start};
+use truetoken_codec::{Family, FaultKind, Faults, Parser, Reading, Start, ToolCall};
 
 use super::{Habits, body::Body, habits::Habit, reply::Reply};
 use crate::{
     Dialect, Error, ErrorKind, Output, Request, Server, ToolChoice,
-    driver::{Allowance, Attempt, Attempts, Ending, Remedy, RunawayWatch},
+    driver::{Allowance, Attempt, Attempts, Ending, Remedy, RunawayWatch, calls_in_text},
     upstream::Replies,
 };
 
@@ -200,6 +200,11 @@ impl Attempts for ChatTurn {
 
     fn reading(&self) -> &Reading {
         self.parser.reading()
+    }
+
+    fn calls(&self) -> impl Iterator<Item = &ToolCall> {
+        let has_parsed_calls = self.reply.calls().next().is_some();
+        self.reply.calls().chain(calls_in_text(&self.parser).take_while(move |_| !has_parsed_calls))
     }
 
     fn conclude(&mut self, ending: Ending) -> Attempt {

@@ -1,6 +1,6 @@
 //! One try at a turn, as both modes present it to the driver.
 
-use truetoken_codec::{Faults, Reading};
+use truetoken_codec::{Faults, Parser, Reading, ToolCall};
 
 use super::Remedy;
 use crate::{Error, Extras, Output, Request, Usage};
@@ -16,11 +16,21 @@ pub(crate) trait Attempts: Send + 'static {
     /// The attempt so far.
     fn reading(&self) -> &Reading;
 
+    /// The attempt's calls so far, unchecked. The last may be unfinished.
+    fn calls(&self) -> impl Iterator<Item = &ToolCall>;
+
     /// Ends the attempt, and stops the model if it is still writing.
     fn conclude(&mut self, ending: Ending) -> Attempt;
 
     /// Begins the next attempt.
     fn retry(&mut self, remedy: Remedy, allowance: Allowance) -> Result<(), Error>;
+}
+
+/// The calls that a parser has read, up to the first with a defect, and then the one that it is reading.
+pub(crate) fn calls_in_text(parser: &Parser) -> impl Iterator<Item = &ToolCall> {
+    let closed =
+        parser.reading().calls.iter().map(|reading| reading.defect.is_none().then_some(&reading.call));
+    closed.chain([parser.open_call()]).map_while(|call| call)
 }
 
 /// What ended an attempt.

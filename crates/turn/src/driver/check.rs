@@ -3,7 +3,7 @@
 use truetoken_codec::{CallReading, Fault, FaultKind, Faults, Reading, ToolCall};
 
 use super::{Ending, schema};
-use crate::{Request, ToolChoice};
+use crate::Request;
 
 /// What keeps an attempt from being delivered as it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,8 +50,16 @@ pub(super) struct Verdict {
     pub(super) repairs: Faults,
 }
 
-/// `call_is_due` says that only a call can complete the turn, whatever the caller's `tool_choice`.
-pub(super) fn check(request: &Request, reading: &Reading, ending: Ending, call_is_due: bool) -> Verdict {
+/// What has already been sent, and so limits what an attempt can be made into.
+#[derive(Clone, Copy)]
+pub(super) struct Sent {
+    /// Another attempt's answer, after which nothing but a call can come of this one.
+    pub(super) other_answer: bool,
+    /// Arguments, which can then no longer be mended.
+    pub(super) arguments: bool,
+}
+
+pub(super) fn check(request: &Request, reading: &Reading, ending: Ending, sent: Sent) -> Verdict {
     let mut verdict = Verdict::default();
     if ending != Ending::Stop {
         verdict.problem = (ending == Ending::Runaway).then_some(Problem::Runaway);
@@ -71,14 +79,20 @@ pub(super) fn check(request: &Request, reading: &Reading, ending: Ending, call_i
         }
         let mut call = reading.call.clone();
         let schema = request.tool(&call.name).and_then(|tool| tool.parameters());
-        if schema.is_some_and(|schema| !schemas.settle(&mut call, schema, &mut verdict.repairs)) {
-            off_schema.get_or_insert_with(|| Problem::OffSchema(reading.clone()));
+        if let Some(schema) = schema.filter(|schema| !schemas.accept(&call, schema)) {
+            match schemas.decoded(&call, schema).filter(|_| !sent.arguments) {
+                Some(arguments) => {
+                    call.arguments = arguments;
+                    verdict.repairs.note(FaultKind::BadArguments, "an argument was encoded twice");
+                }
+                None => _ = off_schema.get_or_insert_with(|| Problem::OffSchema(reading.clone())),
+            }
         }
         verdict.calls.push(call);
     }
 
     verdict.problem = broken.or(off_schema).or_else(|| {
-        if verdict.calls.is_empty() && (call_is_due || request.requires_call()) {
+        if verdict.calls.is_empty() && (sent.other_answer || request.requires_call()) {
             Some(Problem::MissingCall { other_calls_at: reading.calls.first().map(|call| call.restart_at) })
         } else if reading.calls.is_empty() && reading.content.is_empty() {
             Some(Problem::Blank {
@@ -98,11 +112,8 @@ fn wanted_calls<'a>(
     calls: &'a [CallReading],
     repairs: &mut Faults,
 ) -> Vec<&'a CallReading> {
-    let is_allowed = |reading: &&CallReading| match &request.tool_choice {
-        ToolChoice::Named(name) => reading.call.name == *name,
-        _ => request.allows_calls(),
-    };
-    let mut wanted: Vec<_> = calls.iter().filter(is_allowed).collect();
+    let mut wanted: Vec<_> =
+        calls.iter().filter(|reading| request.allows_call_to(&reading.call.name)).collect();
     if wanted.len() < calls.len() {
         repairs.note(FaultKind::ToolChoice, "calls that the caller did not allow were withheld");
     }

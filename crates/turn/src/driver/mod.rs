@@ -17,7 +17,7 @@ use truetoken_codec::{Codec, Family, Faults};
 
 use self::run::Turn;
 pub(crate) use self::{
-    attempt::{Allowance, Attempt, Attempts, Ending},
+    attempt::{Allowance, Attempt, Attempts, Ending, calls_in_text},
     recover::Remedy,
     runaway::RunawayWatch,
 };

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use async_stream::try_stream;
 use futures_util::stream::BoxStream;
-use truetoken_codec::{Family, FaultKind, Faults, Message, Role};
+use truetoken_codec::{Family, FaultKind, Faults, Message, Role, ToolCall};
 
 use super::{
     Allowance, Attempt, Attempts, Ending, Remedy,
-    check::{Problem, Verdict, check},
+    check::{Problem, Sent, Verdict, check},
     outlet::Outlet,
     recover::{self, Situation},
     stop::StopWatch,
@@ -79,7 +79,8 @@ impl Turn {
                     }
                     // A retry may be thrown away, so only the first attempt is shown as it is written.
                     if is_first && request.stream {
-                        for event in self.outlet.follow(&mode.reading().reasoning, content) {
+                        let text = self.outlet.follow(&mode.reading().reasoning, content);
+                        for event in text.chain(self.follow_calls(mode.calls())) {
                             yield event;
                         }
                     }
@@ -99,10 +100,22 @@ impl Turn {
                 }
             };
             drop((mode, request));
-            for event in self.deliver(*chosen) {
+            for event in self.deliver(*chosen)? {
                 yield event;
             }
         })
+    }
+
+    /// Shows the calls that will be delivered if they turn out sound.
+    fn follow_calls<'a>(&mut self, calls: impl Iterator<Item = &'a ToolCall>) -> Vec<Event> {
+        let request = &self.request;
+        let most = match (self.policy.stream_arguments, request.single_call) {
+            (false, _) => 0,
+            (true, true) => 1,
+            (true, false) => usize::MAX,
+        };
+        let declared = calls.take_while(|call| request.tool(&call.name).is_some());
+        self.outlet.follow_calls(declared.filter(|call| request.allows_call_to(&call.name)).take(most))
     }
 
     fn decide(&mut self, mut attempt: Attempt, continues: bool) -> Result<Next, Error> {
@@ -110,9 +123,11 @@ impl Turn {
             self.usage.get_or_insert_default().add(usage);
         }
         self.reasoning_closed |= !attempt.reading.in_reasoning;
-        // A new answer cannot follow one that was sent, so nothing but a call can come of it.
-        let call_is_due = !continues && !self.outlet.content.is_empty();
-        let verdict = check(&self.request, &attempt.reading, attempt.ending, call_is_due);
+        let sent = Sent {
+            other_answer: !continues && !self.outlet.content.is_empty(),
+            arguments: self.outlet.has_begun_calls(),
+        };
+        let verdict = check(&self.request, &attempt.reading, attempt.ending, sent);
         let judged = Judged { attempt, verdict, continues };
         let Some(problem) = judged.verdict.problem.clone().filter(|_| self.policy.recover) else {
             return Ok(Next::Deliver(judged.into()));
@@ -120,14 +135,11 @@ impl Turn {
 
         let spent = self.usage.as_ref().map_or(0, |usage| usage.completion_tokens);
         let allowance = Allowance::next(&self.request, self.attempts, spent);
+        let can_retry = allowance.tokens != Some(0) && !sent.arguments;
         let situation = Situation {
             request: &self.request,
             reasoning: &judged.attempt.reading.reasoning,
-            attempts_left: if allowance.tokens == Some(0) {
-                0
-            } else {
-                self.policy.attempts.get() - self.attempts
-            },
+            attempts_left: if can_retry { self.policy.attempts.get() - self.attempts } else { 0 },
             reasoning_closed: self.reasoning_closed,
             has_sent_text: self.outlet.has_sent_text(),
         };
@@ -152,7 +164,7 @@ impl Turn {
     }
 
     /// The rest of the turn's text, then its record.
-    fn deliver(mut self, chosen: Judged) -> impl Iterator<Item = Event> {
+    fn deliver(mut self, chosen: Judged) -> Result<impl Iterator<Item = Event>, Error> {
         let Judged { attempt, verdict, continues } = chosen;
         let Attempt { mut reading, ending, .. } = attempt;
         let mut defects = Faults::default();
@@ -180,6 +192,8 @@ impl Turn {
         }
 
         let text = self.outlet.close(&reading.reasoning, &reading.content, continues);
+        let arguments =
+            if ending == Ending::Stop { self.outlet.close_calls(&verdict.calls)? } else { Vec::new() };
         let record = Record {
             finish: match ending {
                 Ending::Stop if !verdict.calls.is_empty() => Finish::ToolCalls,
@@ -203,6 +217,6 @@ impl Turn {
             repairs,
             defects,
         };
-        text.chain([Event::Done(record.into())])
+        Ok(text.chain(arguments).chain([Event::Done(record.into())]))
     }
 }

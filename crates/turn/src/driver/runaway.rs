@@ -2,10 +2,11 @@
 
 use crate::Error;
 
-/// Each rule is a span of bytes, and the longest period at which filling it is a runaway. They are generous,
-/// since tables and test data repeat too: one character 4,096 times, or one paragraph 16 times.
-const RULES: [(usize, usize); 2] = [(4 << 10, 4), (LONGEST_SPAN, 1 << 10)];
-const LONGEST_SPAN: usize = 16 << 10;
+/// A runaway fills one of these spans with one character, or with one paragraph. They are generous, since tables
+/// and test data repeat too.
+const CHARACTER_SPAN: usize = 4 << 10;
+const PARAGRAPH_SPAN: usize = 16 << 10;
+const LONGEST_PARAGRAPH: usize = 1 << 10;
 /// Checks fall on multiples of this many bytes, so that chunking cannot change the verdict.
 const CHECK_EVERY: usize = 1 << 10;
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
@@ -25,8 +26,8 @@ impl RunawayWatch {
             self.tail.extend_from_slice(piece);
             self.total += piece.len();
             if self.total.is_multiple_of(CHECK_EVERY) {
-                self.has_run_away = RULES.iter().any(|&(span, period)| repeats(&self.tail, span, period));
-                self.tail.drain(..self.tail.len().saturating_sub(LONGEST_SPAN - CHECK_EVERY));
+                self.has_run_away = is_runaway(&self.tail);
+                self.tail.drain(..self.tail.len().saturating_sub(PARAGRAPH_SPAN - CHECK_EVERY));
             }
             bytes = rest;
         }
@@ -44,8 +45,12 @@ impl RunawayWatch {
     }
 }
 
-fn repeats(text: &[u8], span: usize, longest_period: usize) -> bool {
-    let Some(start) = text.len().checked_sub(span) else { return false };
-    let tail = &text[start..];
-    (1..=longest_period).any(|period| tail[period..] == tail[..span - period])
+fn is_runaway(text: &[u8]) -> bool {
+    let repeats = |span: usize, period: usize| {
+        let tail = text.len().checked_sub(span).map(|start| &text[start..]);
+        tail.is_some_and(|tail| tail[period..] == tail[..span - period])
+    };
+    let last_characters = text[text.len() - 2 * char::MAX_LEN_UTF8..].utf8_chunks();
+    let width = last_characters.flat_map(|chunk| chunk.valid().chars()).next().map_or(1, char::len_utf8);
+    repeats(CHARACTER_SPAN, width) || (1..=LONGEST_PARAGRAPH).any(|period| repeats(PARAGRAPH_SPAN, period))
 }

@@ -4,30 +4,33 @@ use std::collections::HashMap;
 
 use jsonschema::Validator;
 use serde_json::{Value, value::RawValue};
-use truetoken_codec::{FaultKind, Faults, ToolCall};
+use truetoken_codec::ToolCall;
 
 /// The schemas of the tools that a turn has called. Agents declare many and call few, so no other is compiled.
 #[derive(Default)]
 pub(super) struct Schemas(HashMap<String, Option<Validator>>);
 
 impl Schemas {
-    /// Whether the arguments fit, after any repair that loses nothing. A schema that cannot be compiled, such as
-    /// one with a remote `$ref`, accepts everything: the fault is not the model's.
-    pub(super) fn settle(&mut self, call: &mut ToolCall, schema: &Value, repairs: &mut Faults) -> bool {
-        let compile = || jsonschema::options().offline().should_validate_formats(false).build(schema).ok();
-        let Some(validator) = self.0.entry(call.name.clone()).or_insert_with(compile) else { return true };
-        let fits =
-            |arguments: &str| serde_json::from_str(arguments).is_ok_and(|value| validator.is_valid(&value));
-        if fits(&call.arguments) {
-            return true;
-        }
-        let Some(decoded) = decode_fields(&call.arguments, validator).filter(|decoded| fits(decoded)) else {
-            return false;
-        };
-        call.arguments = decoded;
-        repairs.note(FaultKind::BadArguments, "an argument was encoded twice");
-        true
+    /// A schema that cannot be compiled, such as one with a remote `$ref`, accepts everything: the fault is not
+    /// the model's.
+    pub(super) fn accept(&mut self, call: &ToolCall, schema: &Value) -> bool {
+        self.validator(call, schema).is_none_or(|validator| fits(&call.arguments, validator))
     }
+
+    /// The arguments made to fit by decoding what was encoded twice, which loses nothing.
+    pub(super) fn decoded(&mut self, call: &ToolCall, schema: &Value) -> Option<String> {
+        let validator = self.validator(call, schema)?;
+        decode_fields(&call.arguments, validator).filter(|decoded| fits(decoded, validator))
+    }
+
+    fn validator(&mut self, call: &ToolCall, schema: &Value) -> Option<&Validator> {
+        let compile = || jsonschema::options().offline().should_validate_formats(false).build(schema).ok();
+        self.0.entry(call.name.clone()).or_insert_with(compile).as_ref()
+    }
+}
+
+fn fits(arguments: &str, validator: &Validator) -> bool {
+    serde_json::from_str(arguments).is_ok_and(|value| validator.is_valid(&value))
 }
 
 /// The arguments with each rejected string that holds a JSON list or object replaced by what it holds. All other

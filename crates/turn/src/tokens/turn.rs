@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream::BoxStream};
 use serde_json::json;
-use truetoken_codec::{Codec, Faults, Parser, Prompt, Reading, Start, Tokenizer, Tool};
+use truetoken_codec::{Codec, Faults, Parser, Prompt, Reading, Start, Tokenizer, Tool, ToolCall};
 
 use super::{Backend, Constraint, Job, Sampled};
 use crate::{
     Error, ErrorKind, Extras, Output, Request, TokenOutput, Usage,
-    driver::{Allowance, Attempt, Attempts, Ending, Remedy, RunawayWatch},
+    driver::{Allowance, Attempt, Attempts, Ending, Remedy, RunawayWatch, calls_in_text},
 };
 
 pub(crate) struct TokenTurn {
@@ -158,6 +158,27 @@ impl TokenTurn {
         Ok(self.parser.push_ids(&self.output.ids, &self.tokenizer)?)
     }
 
+    /// In a blank turn, where markup with nothing in it begins, such as a section without calls. No model has
+    /// learnt to write on after that.
+    fn start_of_empty_markup(&self) -> Result<usize, Error> {
+        let mut parser = self.new_parser();
+        let mut start = None;
+        for (place, &id) in self.output.ids.iter().enumerate() {
+            let was_in_reasoning = parser.reading().in_reasoning;
+            parser.push_ids(&[id], &self.tokenizer)?;
+            if was_in_reasoning || parser.reading().in_reasoning {
+                start = None;
+            } else if self.tokenizer.is_marker(id) {
+                start.get_or_insert(place);
+            }
+        }
+        Ok(start.unwrap_or(self.output.ids.len()))
+    }
+
+    fn new_parser(&self) -> Parser {
+        Parser::new(self.codec.family(), self.output.start, &self.request.conversation.tools)
+    }
+
     /// Opens a call and, where the tool is settled, writes its header and holds its arguments to the schema.
     fn open_call(&mut self, tool: Option<&Tool>) -> Result<Constraint, Error> {
         let history = self.request.conversation.messages.iter().map(|message| message.tool_calls.len());
@@ -174,7 +195,8 @@ impl TokenTurn {
             return Ok(Some(Ending::Length));
         }
         let open_call = self.parser.open_call();
-        if open_call.is_some() && matches!(job.constraint, Some(Constraint::Json(_))) {
+        let has_arguments = open_call.is_some_and(|call| !call.arguments.trim().is_empty());
+        if has_arguments && matches!(job.constraint, Some(Constraint::Json(_))) {
             // A schema's grammar ends the output with the JSON, so it was not the model that left the call open.
             self.write_markup(self.parser.markup_to_end_call())?;
             self.start_job(None);
@@ -240,11 +262,15 @@ impl Attempts for TokenTurn {
         self.parser.reading()
     }
 
+    fn calls(&self) -> impl Iterator<Item = &ToolCall> {
+        calls_in_text(&self.parser)
+    }
+
     fn conclude(&mut self, ending: Ending) -> Attempt {
         if let Some(abandoned) = self.job.take() {
             self.count(&abandoned, None);
         }
-        let fresh = Parser::new(self.codec.family(), self.output.start, &self.request.conversation.tools);
+        let fresh = self.new_parser();
         let mut output = self.output.clone();
         output.ids.extend(self.end_id);
         output.chosen.resize(output.ids.len(), true);
@@ -266,7 +292,7 @@ impl Attempts for TokenTurn {
                 None
             }
             Remedy::Answer { .. } => {
-                self.rewind(usize::MAX)?;
+                self.rewind(self.start_of_empty_markup()?)?;
                 if !self.parser.reading().reasoning.is_empty() {
                     self.write_markup(self.parser.markup_to_answer())?;
                 }

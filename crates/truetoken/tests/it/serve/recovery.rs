@@ -62,6 +62,13 @@ fn token_mode_continues_an_empty_turn_from_the_same_ids_with_stopping_barred() {
 }
 
 #[test]
+fn token_mode_goes_on_from_before_an_empty_section() {
+    let answer = Rig::new(Mode::Tokens, Server::Vllm, &[]).ask(&task(), once(reply("PLAN</think>«»")));
+    assert_eq!(answer.turn(), [PLAN, "", GLOB, "tool_calls"]);
+    assert_eq!(prefill(&answer.sent[1]), kimi("PLAN</think>"));
+}
+
+#[test]
 fn token_mode_closes_reasoning_and_continues() {
     for rig in Rig::each_server(Mode::Tokens) {
         for answer in rig.both_ways(&question(), in_order(&["Hmm.", "Hi."])) {
@@ -232,8 +239,8 @@ fn flush_reasoning_says_when_reasoning_becomes_content() {
 #[test]
 fn a_runaway_repetition_is_aborted() {
     for rig in Rig::each_mode(&[]) {
-        for runaway in ["!".repeat(6_000), "I should check again. ".repeat(1_000)] {
-            let runaway = reply(&runaway).in_chunks_of(2_000);
+        for runaway in ["!".repeat(6_000), "北".repeat(2_000), "I should check again. ".repeat(1_000)] {
+            let runaway = reply(&runaway).in_chunks_of(1_000);
             assert_eq!(rig.ask(&task(), once(runaway.clone())).turn(), [PLAN, "", GLOB, "tool_calls"]);
             rig.ask(&task(), always(runaway.clone())).assert_fails(502, "repe");
             // The upstream never finishes, so only an abort can end this.

@@ -105,3 +105,21 @@ fn a_required_call_that_never_comes_is_an_error() {
         }
     }
 }
+
+#[test]
+fn strict_and_forced_arguments_are_sampled_under_their_schema_from_the_start() {
+    let mut strict = task();
+    strict["tools"][0]["function"]["strict"] = true.into();
+    for server in Server::WITH_TOKENS {
+        let rig = Rig::new(Mode::Tokens, server, &["--attempts", "1"]);
+        let script = |request: &Request| resume(request, CALL);
+        for body in [&strict, &named(), &choosing(json!("required"))] {
+            for answer in rig.both_ways(body, script) {
+                assert_eq!(answer.turn(), [PLAN, "", GLOB, "tool_calls"]);
+                let schemas: Vec<_> = answer.sent.iter().map(Request::schema).collect();
+                assert_eq!(schemas, [None, Some(task()["tools"][0]["function"]["parameters"].clone()), None]);
+                assert_eq!(answer.usage["prompt_tokens"], answer.sent[0].prompt_ids.len());
+            }
+        }
+    }
+}
