@@ -13,12 +13,13 @@ use axum::{
     http::{HeaderMap, StatusCode},
     routing::get,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::{net::TcpListener, runtime::Runtime};
 use truetoken_testkit::toy_plain;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const SERVE: [&str; 5] = ["serve", "--port", "0", "--model", "toy/open"];
 
 /// Serves the toy model as `toy/open` and, to the token `secret`, as `toy/gated`.
 struct Hub {
@@ -33,9 +34,11 @@ struct Hub {
 impl Hub {
     fn start() -> Self {
         let (model, served) = (toy_plain(), Arc::new(Mutex::new(Vec::new())));
-        let listing = async |Path(name): Path<String>| {
-            let files = ["model.safetensors", "tokenizer.json", "tokenizer_config.json"];
-            let listing = json!({"sha": COMMIT, "siblings": files.map(|name| json!({"rfilename": name}))});
+        let folder = model.path().to_owned();
+        let listing = move |Path(name): Path<String>| async move {
+            let files = fs::read_dir(folder).unwrap().map(|file| file.unwrap().file_name());
+            let files: Vec<_> = files.map(|name| json!({"rfilename": name.to_str()})).collect();
+            let listing = json!({"sha": COMMIT, "siblings": files});
             ["open", "gated"]
                 .contains(&name.as_str())
                 .then_some(Json(listing))
@@ -63,10 +66,18 @@ impl Hub {
         Self { endpoint, model, home: TempDir::new().unwrap(), served, server: Some(server) }
     }
 
-    /// Loads a model with `codec render`, and returns the log as a success or a failure.
+    fn add(&self, name: &str, content: Value) {
+        fs::write(self.model.path().join(name), content.to_string()).unwrap();
+    }
+
     fn load(&self, model: &str, variables: &[(&str, &str)]) -> Result<String, String> {
+        self.run(&["codec", "render", "--model", model], variables)
+    }
+
+    /// The command's log, as a success or a failure.
+    fn run(&self, arguments: &[&str], variables: &[(&str, &str)]) -> Result<String, String> {
         let mut command = Command::new(env!("CARGO_BIN_EXE_truetoken"));
-        command.args(["codec", "render", "--model", model]).stdin(Stdio::null());
+        command.args(arguments).stdin(Stdio::null());
         for name in ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH", "RUST_LOG"] {
             command.env_remove(name);
         }
@@ -91,6 +102,7 @@ impl Hub {
 #[test]
 fn a_model_is_fetched_once_without_its_weights_and_then_works_offline() {
     let mut hub = Hub::start();
+    hub.add("model.safetensors", json!("weights"));
     let offline = [("HF_HUB_OFFLINE", "1")];
     assert!(hub.load("toy/open", &offline).unwrap_err().contains("unset HF_HUB_OFFLINE"));
     assert!(hub.load("toy/open", &[]).unwrap().contains("fetching tokenizer.json"));
@@ -121,4 +133,32 @@ fn unknown_and_gated_models_say_what_to_do() {
     assert!(hub.load("toy/opne", &[]).unwrap_err().contains("neither a folder nor a model"));
     assert!(hub.load("toy/gated", &[]).unwrap_err().contains("accept its terms"));
     assert!(!hub.load("toy/gated", &[("HF_TOKEN", "secret")]).unwrap().contains("secret"));
+}
+
+#[test]
+fn a_model_that_the_engine_cannot_run_is_refused_before_its_weights() {
+    let hub = Hub::start();
+    hub.add("config.json", json!({"model_type": "kimi_k25"}));
+    hub.add("model.safetensors", json!("weights"));
+    assert!(hub.run(&SERVE, &[]).unwrap_err().contains("kimi_k25"));
+    assert_eq!(hub.take_served(), [("config.json".into(), 0)]);
+}
+
+#[test]
+fn sharded_weights_are_fetched_as_their_index_lists_them() {
+    let hub = Hub::start();
+    let config = json!({
+        "model_type": "llama", "vocab_size": 275, "hidden_size": 16, "intermediate_size": 16,
+        "num_hidden_layers": 1, "num_attention_heads": 2,
+    });
+    hub.add("config.json", config);
+    let weight_map = json!({"a": "1.safetensors", "b": "2.safetensors", "c": "1.safetensors"});
+    hub.add("model.safetensors.index.json", json!({"weight_map": weight_map}));
+    for name in ["1.safetensors", "2.safetensors", "unlisted.safetensors"] {
+        hub.add(name, json!("not weights, so the engine stops at the first"));
+    }
+    assert!(hub.run(&SERVE, &[]).unwrap_err().lines().last().unwrap().contains("1.safetensors"));
+    let served = hub.take_served().into_iter().map(|(name, _)| name);
+    let shards: Vec<_> = served.filter(|name| name.ends_with(".safetensors")).collect();
+    assert_eq!(shards, ["1.safetensors", "2.safetensors"]);
 }
