@@ -73,7 +73,9 @@ impl Drop for Capture {
 /// The reason for a failure is safe to log: it holds none of the turn's text.
 fn write(writer: &mut Writer, model: &Model, record: Record) -> Result<(), String> {
     let messages = &record.conversation.messages;
-    if messages.iter().any(Message::has_media) {
+    if record.model != model.name {
+        return Err("the upstream now serves another model than the run's".into());
+    } else if messages.iter().any(Message::has_media) {
         return Err("it has an image or other attachment, whose ids only the server knows".into());
     }
     let is_model = |message: &&Message| message.role == Role::Assistant;

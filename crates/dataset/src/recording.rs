@@ -1,6 +1,9 @@
 //! Turns a finished turn into a row. Nothing that the model wrote is repaired here.
 
-use std::sync::Arc;
+use std::{
+    path::{self, PathBuf},
+    sync::Arc,
+};
 
 use truetoken_codec::{Circumstances, Codec, Family, Fault, FaultKind, Message, Quoting, Start};
 use truetoken_turn::{self as turn, Finish, Record};
@@ -17,6 +20,8 @@ const SPLIT_SLACK: i64 = 4;
 /// The model whose turns are recorded.
 #[derive(Clone, Debug)]
 pub struct Model {
+    /// What requests call it.
+    pub(crate) name: String,
     pub(crate) codec: Arc<Codec>,
     pub(crate) manifest: Manifest,
 }
@@ -41,7 +46,11 @@ struct Ids {
 impl Model {
     /// The model called `name`. `files` is the hub id or folder that `codec` came from, which needs a vocabulary.
     pub fn new(name: &str, files: &str, codec: Arc<Codec>) -> Result<Self, Error> {
-        Ok(Self { manifest: Manifest::new(name, files, &codec)?, codec })
+        // A folder is the same one however its path was written, and must be found again from elsewhere.
+        let folder = path::absolute(files).ok().filter(|folder| folder.is_dir());
+        let stored = folder.map_or(files.into(), |folder| PathBuf::from_iter(&folder).display().to_string());
+        let manifest = Manifest::new(if name == files { &stored } else { name }, &stored, &codec)?;
+        Ok(Self { name: name.into(), codec, manifest })
     }
 
     pub(crate) fn row(&self, record: Record, label: Label) -> Result<Row, truetoken_codec::Error> {

@@ -1,5 +1,7 @@
 //! Turns the flags that name a model and its server into a [`Driver`].
 
+mod recorded;
+
 use std::{env, num::NonZeroUsize, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -252,11 +254,8 @@ impl Connector {
         Ok(())
     }
 
-    /// The files that the server says it loaded: a folder on this machine too, or a model on the hub.
     async fn find_codec(&self, model: &ServedModel) -> Result<Arc<Codec>> {
-        let is_findable =
-            |source: &&String| Path::new(source).is_dir() || (source.contains('/') && hub::is_hub_id(source));
-        let source = model.source.iter().chain([&model.name]).find(is_findable);
+        let source = findable_source(model);
         let advice = "name the model's tokenizer and template with --model";
         let source =
             source.with_context(|| format!("the upstream does not say where its files are; {advice}"))?;
@@ -264,4 +263,11 @@ impl Connector {
             hub::model_folder(source, Need::Codec).await.and_then(|folder| self.args.open_codec(&folder));
         opened.map_err(|error| anyhow!("{error:#}; or {advice}"))
     }
+}
+
+/// The files that the server says it loaded: a folder on this machine too, or a model on the hub.
+fn findable_source(model: &ServedModel) -> Option<&String> {
+    let is_findable =
+        |source: &&String| Path::new(source).is_dir() || (source.contains('/') && hub::is_hub_id(source));
+    model.source.iter().chain([&model.name]).find(is_findable)
 }

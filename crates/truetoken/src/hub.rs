@@ -4,6 +4,7 @@
 
 mod cache;
 mod client;
+mod dataset;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,6 +16,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use truetoken_engine::ModelConfig;
 
+pub(crate) use self::dataset::Dataset;
 use self::{cache::Cache, client::Client};
 
 const CONFIG: &str = "config.json";
@@ -32,6 +34,22 @@ const SETTINGS: [&str; 7] = [
 const VOCABULARIES: [&str; 2] = ["tiktoken.model", "tokenizer.json"];
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+/// The kinds of repository on the hub.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Model,
+    Dataset,
+}
+
+impl Kind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Model => "model",
+            Self::Dataset => "dataset",
+        }
+    }
+}
 
 /// Which of a model's files are wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,13 +72,13 @@ pub(crate) async fn model_folder(model: &str, need: Need) -> Result<PathBuf> {
         "there is no folder {model}; name a folder, or a Hugging Face id such as OWNER/NAME"
     );
 
-    let cache = Cache::of(model)?;
+    let cache = Cache::of(Kind::Model, model)?;
     if is_switched_on("HF_HUB_OFFLINE") {
         let missing =
             || format!("{model} is neither a folder nor in the cache; unset HF_HUB_OFFLINE to fetch it");
         return cached(&cache, need).with_context(missing);
     }
-    let client = Client::new(model)?;
+    let client = Client::new(Kind::Model, model)?;
     let revision = match client.revision().await {
         Ok(revision) => revision,
         Err(error) => {

@@ -1,11 +1,16 @@
 //! The `truetoken` command: flags, progress, messages and wiring. Each command has a module.
 
+mod capture;
 mod codec;
 mod connect;
 mod embedded;
+mod export;
+mod generate;
 mod hub;
+mod inspect;
 mod json_lines;
 mod serve;
+mod terminal;
 
 use std::{
     env,
@@ -29,6 +34,12 @@ struct Cli {
 enum Command {
     /// Give agents whole, well-formed turns from any model server
     Serve(serve::Args),
+    /// Turn prompts into token-exact training rows
+    Generate(Box<generate::Args>),
+    /// Summarise and verify a run, or show one of its rows
+    Inspect(inspect::Args),
+    /// Write runs as one file for a trainer
+    Export(export::Args),
     /// Render, encode, decode, parse or rebuild, as a JSON Lines filter
     Codec(codec::Args),
 }
@@ -39,6 +50,9 @@ async fn main() -> ExitCode {
     start_logging();
     let result = match command {
         Command::Serve(args) => serve::run(args).await,
+        Command::Generate(args) => generate::run(*args).await,
+        Command::Inspect(args) => inspect::run(args).await,
+        Command::Export(args) => export::run(args),
         Command::Codec(args) => codec::run(args).await,
     };
     match result {

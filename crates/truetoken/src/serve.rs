@@ -1,6 +1,6 @@
 //! `truetoken serve`: the gateway.
 
-use std::{env, future, num::NonZeroU32, sync::Arc, time::Duration};
+use std::{env, future, num::NonZeroU32, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio::net::TcpListener;
@@ -8,7 +8,10 @@ use truetoken_codec::Quoting;
 use truetoken_gateway::Settings;
 use truetoken_turn::{FlushReasoning, Policy};
 
-use crate::connect::{self, ModelArgs, seconds};
+use crate::{
+    capture::Recorder,
+    connect::{self, ModelArgs, seconds},
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -50,6 +53,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
     keep_alive: Duration,
 
+    /// Record every turn as a training row in this run folder, which only you can read
+    #[arg(long, value_name = "RUN")]
+    capture: Option<PathBuf>,
+
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -64,6 +71,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     settings.api_key =
         env::var("TRUETOKEN_API_KEY").ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
     settings.keep_alive = args.keep_alive;
+    let recorder = Recorder::new(args.capture);
+    settings.observer = recorder.observer();
 
     // Before the model is fetched, so that a port in use shows at once.
     let listener = TcpListener::bind((args.host.as_str(), args.port)).await.with_context(|| {
@@ -81,12 +90,18 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         let connector = Arc::new(args.model.connector(policy).await?);
         announce();
         let connect = move || {
-            let (connector, endpoint) = (Arc::clone(&connector), endpoint.clone());
-            async move { connector.connect(endpoint).await }
+            let (connector, endpoint, recorder) =
+                (Arc::clone(&connector), endpoint.clone(), recorder.clone());
+            async move {
+                let driver = connector.connect(endpoint).await?;
+                recorder.open(connector.model_behind(&driver)).await?;
+                Ok(driver)
+            }
         };
         Ok(truetoken_gateway::serve(listener, settings, connect).await?)
     } else {
         let driver = args.model.embed(policy).await?;
+        recorder.open(async { args.model.embedded_model(&driver) }).await?;
         announce();
         Ok(truetoken_gateway::serve(listener, settings, move || future::ready(Ok(driver.clone()))).await?)
     }

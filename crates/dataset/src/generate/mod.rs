@@ -70,11 +70,10 @@ struct State {
 }
 
 impl Job {
-    /// `drivers` are replicas of `model`, at least one. They should not recover, or rows will hold their repairs.
+    /// `drivers` are replicas of `model`. They should not recover, or rows will hold their repairs. A job without
+    /// any can only be estimated.
     pub fn new(mix: Mix, model: Model, drivers: Vec<Driver>, settings: Settings) -> Result<Self, Error> {
-        let first =
-            drivers.first().ok_or_else(|| Error::Refused("there is no server to generate with".into()))?;
-        let template = Template::new(&settings, &model, first)?;
+        let template = Template::new(&settings, &model, drivers.first())?;
         Ok(Self { mix, model, drivers, settings, template })
     }
 
@@ -90,8 +89,13 @@ impl Job {
 
     /// What running in `folder` would take. Sends and writes nothing.
     pub fn estimate(&self, folder: &Path) -> Result<Estimate, Error> {
-        self.manifest().continuing(folder)?;
         let run = Run::is_at(folder).then(|| Run::open(folder)).transpose()?;
+        let mut manifest = self.manifest();
+        // Only a server could say what it calls the model.
+        if let Some(run) = run.as_ref().filter(|_| self.drivers.is_empty()) {
+            manifest.model.clone_from(&run.manifest().model);
+        }
+        manifest.continuing(folder)?;
         let history = run.map(|run| History::read(&run, self.mix.shard)).transpose()?;
         Estimate::of(self, &history.unwrap_or_default())
     }
@@ -105,6 +109,9 @@ impl Job {
         folder: &Path,
         mut watch: impl FnMut(&Report) -> Option<Duration>,
     ) -> Result<Report, Error> {
+        if self.drivers.is_empty() {
+            return Err(Error::Refused("there is no server to generate with".into()));
+        }
         let (writer, run) = Writer::open(folder, self.manifest(), self.mix.shard)?;
         let history = History::read(&run, self.mix.shard)?;
         let state = State {

@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, str::FromStr};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use truetoken_codec::{Conversation, Message, Quoting, Role, Start};
-use truetoken_turn::{Dialect, Driver, Mode, Request, Sampling, ToolChoice};
+use truetoken_turn::{Dialect, Driver, Request, Sampling, ToolChoice};
 
 use crate::{Error, Model};
 
@@ -144,10 +144,10 @@ pub(super) struct Template {
 }
 
 impl Template {
-    pub(super) fn new(settings: &Settings, model: &Model, driver: &Driver) -> Result<Self, Error> {
-        let (codec, server) = (&model.codec, driver.server());
+    pub(super) fn new(settings: &Settings, model: &Model, driver: Option<&Driver>) -> Result<Self, Error> {
+        let (codec, server) = (&model.codec, driver.and_then(Driver::server));
         let is_router = server.is_some_and(|server| server.dialect == Dialect::OpenRouter);
-        if !is_router && settings.routing != Routing::default() {
+        if driver.is_some() && !is_router && settings.routing != Routing::default() {
             return Err(Error::Refused(
                 "only OpenRouter routes between providers; leave out the routing flags".into(),
             ));
@@ -163,7 +163,7 @@ impl Template {
             Conversation { messages: vec![Message::new(Role::User, "Hello")], ..Conversation::default() };
         let opens_reasoning =
             Start::after(&codec.render(&hello, Quoting::Guarded)?.text, codec.family()) == Start::Reasoning;
-        let by_default = opens_reasoning || codec.family().thinks_by_default(&model.manifest.model);
+        let by_default = opens_reasoning || codec.family().thinks_by_default(&model.name);
         let thinks = settings.thinking.unwrap_or(by_default);
         let max_tokens =
             settings.max_tokens.map_or(if thinks { MAX_TOKENS_THINKING } else { MAX_TOKENS }, usize::from);
@@ -174,10 +174,8 @@ impl Template {
             [("max_tokens", json!(max_tokens)), ("thinking", json!(thinks)), ("seed", json!(settings.seed))];
         recorded.extend(own.map(|(name, value)| (name.into(), value)));
 
-        let is_hosted =
-            driver.mode() == Mode::Chat && !server.is_some_and(|server| server.dialect.has_token_mode());
-        let listed =
-            server.zip(driver.model()).and_then(|(server, name)| Price::listed(&server.model(name)?.card));
+        let is_hosted = server.is_some_and(|server| !server.dialect.has_token_mode());
+        let listed = server.and_then(|server| Price::listed(&server.model(&model.name)?.card));
         Ok(Self {
             sampling: if is_hosted { without_neutral_extensions(filled) } else { filled },
             // Some of a router's providers think only when asked.

@@ -7,16 +7,16 @@ use std::{env, fs, path::PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{is_plain_name, setting};
+use super::{Kind, is_plain_name, setting};
 
-/// One model's part of the cache.
+/// One repository's part of the cache.
 pub(super) struct Cache(PathBuf);
 
 impl Cache {
-    pub(super) fn of(model: &str) -> Result<Self> {
+    pub(super) fn of(kind: Kind, id: &str) -> Result<Self> {
         let root = setting("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")));
         let root = root.context("there is no home folder to keep models in; set HF_HOME")?;
-        Ok(Self(root.join(format!("models--{}", model.replace('/', "--")))))
+        Ok(Self(root.join(format!("{}s--{}", kind.name(), id.replace('/', "--")))))
     }
 
     pub(super) fn snapshot(&self, commit: &str) -> PathBuf {

@@ -1,4 +1,4 @@
-//! The two requests that we make of the hub: what a model's main branch holds, and one file of it.
+//! The two requests that we make of the hub: what a repository's main branch holds, and one file of it.
 
 use std::{
     fs::TryLockError,
@@ -13,7 +13,7 @@ use reqwest::{RequestBuilder, Response, StatusCode, header::RANGE};
 use serde::Deserialize;
 use tokio::{fs, io::AsyncWriteExt};
 
-use super::{cache, is_plain_name, setting};
+use super::{Kind, cache, is_plain_name, setting};
 
 /// Short, as a machine without a network waits this long before it uses its cache.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -21,7 +21,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// How often a download logs its progress where there is no terminal to draw on.
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
-/// A commit of a model's repository.
+/// A commit of a repository.
 #[derive(Deserialize)]
 pub(super) struct Revision {
     #[serde(rename = "sha")]
@@ -37,21 +37,26 @@ struct File {
 }
 
 impl Revision {
+    pub(super) fn names(&self) -> Vec<String> {
+        self.files.iter().map(|file| file.name.clone()).collect()
+    }
+
     pub(super) fn has(&self, name: &str) -> bool {
         self.files.iter().any(|file| file.name == name)
     }
 }
 
-/// Asks the hub about one model.
+/// Asks the hub about one model or dataset.
 pub(super) struct Client<'a> {
     http: reqwest::Client,
     endpoint: String,
     token: Option<String>,
-    model: &'a str,
+    kind: Kind,
+    id: &'a str,
 }
 
 impl<'a> Client<'a> {
-    pub(super) fn new(model: &'a str) -> Result<Self> {
+    pub(super) fn new(kind: Kind, id: &'a str) -> Result<Self> {
         let endpoint = setting("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let http = reqwest::Client::builder()
             .user_agent(concat!("truetoken/", env!("CARGO_PKG_VERSION")))
@@ -60,25 +65,26 @@ impl<'a> Client<'a> {
             http: http.build()?,
             endpoint: endpoint.trim_end_matches('/').into(),
             token: cache::token(),
-            model,
+            kind,
+            id,
         })
     }
 
     pub(super) async fn revision(&self) -> Result<Revision> {
-        let model = self.model;
+        let (kind, id) = (self.kind.name(), self.id);
         let unreachable =
-            || format!("there is no folder {model}, and the Hugging Face hub cannot be asked for it");
-        let request = self.get(&format!("api/models/{model}/revision/main")).timeout(LISTING_TIMEOUT);
+            || format!("there is no folder {id}, and the Hugging Face hub cannot be asked for it");
+        let request = self.get(&format!("api/{kind}s/{id}/revision/main")).timeout(LISTING_TIMEOUT);
         let response = request.send().await.with_context(unreachable)?;
         // To those who may not see a private model, the hub does not say whether it exists.
         ensure!(
             !matches!(response.status().as_u16(), 401 | 403 | 404),
-            "{model} is neither a folder nor a model on the Hugging Face hub; check the spelling, \
+            "{id} is neither a folder nor a {kind} on the Hugging Face hub; check the spelling, \
              or set HF_TOKEN if it is private"
         );
         let revision: Revision =
             async { response.error_for_status()?.json().await }.await.with_context(unreachable)?;
-        ensure!(is_plain_name(&revision.commit), "the hub named no commit of {model}; check HF_ENDPOINT");
+        ensure!(is_plain_name(&revision.commit), "the hub named no commit of {id}; check HF_ENDPOINT");
         Ok(revision)
     }
 
@@ -126,7 +132,8 @@ impl<'a> Client<'a> {
 
     /// The file from byte `start` on, or all of it where the server will not give that range.
     async fn file_from(&self, commit: &str, name: &str, start: u64) -> Result<Response> {
-        let request = || self.get(&format!("{}/resolve/{commit}/{name}", self.model));
+        let name = name.replace('%', "%25").replace('#', "%23").replace('?', "%3F");
+        let request = || self.get(&format!("{}/resolve/{commit}/{name}", self.page()));
         let first = if start > 0 { request().header(RANGE, format!("bytes={start}-")) } else { request() };
         // Errors lose their URL, since the hub redirects to a signed one.
         let mut response = first.send().await.map_err(reqwest::Error::without_url)?;
@@ -136,12 +143,18 @@ impl<'a> Client<'a> {
         match response.status() {
             StatusCode::OK | StatusCode::PARTIAL_CONTENT => Ok(response),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => bail!(
-                "the model is gated; accept its terms at {}/{}, and set HF_TOKEN to a token of that account",
+                "the {} is gated; accept its terms at {}/{}, and set HF_TOKEN to a token of that account",
+                self.kind.name(),
                 self.endpoint,
-                self.model
+                self.page()
             ),
             status => bail!("the hub answered {status}; try again later"),
         }
+    }
+
+    /// The path of the repository's page.
+    fn page(&self) -> String {
+        format!("{}{}", if self.kind == Kind::Dataset { "datasets/" } else { "" }, self.id)
     }
 
     fn get(&self, path: &str) -> RequestBuilder {

@@ -96,6 +96,11 @@ impl Driver {
         self.model.as_deref()
     }
 
+    /// The model's files, in token mode.
+    pub fn codec(&self) -> Option<&Arc<Codec>> {
+        self.tokens.as_ref().map(|(_, codec)| codec)
+    }
+
     /// The mode for a request that needs nothing special.
     pub fn mode(&self) -> Mode {
         if self.tokens.is_some() { Mode::Tokens } else { Mode::Chat }

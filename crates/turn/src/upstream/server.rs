@@ -92,7 +92,8 @@ impl ServedModel {
     /// `settings` is what the server says of itself, which tells more than a card does.
     fn read(card: &Value, settings: &Value) -> Option<Self> {
         let name = card["id"].as_str()?;
-        let sources = [&settings["tokenizer_path"], &settings["model_path"], &card["root"]];
+        let sources =
+            [&settings["tokenizer_path"], &settings["model_path"], &card["root"], &card["hugging_face_id"]];
         let source = sources.into_iter().filter_map(Value::as_str).find(|source| !source.is_empty());
         let contexts = [
             &card["max_model_len"],

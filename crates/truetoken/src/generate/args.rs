@@ -1,0 +1,227 @@
+//! The flags of `generate`.
+
+use std::{num::NonZeroUsize, ops::RangeBounds, path::PathBuf};
+
+use anyhow::{Result, bail};
+use clap::{ValueEnum, builder::BoolishValueParser, error::ErrorKind as Usage};
+use truetoken_dataset::{
+    generate::{CallMatch, Price, Settings},
+    prompts::{Selection, Shard, Source},
+};
+
+use crate::{connect::ModelArgs, terminal::printable};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Environment:
+  TRUETOKEN_UPSTREAM_KEY  The upstream's key
+
+Examples:
+  truetoken generate examples/prompts.jsonl --out run
+  truetoken generate chats.parquet code/ --out run --upstream http://127.0.0.1:30000 --limit 100000
+  truetoken generate mlabonne/open-perfectblend --out run --limit 10000 --budget 150 \\
+      --upstream https://openrouter.ai/api/v1 --model moonshotai/Kimi-K2.5 --dry-run")]
+pub(crate) struct Args {
+    /// Files (JSON Lines, JSON, Parquet, CSV or text, gzipped or not), folders, or hub datasets as OWNER/NAME[/PATH]
+    #[arg(required = true)]
+    pub(super) prompts: Vec<PathBuf>,
+
+    /// The run folder. If it holds a run, that run goes on
+    #[arg(long, value_name = "RUN")]
+    pub(super) out: PathBuf,
+
+    /// The model server; repeat it for replicas. Without one, the embedded engine runs the model
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    pub(super) upstream: Vec<String>,
+
+    /// Show the counts, one rendered prompt, the settings and a cost ceiling, and generate nothing
+    #[arg(long)]
+    pub(super) dry_run: bool,
+
+    /// Print the result as JSON
+    #[arg(long)]
+    pub(super) json: bool,
+
+    /// The most requests in flight, over all replicas
+    #[arg(long, value_name = "N", default_value_t = Settings::default().concurrency)]
+    concurrency: NonZeroUsize,
+
+    /// How often a failed request is sent again
+    #[arg(long, value_name = "N", default_value_t = Settings::default().retries)]
+    pub(super) retries: u32,
+
+    /// Stop before the run has cost more than this in all. Each shard gets an equal part
+    #[arg(long, value_name = "USD", value_parser = within(0.0..f64::INFINITY, "dollars, such as 25 or 0.5"))]
+    budget: Option<f64>,
+
+    /// Dollars per million prompt and output tokens, for an upstream that reports no cost
+    #[arg(long, value_name = "IN,OUT")]
+    price: Option<Price>,
+
+    #[command(flatten)]
+    selection: SelectionArgs,
+
+    #[command(flatten)]
+    sampling: SamplingArgs,
+
+    #[command(flatten)]
+    routing: RoutingArgs,
+
+    #[command(flatten)]
+    pub(super) model: ModelArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Prompts")]
+struct SelectionArgs {
+    /// The most prompts, over all sources and shards. A conversation counts once
+    #[arg(long, value_name = "N")]
+    limit: Option<NonZeroUsize>,
+
+    /// The most prompts from each source, or from the one that is named; repeatable
+    #[arg(long, value_name = "[SOURCE=]N", value_parser = cap)]
+    cap: Vec<(Option<String>, usize)>,
+
+    /// The field, column or dotted path that holds the prompt, in the records that have it; repeatable
+    #[arg(long, value_name = "NAME")]
+    field: Vec<String>,
+
+    /// Take one of N disjoint parts of the prompts, counting from 0
+    #[arg(long, value_name = "I/N", default_value_t)]
+    shard: Shard,
+
+    /// What a call must share with a recorded one to get its result
+    #[arg(long, value_name = "WHAT", default_value = "arguments")]
+    match_calls: MatchChoice,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum MatchChoice {
+    /// The tool and its arguments
+    Arguments,
+    /// The tool alone
+    Name,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling (the model's own by default; fixed for a run)")]
+struct SamplingArgs {
+    /// The most tokens in one turn [default: 16384 if the model thinks, else 4096]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZeroUsize>,
+
+    /// 0 always takes the likeliest token
+    #[arg(long, value_name = "T", value_parser = within(0.0..=2.0, "a number from 0 to 2"))]
+    temperature: Option<f64>,
+
+    /// Sample from the likeliest tokens that have this much of the probability
+    #[arg(long, value_name = "P", value_parser = within(f64::MIN_POSITIVE..=1.0, "a number above 0, up to 1"))]
+    top_p: Option<f64>,
+
+    /// Sample from this many of the likeliest tokens; 0 takes all
+    #[arg(long, value_name = "K")]
+    top_k: Option<u32>,
+
+    /// Whether the model reasons first
+    #[arg(long, value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    thinking: Option<bool>,
+
+    /// Decides the shuffle, and each request's seed
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+}
+
+#[derive(clap::Args)]
+#[group(requires = "upstream")]
+#[command(next_help_heading = "OpenRouter's routing")]
+struct RoutingArgs {
+    /// Use only these providers
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    provider_only: Vec<String>,
+
+    /// Never use these providers
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    provider_ignore: Vec<String>,
+
+    /// Use only providers that serve one of these precisions, such as int4,fp8
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    quantizations: Vec<String>,
+
+    /// Use only providers that charge at most these dollars per million prompt and output tokens
+    #[arg(long, value_name = "IN,OUT")]
+    max_price: Option<Price>,
+}
+
+impl Args {
+    pub(super) fn selection(&self) -> Selection {
+        let mut selection = Selection::default();
+        selection.fields = self.selection.field.clone();
+        selection.limit = self.selection.limit.map(usize::from);
+        selection.seed = self.sampling.seed;
+        selection.shard = self.selection.shard;
+        selection
+    }
+
+    pub(super) fn settings(&self) -> Settings {
+        let mut settings = Settings::default();
+        settings.sampling.temperature = self.sampling.temperature;
+        settings.sampling.top_p = self.sampling.top_p;
+        settings.sampling.top_k = self.sampling.top_k.map(i64::from);
+        settings.max_tokens = self.sampling.max_tokens;
+        settings.thinking = self.sampling.thinking;
+        settings.seed = self.sampling.seed;
+        settings.call_match = match self.selection.match_calls {
+            MatchChoice::Arguments => CallMatch::Arguments,
+            MatchChoice::Name => CallMatch::Name,
+        };
+        settings.concurrency = self.concurrency;
+        settings.retries = self.retries;
+        settings.budget = self.budget;
+        settings.price = self.price;
+        settings.routing.only = self.routing.provider_only.clone();
+        settings.routing.ignore = self.routing.provider_ignore.clone();
+        settings.routing.quantizations = self.routing.quantizations.clone();
+        settings.routing.max_price = self.routing.max_price;
+        settings
+    }
+
+    /// A named cap holds over a general one. A name may be the source's, a part of it, or the path that was given.
+    pub(super) fn apply_caps(&self, sources: &mut [Source]) -> Result<()> {
+        let mut caps: Vec<_> = self.selection.cap.iter().collect();
+        caps.sort_by_key(|(name, _)| name.is_some());
+        for (name, cap) in caps {
+            let name = name.as_deref().unwrap_or_default();
+            let is_exact = sources.iter().any(|source| source.name == name);
+            let is_named = |source: &Source| match is_exact {
+                true => source.name == name,
+                false => source.name.contains(name) || name.ends_with(&format!("/{}", source.name)),
+            };
+            if !sources.iter().any(is_named) {
+                let names =
+                    sources.iter().map(|source| printable(&source.name)).collect::<Vec<_>>().join(", ");
+                bail!(clap::Error::raw(
+                    Usage::InvalidValue,
+                    format!("--cap names {name:?}, but the sources are {names}\n")
+                ));
+            }
+            sources.iter_mut().filter(|source| is_named(source)).for_each(|source| source.cap = Some(*cap));
+        }
+        Ok(())
+    }
+}
+
+fn cap(text: &str) -> Result<(Option<String>, usize), &'static str> {
+    let (name, count) =
+        text.rsplit_once('=').map_or((None, text), |(name, count)| (Some(name.into()), count));
+    Ok((name, count.parse().map_err(|_| "give a number of prompts, as in 5000 or gsm8k.jsonl=5000")?))
+}
+
+/// Reads a number in `range`, which `what` describes.
+pub(crate) fn within(
+    range: impl RangeBounds<f64> + Clone,
+    what: &'static str,
+) -> impl Fn(&str) -> Result<f64, String> + Clone {
+    move |text| {
+        text.parse().ok().filter(|number| range.contains(number)).ok_or_else(|| format!("give {what}"))
+    }
+}
