@@ -1,0 +1,1 @@
+//! The drafter crate, through its public interface.
