@@ -36,6 +36,8 @@ pub struct Record {
     pub message: Message,
     /// Why it ended.
     pub finish: Finish,
+    /// The caller's stop string that ended it.
+    pub stop_string: Option<String>,
     /// Whether one of the caller's stop strings ended it, rather than the model.
     pub hit_stop_string: bool,
     /// How many tries it took.

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use async_stream::try_stream;
 use futures_util::{StreamExt, stream::BoxStream};
-use truetoken_codec::{Codec, Family, Faults};
+use truetoken_codec::{Codec, Family, Faults, Prompt};
 
 use self::run::Turn;
 pub(crate) use self::{
@@ -152,6 +152,27 @@ impl Driver {
         }
     }
 
+    /// The length of a request's prompt. Where we cannot render it, the server is asked for one token, and counts.
+    pub async fn count_prompt(&self, mut request: Request) -> Result<usize, Error> {
+        if let (Mode::Tokens, Some((_, codec))) = (self.mode_for(&request)?, &self.tokens) {
+            history::repair(&mut request.conversation.messages, codec.family(), &mut Faults::default());
+            return Ok(self.render(codec, &Arc::new(request)).await?.ids.len());
+        }
+        (request.max_tokens, request.stream) = (Some(1), false);
+        let driver = Self { policy: Policy { recover: false, ..self.policy }, ..self.clone() };
+        let usage = driver.complete(request).await?.usage;
+        let uncounted = || Error::refused("messages", "the upstream does not count tokens");
+        usage.map(|usage| usage.prompt_tokens).ok_or_else(uncounted)
+    }
+
+    /// On a thread of its own, since a long prompt would hold up every other stream on this one.
+    async fn render(&self, codec: &Arc<Codec>, request: &Arc<Request>) -> Result<Prompt, Error> {
+        let (codec, request, quoting) = (Arc::clone(codec), Arc::clone(request), self.policy.quoting);
+        let rendered = tokio::task::spawn_blocking(move || codec.render(&request.conversation, quoting));
+        let failed = |_| Error::new(ErrorKind::Misconfigured, "rendering the prompt failed; see the log");
+        Ok(rendered.await.map_err(failed)??)
+    }
+
     async fn begin(&self, mut request: Request) -> Result<BoxStream<'static, Result<Event, Error>>, Error> {
         let mode = self.mode_for(&request)?;
         let model = self.model.clone().or_else(|| request.model.clone()).ok_or_else(|| {
@@ -171,13 +192,7 @@ impl Driver {
             return Ok(turn.run(ChatTurn::begin(server, habits, request, model, family)));
         }
         let (backend, codec) = self.tokens.clone().expect("a driver without chat mode has token mode");
-        let Policy { quoting, recover, .. } = self.policy;
-        // Rendering a long prompt would hold up every other stream on this thread.
-        let begun = tokio::task::spawn_blocking(move || {
-            let prompt = codec.render(&request.conversation, quoting)?;
-            TokenTurn::begin(backend, codec, request, prompt, recover)
-        });
-        let failed = |_| Error::new(ErrorKind::Misconfigured, "rendering the prompt failed; see the log");
-        Ok(turn.run(begun.await.map_err(failed)??))
+        let prompt = self.render(&codec, &request).await?;
+        Ok(turn.run(TokenTurn::begin(backend, codec, request, prompt, self.policy.recover)?))
     }
 }

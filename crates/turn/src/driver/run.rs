@@ -25,6 +25,7 @@ pub(super) struct Turn {
     usage: Option<Usage>,
     repairs: Faults,
     reasoning_closed: bool,
+    stop_string: Option<String>,
     /// The latest attempt that had a problem, but is better than an error.
     last_resort: Option<Judged>,
 }
@@ -60,6 +61,7 @@ impl Turn {
             usage: None,
             repairs,
             reasoning_closed: false,
+            stop_string: None,
             last_resort: None,
         }
     }
@@ -74,7 +76,7 @@ impl Turn {
                 let ending = loop {
                     let ending = mode.advance().await?;
                     let content = stops.clear_part(&mode.reading().content, false);
-                    if let Some(ending) = stops.has_found().then_some(Ending::StopString).or(ending) {
+                    if let Some(ending) = stops.found().map(|_| Ending::StopString).or(ending) {
                         break ending;
                     }
                     // A retry may be thrown away, so only the first attempt is shown as it is written.
@@ -88,7 +90,8 @@ impl Turn {
                 let mut attempt = mode.conclude(ending);
                 let length = stops.clear_part(&attempt.reading.content, true).len();
                 attempt.reading.content.truncate(length);
-                if stops.has_found() {
+                self.stop_string = stops.found().map(Into::into);
+                if self.stop_string.is_some() {
                     attempt.ending = Ending::StopString;
                 }
                 match self.decide(attempt, is_first || M::CONTINUES)? {
@@ -206,6 +209,7 @@ impl Turn {
                 tool_calls: verdict.calls,
                 ..Message::new(Role::Assistant, self.outlet.content)
             },
+            stop_string: self.stop_string,
             model: self.model,
             family: self.family,
             conversation: Arc::unwrap_or_clone(self.request).conversation,

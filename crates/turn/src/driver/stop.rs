@@ -5,12 +5,12 @@ pub(super) struct StopWatch<'a> {
     strings: &'a [String],
     /// No stop string begins before this.
     clear: usize,
-    found: bool,
+    found: Option<&'a str>,
 }
 
 impl<'a> StopWatch<'a> {
     pub(super) fn new(strings: &'a [String]) -> Self {
-        Self { strings, clear: 0, found: false }
+        Self { strings, clear: 0, found: None }
     }
 
     /// The part of `text` before anything that is, or may yet become, a stop string.
@@ -20,8 +20,11 @@ impl<'a> StopWatch<'a> {
         }
         while let Some(next) = text[self.clear..].chars().next() {
             let rest = &text[self.clear..];
-            self.found = self.strings.iter().any(|string| !string.is_empty() && rest.starts_with(string));
-            if self.found || (!is_final && self.strings.iter().any(|string| string.starts_with(rest))) {
+            let mut strings = self.strings.iter().map(String::as_str);
+            self.found = strings.find(|string| !string.is_empty() && rest.starts_with(string));
+            if self.found.is_some()
+                || (!is_final && self.strings.iter().any(|string| string.starts_with(rest)))
+            {
                 break;
             }
             self.clear += next.len_utf8();
@@ -29,7 +32,7 @@ impl<'a> StopWatch<'a> {
         &text[..self.clear]
     }
 
-    pub(super) fn has_found(&self) -> bool {
+    pub(super) fn found(&self) -> Option<&'a str> {
         self.found
     }
 }
