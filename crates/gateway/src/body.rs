@@ -81,6 +81,15 @@ impl Fields {
         value.map_err(|_| Failure::invalid(name, format!("must be {expected}")))
     }
 
+    pub(crate) fn take_string(&mut self, name: &str) -> Result<Option<String>, Failure> {
+        self.take(name, "a string")
+    }
+
+    /// Removes a string that must be there.
+    pub(crate) fn require_string(&mut self, name: &str) -> Result<String, Failure> {
+        self.take_string(name)?.ok_or_else(|| Failure::invalid(name, "must be a string"))
+    }
+
     pub(crate) fn take_flag(&mut self, name: &str) -> Result<Option<bool>, Failure> {
         self.take(name, "true or false")
     }
@@ -105,6 +114,37 @@ impl Fields {
             None => Ok(Vec::new()),
             Some(Value::Array(items)) if items.len() <= most => Ok(items),
             Some(_) => Err(Failure::invalid(name, format!("must be a list of at most {most} items"))),
+        }
+    }
+
+    /// Removes an object and reads it. Errors name their field from here.
+    pub(crate) fn read_object<T>(
+        &mut self,
+        name: &str,
+        read: impl FnOnce(Fields) -> Result<T, Failure>,
+    ) -> Result<Option<T>, Failure> {
+        self.0.shift_remove(name).map(|value| Self::descend(value, || name.into(), read)).transpose()
+    }
+
+    /// Removes a list of at most `most` objects, and reads each. Errors name their field from here.
+    pub(crate) fn read_each(
+        &mut self,
+        name: &str,
+        most: usize,
+        mut read: impl FnMut(Fields) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let mut items = self.take_list(name, most)?.into_iter().enumerate();
+        items.try_for_each(|(index, item)| Self::descend(item, || format!("{name}[{index}]"), &mut read))
+    }
+
+    fn descend<T>(
+        value: Value,
+        path: impl FnOnce() -> String,
+        read: impl FnOnce(Fields) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        match value {
+            Value::Object(fields) => read(Self::new(fields)).map_err(|failure| failure.within(&path())),
+            _ => Err(Failure::invalid(path(), "must be an object")),
         }
     }
 }

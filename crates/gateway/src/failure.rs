@@ -34,6 +34,16 @@ impl Failure {
         Self { param: Some(param), ..Self::new(StatusCode::BAD_REQUEST, "invalid_request", message) }
     }
 
+    /// The same failure, for an [invalid](Self::invalid) field of the object at `path`.
+    pub(crate) fn within(self, path: &str) -> Self {
+        let param = self.param.map(|param| format!("{path}.{param}"));
+        Self { param, message: self.message.replacen('`', &format!("`{path}."), 1), ..self }
+    }
+
+    pub(crate) fn is_context_overflow(&self) -> bool {
+        self.code == ErrorKind::ContextOverflow.name()
+    }
+
     /// The response with this status, and `body` in some API's shape.
     pub(crate) fn respond(&self, body: Value) -> Response {
         let mut response = (self.status, Json(body)).into_response();

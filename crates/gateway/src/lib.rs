@@ -86,6 +86,11 @@ where
     });
     let router = Router::new()
         .route("/v1/chat/completions", post(api::chat::complete))
+        .route("/v1/messages", post(api::blocks::answer::<api::Messages>))
+        .route("/v1/messages/count_tokens", post(api::blocks::count::<api::Messages>))
+        .route("/v1/responses", post(api::blocks::answer::<api::Responses>))
+        .route("/v1/responses/input_tokens", post(api::blocks::count::<api::Responses>))
+        .route("/v1/responses/{*stored}", any(api::responses::not_stored))
         .route("/v1/models", get(status::models))
         .route("/v1/{*rest}", any(pass_through::forward))
         .method_not_allowed_fallback(failure::wrong_method)

@@ -25,6 +25,11 @@ pub(crate) trait Wording: Send + 'static {
     /// Ends the stream in place of the last step.
     fn fail(&mut self, failure: &Failure, events: &mut String);
 
+    /// Whether clients look for this failure in the stream, even where a status could tell it.
+    fn is_event(&self, _failure: &Failure) -> bool {
+        false
+    }
+
     /// Shows that we are still here, while a call is held or a retry runs.
     fn keep_alive(&mut self, events: &mut String) {
         events.push_str(": keep-alive\n\n");
@@ -39,7 +44,7 @@ pub(crate) async fn respond(
     keep_alive: Duration,
 ) -> Result<Response, Failure> {
     let mut next = match timeout(keep_alive, turn.next()).await {
-        Ok(Err(failure)) => return Err(failure),
+        Ok(Err(failure)) if !wording.is_event(&failure) => return Err(failure),
         next => next,
     };
     let body = stream! {

@@ -80,6 +80,17 @@ impl Ticket {
         })
     }
 
+    /// Counts the tokens of the prompt that [`Self::start`] would send.
+    pub(crate) async fn count(mut self, mut request: Request, caller: u64) -> Result<usize, Failure> {
+        let gateway = Arc::clone(&self.gateway);
+        let driver = gateway.link.driver().await.map_err(|error| self.fail(error))?;
+        self.mode = driver.mode_for(&request).ok();
+        gateway.memory.restore(caller, &mut request.conversation.messages);
+        let count = driver.count_prompt(request).await.map_err(|error| self.fail(error))?;
+        self.outcome = "counted";
+        Ok(count)
+    }
+
     fn fail(&mut self, error: Error) -> Failure {
         self.outcome = match error.kind {
             ErrorKind::Refused | ErrorKind::ContextOverflow => "refused",

@@ -1,12 +1,19 @@
 //! The client APIs. Each translates its requests into a turn, and the turn into its replies.
 
+pub(crate) mod blocks;
 pub(crate) mod chat;
+mod messages;
+mod options;
+pub(crate) mod responses;
 
 use axum::response::Response;
 
+pub(crate) use self::{messages::Messages, responses::Responses};
 use crate::failure::Failure;
 
 /// The response to a failure, in the shape of the API that `path` belongs to.
-pub(crate) fn refuse(_path: &str, failure: &Failure) -> Response {
-    failure.respond(chat::error_json(failure))
+pub(crate) fn refuse(path: &str, failure: &Failure) -> Response {
+    // Anywhere in the path, so that a client with a wrong base URL can read what is wrong.
+    let is_messages = path.split('/').any(|segment| segment == "messages");
+    failure.respond(if is_messages { messages::error_json(failure) } else { chat::error_json(failure) })
 }

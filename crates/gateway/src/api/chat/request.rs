@@ -1,18 +1,17 @@
 //! Reads a chat request.
 
-use std::{collections::BTreeMap, num::NonZeroUsize};
-
 use serde::Deserialize;
-use serde_json::{Map, Value};
-use truetoken_codec::{Conversation, Message, Tool};
-use truetoken_turn::{Request, Sampling, ToolChoice};
+use serde_json::Value;
+use truetoken_codec::{Message, Tool};
+use truetoken_turn::{Request, ToolChoice};
 
-use crate::{body::Fields, failure::Failure};
-
-const MOST_MESSAGES: usize = 100_000;
-const MOST_TOOLS: usize = 4096;
-const MOST_STOP_STRINGS: usize = 64;
-const LONGEST_STOP_STRING: usize = 1024;
+use crate::{
+    api::options::{
+        MOST_MESSAGES, MOST_TOOLS, read_limit, read_model, read_sampling, read_stop, read_thinking,
+    },
+    body::Fields,
+    failure::Failure,
+};
 
 /// The fields that have several spellings, which a server of unknown dialect gets as they were written.
 const AS_WRITTEN: [&str; 6] = [
@@ -41,16 +40,16 @@ pub(super) fn read(mut fields: Fields) -> Result<ChatRequest, Failure> {
     let mut request = Request::default();
     request.as_written =
         AS_WRITTEN.into_iter().filter_map(|name| Some((name.into(), fields.0.get(name)?.clone()))).collect();
-    request.model = fields.take("model", "a string")?.filter(|name: &String| !name.is_empty());
+    request.model = read_model(&mut fields)?;
     request.conversation.messages = read_messages(&mut fields)?;
     request.conversation.tools = read_tools(&mut fields)?;
     read_thinking(&mut fields, &mut request.conversation)?;
     request.tool_choice = read_tool_choice(&mut fields, &request.conversation.tools)?;
     request.single_call = fields.take_flag("parallel_tool_calls")? == Some(false);
     request.sampling = read_sampling(&mut fields)?;
-    request.stop = read_stop(&mut fields)?;
-    let mut limit = |name| fields.take::<NonZeroUsize>(name, "a whole number of at least 1");
-    request.max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?).map(NonZeroUsize::get);
+    request.stop = read_stop(&mut fields, "stop")?;
+    let mut limit = |name| read_limit(&mut fields, name);
+    request.max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
     request.stream = fields.take_flag("stream")?.unwrap_or(false);
     let options: Option<StreamOptions> =
         fields.take("stream_options", r#"an object such as {"include_usage": true}"#)?;
@@ -103,84 +102,4 @@ fn read_tool_choice(fields: &mut Fields, tools: &[Tool]) -> Result<ToolChoice, F
         (_, Some(_)) => wrong("names a function that `tools` does not declare"),
         _ => wrong(r#"must be "auto", "none", "required" or {"type": "function", "function": {"name": …}}"#),
     }
-}
-
-/// Each server has its own switch for thinking, and clients are set up for any of them. The one closest to the
-/// template wins.
-fn read_thinking(fields: &mut Fields, conversation: &mut Conversation) -> Result<(), Failure> {
-    #[derive(Default, Deserialize)]
-    struct Thinking {
-        r#type: Option<String>,
-        keep: Option<String>,
-    }
-    #[derive(Default, Deserialize)]
-    struct Reasoning {
-        enabled: Option<bool>,
-        effort: Option<String>,
-    }
-
-    let mut variables: Map<String, Value> =
-        fields.take("chat_template_kwargs", "an object")?.unwrap_or_default();
-    let mut variable = |name| match variables.shift_remove(name) {
-        None | Some(Value::Null) => Ok(None),
-        Some(Value::Bool(thinks)) => Ok(Some(thinks)),
-        Some(_) => Err(Failure::invalid(format!("chat_template_kwargs.{name}"), "must be true or false")),
-    };
-    let thinking: Thinking =
-        fields.take("thinking", r#"an object such as {"type": "disabled"}"#)?.unwrap_or_default();
-    let reasoning: Reasoning =
-        fields.take("reasoning", r#"an object such as {"enabled": false}"#)?.unwrap_or_default();
-    let effort = fields.take::<String>("reasoning_effort", "a string")?.or(reasoning.effort);
-    let switches = [
-        variable("thinking")?,
-        variable("enable_thinking")?,
-        fields.take_flag("enable_thinking")?,
-        match thinking.r#type.as_deref() {
-            None => None,
-            Some("enabled" | "adaptive") => Some(true),
-            Some("disabled") => Some(false),
-            Some(_) => return Err(Failure::invalid("thinking.type", r#"must be "enabled" or "disabled""#)),
-        },
-        reasoning.enabled,
-        effort.as_ref().map(|effort| effort != "none"),
-    ];
-    conversation.thinking = switches.into_iter().flatten().next();
-    if let Some(effort) = effort.filter(|effort| effort != "none") {
-        variables.entry("reasoning_effort").or_insert(effort.into());
-    }
-    if thinking.keep.as_deref() == Some("all") {
-        variables.entry("preserve_thinking").or_insert(true.into());
-    }
-    conversation.variables = variables;
-    Ok(())
-}
-
-fn read_sampling(fields: &mut Fields) -> Result<Sampling, Failure> {
-    let mut sampling = Sampling::default();
-    sampling.temperature = fields.take_number("temperature", 0.0..=100.0)?;
-    sampling.top_p = fields.take_number("top_p", 0.0..=1.0)?;
-    sampling.top_k = fields.take("top_k", "a whole number")?;
-    sampling.min_p = fields.take_number("min_p", 0.0..=1.0)?;
-    sampling.presence_penalty = fields.take_number("presence_penalty", -2.0..=2.0)?;
-    sampling.frequency_penalty = fields.take_number("frequency_penalty", -2.0..=2.0)?;
-    sampling.repetition_penalty = fields.take_number("repetition_penalty", 0.0..=100.0)?;
-    sampling.seed = fields.take("seed", "a whole number that fits in 64 bits with a sign")?;
-    let bias: Option<BTreeMap<u32, f64>> =
-        fields.take("logit_bias", "an object from token ids to numbers")?;
-    sampling.logit_bias = bias.unwrap_or_default();
-    Ok(sampling)
-}
-
-fn read_stop(fields: &mut Fields) -> Result<Vec<String>, Failure> {
-    let expected =
-        format!("a string, or a list of at most {MOST_STOP_STRINGS}, each up to {LONGEST_STOP_STRING} bytes");
-    if let Some(one @ Value::String(_)) = fields.0.get_mut("stop") {
-        *one = Value::Array(vec![one.take()]);
-    }
-    let mut strings: Vec<String> = fields.take("stop", &expected)?.unwrap_or_default();
-    strings.retain(|string| !string.is_empty());
-    if strings.len() > MOST_STOP_STRINGS || strings.iter().any(|string| string.len() > LONGEST_STOP_STRING) {
-        return Err(Failure::invalid("stop", format!("must be {expected}")));
-    }
-    Ok(strings)
 }
