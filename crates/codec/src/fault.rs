@@ -38,6 +38,8 @@ pub enum FaultKind {
     RequestRejected,
     /// The calls are not the ones that the caller allowed or required.
     ToolChoice,
+    /// The server's prompt is not the one that the model's own template gives.
+    WrongTemplate,
 }
 
 impl FaultKind {
@@ -59,6 +61,7 @@ impl FaultKind {
             Self::QuotedMarker => "quoted-marker",
             Self::RequestRejected => "request-rejected",
             Self::ToolChoice => "tool-choice",
+            Self::WrongTemplate => "wrong-template",
         }
     }
 }

@@ -36,7 +36,7 @@ mod tokenizer;
 
 pub use conversation::{Conversation, Message, Part, Role, Tool, ToolCall};
 pub use error::Error;
-pub use family::{Family, UnknownFamily};
+pub use family::{Family, ParserNames, Serving, UnknownFamily};
 pub use fault::{Fault, FaultKind, Faults};
 pub use message::{InvalidMessage, take_reasoning};
 pub use model::{Codec, Prompt, Quoting};

@@ -29,7 +29,8 @@ mod request;
 mod tokens;
 mod upstream;
 
-pub use driver::{Driver, Mode};
+pub use chat::Exchange;
+pub use driver::{Driver, Mode, schema_violation};
 pub use error::{Error, ErrorKind};
 pub use memory::ReasoningMemory;
 pub use policy::{FlushReasoning, Policy};

@@ -27,6 +27,28 @@ pub(crate) enum Marker {
     TurnClose,
 }
 
+/// What servers must be told of a family, and what they should then do. A probe's advice comes from this.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Serving {
+    /// vLLM's parsers for the family.
+    pub vllm: ParserNames,
+    /// SGLang's parsers for the family.
+    pub sglang: ParserNames,
+    /// Whether the prompt keeps the reasoning of the turns that called tools since the last answer.
+    pub keeps_reasoning: bool,
+}
+
+/// The names that a server has for a family's parsers, where it has any.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ParserNames {
+    /// The value of `--tool-call-parser`.
+    pub calls: Option<&'static str>,
+    /// The value of `--reasoning-parser`.
+    pub reasoning: Option<&'static str>,
+}
+
 /// What a family's module supplies. The defaults describe a model with no markup.
 pub(crate) trait Format: Sync {
     fn name(&self) -> &'static str;
@@ -40,6 +62,10 @@ pub(crate) trait Format: Sync {
     /// Whether a model of this name, in lower case, reasons unless told not to.
     fn thinks_by_default(&self, _name: &str) -> bool {
         false
+    }
+
+    fn serving(&self) -> Serving {
+        Serving::default()
     }
 
     /// The spellings of the markers. For each meaning, the one that the template writes comes first.
@@ -99,6 +125,11 @@ impl Family {
     /// Whether the named model reasons unless told not to. For use when its template is not at hand.
     pub fn thinks_by_default(self, model_name: &str) -> bool {
         self.0.thinks_by_default(&model_name.to_lowercase())
+    }
+
+    /// What servers must be told of the family.
+    pub fn serving(self) -> Serving {
+        self.0.serving()
     }
 
     /// Whether the family has markup for tool calls.

@@ -16,6 +16,7 @@ use futures_util::{StreamExt, stream::BoxStream};
 use truetoken_codec::{Codec, Family, Faults, Prompt};
 
 use self::run::Turn;
+pub use self::schema::schema_violation;
 pub(crate) use self::{
     attempt::{Allowance, Attempt, Attempts, Ending, calls_in_text},
     recover::Remedy,

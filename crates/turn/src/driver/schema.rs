@@ -24,13 +24,21 @@ impl Schemas {
     }
 
     fn validator(&mut self, call: &ToolCall, schema: &Value) -> Option<&Validator> {
-        let compile = || jsonschema::options().offline().should_validate_formats(false).build(schema).ok();
-        self.0.entry(call.name.clone()).or_insert_with(compile).as_ref()
+        self.0.entry(call.name.clone()).or_insert_with(|| compile(schema)).as_ref()
     }
 }
 
 fn fits(arguments: &str, validator: &Validator) -> bool {
     serde_json::from_str(arguments).is_ok_and(|value| validator.is_valid(&value))
+}
+
+/// The first way in which `arguments` break `schema`. One that cannot be compiled accepts everything.
+pub fn schema_violation(schema: &Value, arguments: &Value) -> Option<String> {
+    compile(schema)?.validate(arguments).err().map(|error| error.to_string())
+}
+
+fn compile(schema: &Value) -> Option<Validator> {
+    jsonschema::options().offline().should_validate_formats(false).build(schema).ok()
 }
 
 /// The arguments with each rejected string that holds a JSON list or object replaced by what it holds. All other

@@ -5,7 +5,7 @@ use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
 use reqwest::{Client, Method, RequestBuilder, Url, redirect};
 use serde_json::Value;
 
-use super::{Replies, failure};
+use super::{Replies, failure, replies};
 use crate::{Error, ErrorKind};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -107,13 +107,27 @@ impl Endpoint {
         self.look_up(self.request(Method::GET, route)).await
     }
 
-    pub(super) async fn look_up(&self, request: RequestBuilder) -> Result<Value, Error> {
+    /// The JSON answer to a request that does not make the model generate.
+    pub async fn look_up(&self, request: RequestBuilder) -> Result<Value, Error> {
         let mut replies = self.open(request, false, LOOKUP_TIMEOUT.min(self.patience(false))).await?;
+        replies.accept().await?;
         Ok(replies.next().await?.unwrap_or_default())
+    }
+
+    /// `text` with `[key]` in place of the key.
+    pub fn without_key(&self, text: &str) -> String {
+        replies::without_key(text, self.key.as_deref())
     }
 
     /// Asks the model to generate. The body says whether to stream.
     pub(crate) async fn post(&self, route: &str, body: &Value) -> Result<Replies, Error> {
+        let mut replies = self.post_unchecked(route, body).await?;
+        replies.accept().await?;
+        Ok(replies)
+    }
+
+    /// Like [`Endpoint::post`], whatever the answer's status.
+    pub(crate) async fn post_unchecked(&self, route: &str, body: &Value) -> Result<Replies, Error> {
         let stream = body["stream"] == true;
         self.open(self.request(Method::POST, route).json(body), stream, self.patience(stream)).await
     }
@@ -124,7 +138,7 @@ impl Endpoint {
         stream: bool,
         patience: Duration,
     ) -> Result<Replies, Error> {
-        Replies::open(self.send_within(request, patience).await?, stream, patience, self.key.clone()).await
+        Ok(Replies::new(self.send_within(request, patience).await?, stream, patience, self.key.clone()))
     }
 
     async fn send_within(

@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 use bytes::Bytes;
 use reqwest::{
     Response,
-    header::{CONTENT_TYPE, RETRY_AFTER},
+    header::{CONTENT_TYPE, HeaderName, RETRY_AFTER},
 };
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -30,40 +30,47 @@ pub(crate) struct Replies {
     key: Option<Arc<str>>,
     is_over: bool,
     is_complete: bool,
+    /// Where the body is copied as it is read, for a caller that wants it raw.
+    pub(crate) transcript: Option<Vec<u8>>,
 }
 
 impl Replies {
-    /// Fails unless the status is a success. The content type outranks `stream`, which some servers ignore.
-    pub(super) async fn open(
-        response: Response,
-        stream: bool,
-        patience: Duration,
-        key: Option<Arc<str>>,
-    ) -> Result<Self, Error> {
-        let header =
-            |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        let content_type = header(CONTENT_TYPE);
+    /// The content type outranks `stream`, which some servers ignore. Call [`Replies::accept`] next.
+    pub(super) fn new(response: Response, stream: bool, patience: Duration, key: Option<Arc<str>>) -> Self {
+        let content_type = header(&response, CONTENT_TYPE);
         let is_stream = content_type.contains("event-stream") || (stream && !content_type.contains("json"));
-        let retry_after =
-            header(RETRY_AFTER).parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        let status = response.status();
-        let decoder = is_stream.then(|| SseDecoder::with_limit(MAX_REPLY_BYTES));
-        let mut replies = Self {
+        Self {
             response,
-            decoder,
+            decoder: is_stream.then(|| SseDecoder::with_limit(MAX_REPLY_BYTES)),
             unread: Bytes::new(),
             patience,
             key,
             is_over: false,
             is_complete: false,
-        };
-        if status.is_success() {
-            return Ok(replies);
+            transcript: None,
         }
-        let body = replies.whole().await.unwrap_or_default();
-        let body = replies.without_key(&body);
+    }
+
+    /// Fails unless the status is a success.
+    pub(crate) async fn accept(&mut self) -> Result<(), Error> {
+        let status = self.response.status();
+        if status.is_success() {
+            return Ok(());
+        }
+        let seconds = header(&self.response, RETRY_AFTER).parse().ok();
+        let retry_after = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let body = self.whole().await.unwrap_or_default();
+        let body = without_key(&body, self.key.as_deref());
         let report = serde_json::from_str(&body).unwrap_or(Value::String(body));
         Err(failure::from_report(Some(status.as_u16()), retry_after, &report))
+    }
+
+    pub(crate) fn status(&self) -> u16 {
+        self.response.status().as_u16()
+    }
+
+    pub(crate) fn is_stream(&self) -> bool {
+        self.decoder.is_some()
     }
 
     /// The next value, or the error that the server sent in its place.
@@ -71,7 +78,7 @@ impl Replies {
         let Some(text) = self.next_text().await? else { return Ok(None) };
         // Quotes inside strings are escaped, so this spares nearly every event a second parse.
         if text.contains("\"error\"")
-            && let Ok(report) = serde_json::from_str::<Value>(&self.without_key(&text))
+            && let Ok(report) = serde_json::from_str::<Value>(&without_key(&text, self.key.as_deref()))
             && (!report["error"].is_null() || report["object"] == "error")
         {
             return Err(failure::from_report(None, None, &report));
@@ -80,7 +87,7 @@ impl Replies {
             let problem =
                 if error.is_data() { "JSON of an unexpected shape" } else { "something that is not JSON" };
             let message = format!("the upstream sent {problem}; check that its URL is a model server's");
-            Error { status: Some(self.response.status().as_u16()), ..Error::broken(message) }
+            Error { status: Some(self.status()), ..Error::broken(message) }
         })
     }
 
@@ -131,17 +138,28 @@ impl Replies {
         let chunk = timeout(self.patience, self.response.chunk())
             .await
             .map_err(|_| failure::stalled(self.patience))?;
-        chunk.map_err(|_| Error::broke_off())
-    }
-
-    /// Some servers quote the key that they refuse, and our callers must not learn it.
-    fn without_key(&self, report: &str) -> String {
-        /// A shorter key is a placeholder such as `x`, whose removal would only garble the report.
-        const SHORTEST_SECRET: usize = 6;
-        match self.key.as_deref() {
-            Some(key) if key.len() >= SHORTEST_SECRET => report.replace(key, "[key]"),
-            _ => report.into(),
+        let chunk = chunk.map_err(|_| Error::broke_off())?;
+        if let (Some(transcript), Some(chunk)) = (&mut self.transcript, &chunk) {
+            if transcript.len() + chunk.len() > MAX_REPLY_BYTES.get() {
+                return Err(too_large());
+            }
+            transcript.extend_from_slice(chunk);
         }
+        Ok(chunk)
+    }
+}
+
+fn header(response: &Response, name: HeaderName) -> &str {
+    response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+/// Some servers quote the key that they refuse, and our callers must not learn it.
+pub(super) fn without_key(text: &str, key: Option<&str>) -> String {
+    /// A shorter key is a placeholder such as `x`, whose removal would only garble the text.
+    const SHORTEST_SECRET: usize = 6;
+    match key {
+        Some(key) if key.len() >= SHORTEST_SECRET => text.replace(key, "[key]"),
+        _ => text.into(),
     }
 }
 

@@ -10,7 +10,7 @@ mod declarations;
 
 use serde_json::{Map, Value};
 
-use super::{Format, Marker};
+use super::{Format, Marker, ParserNames, Serving};
 use crate::{Tool, ToolCall};
 
 const SECTION_OPEN: &str = "<|tool_calls_section_begin|>";
@@ -40,6 +40,11 @@ impl Format for KimiK2 {
         // Only the first K2 releases cannot think. Hosts list them by these suffixes, or as bare `kimi-k2`.
         let first_release = ["k2-instruct", "k2-base", "k2-0711", "k2-0905", "k2-turbo", "k2:"];
         !(name.ends_with("k2") || first_release.iter().any(|suffix| name.contains(suffix)))
+    }
+
+    fn serving(&self) -> Serving {
+        let parsers = ParserNames { calls: Some("kimi_k2"), reasoning: Some("kimi_k2") };
+        Serving { vllm: parsers, sglang: parsers, keeps_reasoning: true }
     }
 
     fn markers(&self) -> &'static [(&'static str, Marker)] {

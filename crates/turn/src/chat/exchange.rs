@@ -1,0 +1,97 @@
+//! One chat request and the server's own answer, for callers that judge a server rather than mend it.
+
+use std::time::{Duration, Instant};
+
+use serde::Deserialize;
+use serde_json::Value;
+use truetoken_codec::Message;
+
+use super::{
+    body::Body,
+    habits::Habit,
+    reply::{Chunk, Reply},
+};
+use crate::{Error, Request, Server, Usage, driver::Allowance, upstream::Replies};
+
+/// What a server answered, as far as it got. Nothing in it is repaired.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Exchange {
+    /// The HTTP status, if there was an answer.
+    pub status: Option<u16>,
+    /// The body as it came, less the key.
+    pub transcript: String,
+    /// The whole reply, or each event of the stream.
+    pub events: Vec<Value>,
+    /// Whether the answer was an event stream.
+    pub is_stream: bool,
+    /// Whether the server marked the end: with `[DONE]`, or by sending all of a whole reply.
+    pub is_complete: bool,
+    /// The message that the events add up to.
+    pub message: Message,
+    /// The field that its reasoning came in.
+    pub reasoning_field: Option<&'static str>,
+    /// The server's word for why the turn ended.
+    pub finish_reason: Option<String>,
+    /// The server's counts.
+    pub usage: Option<Usage>,
+    /// The time until the first text or argument.
+    pub first_text: Option<Duration>,
+    /// The time until the last event.
+    pub elapsed: Duration,
+    /// What ended the exchange, if it failed.
+    pub error: Option<Error>,
+}
+
+impl Server {
+    /// The chat API's form of a request in this server's dialect, with its history as it stands.
+    pub fn chat_body(&self, model: &str, request: &Request) -> Value {
+        let (habit, allowance) = (Habit::default(), Allowance::first(request));
+        Body { request, model, dialect: self.dialect, habit, allowance, tool_choice: &request.tool_choice }
+            .to_json()
+    }
+
+    /// Sends `body` to the chat API once, and reads the answer to its end.
+    pub async fn exchange(&self, body: &Value) -> Exchange {
+        let start = Instant::now();
+        let mut replies = match self.endpoint.post_unchecked("/v1/chat/completions", body).await {
+            Ok(replies) => replies,
+            Err(error) => return Exchange { error: Some(error), ..Exchange::default() },
+        };
+        replies.transcript = Some(Vec::new());
+        let (mut exchange, mut reply) = (Exchange::default(), Reply::default());
+        exchange.error = exchange.read(&mut replies, &mut reply, start).await.err();
+        let transcript = replies.transcript.take().unwrap_or_default();
+        let (reasoning_field, finish_reason, usage) =
+            (reply.reasoning_field, reply.finish_reason.take(), reply.usage.take());
+        let (message, extras) = reply.into_message();
+        Exchange {
+            status: Some(replies.status()),
+            transcript: self.endpoint.without_key(&String::from_utf8_lossy(&transcript)),
+            is_stream: replies.is_stream(),
+            is_complete: replies.is_complete(),
+            message: Message { extra: extras.message, ..message },
+            reasoning_field,
+            finish_reason,
+            usage,
+            ..exchange
+        }
+    }
+}
+
+impl Exchange {
+    async fn read(&mut self, replies: &mut Replies, reply: &mut Reply, start: Instant) -> Result<(), Error> {
+        replies.accept().await?;
+        while let Some(event) = replies.next::<Value>().await? {
+            let chunk = Chunk::deserialize(&event)
+                .map_err(|error| Error::broken(format!("the upstream's reply cannot be read: {error}")))?;
+            let delta = reply.add(chunk)?;
+            self.elapsed = start.elapsed();
+            if [delta.reasoning, delta.content, delta.arguments].iter().any(|text| !text.is_empty()) {
+                self.first_text.get_or_insert(self.elapsed);
+            }
+            self.events.push(event);
+        }
+        Ok(())
+    }
+}
