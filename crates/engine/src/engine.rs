@@ -6,12 +6,13 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use pulp::Arch;
-use tokio::sync::Semaphore;
 use tokio::sync::mpsc::unbounded_channel;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::cache::PagePool;
-use crate::model::Model;
-use crate::scheduler::{Scheduler, Sequence};
+use crate::model::{Model, Taps};
+use crate::request::check_prompt;
+use crate::scheduler::{Completion, Scheduler, Sequence};
 use crate::{Error, Generation, ModelConfig, Request, Simd};
 
 /// The resources that an engine may use. None of them changes a token, apart from [`Simd::Portable`]. Build
@@ -42,7 +43,7 @@ impl Default for Options {
 /// A loaded model that serves any number of requests at once. Dropping it ends them, and its threads.
 #[derive(Debug)]
 pub struct Engine {
-    vocab_size: usize,
+    config: ModelConfig,
     context_length: usize,
     places: Arc<Semaphore>,
     // Fields drop in order: closing this channel is what ends the thread that the next field waits for.
@@ -73,7 +74,7 @@ impl Engine {
                 pool.page_bytes()
             )));
         }
-        let vocab_size = model.config.vocab_size;
+        let config = model.config.clone();
         let (arrivals, receiver) = mpsc::channel();
         // The scheduler runs as one of the workers, so a product starts without waking anyone, and a worker
         // that the system has paused is waited for only if it has already taken a share.
@@ -82,7 +83,7 @@ impl Engine {
             .spawn(move || workers.install(|| Scheduler::new(model, pool).run(receiver)))
             .map_err(|cause| Error::Start(cause.to_string()))?;
         let places = Arc::new(Semaphore::new(options.max_requests.min(Semaphore::MAX_PERMITS)));
-        Ok(Self { vocab_size, context_length, places, arrivals, scheduler: JoinOnDrop(Some(scheduler)) })
+        Ok(Self { config, context_length, places, arrivals, scheduler: JoinOnDrop(Some(scheduler)) })
     }
 
     /// The most tokens in a prompt and its completion together: the model's limit, or the cache's if lower.
@@ -97,13 +98,31 @@ impl Engine {
 
     /// Queues a request and returns at once.
     pub fn generate(&self, request: Request) -> Result<Generation, Error> {
-        request.check(self.vocab_size, self.context_length)?;
-        let place = Arc::clone(&self.places).try_acquire_owned().map_err(|_| Error::Overloaded)?;
+        request.check(self.config.vocab_size, self.context_length)?;
         let (sender, events) = unbounded_channel();
-        self.arrivals
-            .send(Sequence::new(request, self.context_length, sender, place))
-            .map_err(|_| Error::Stopped)?;
+        let completion = Completion::new(&request, self.context_length, sender, self.take_place()?);
+        self.arrivals.send(Sequence::completing(request.prompt, completion)).map_err(|_| Error::Stopped)?;
         Ok(Generation { events })
+    }
+
+    /// The residual stream of each of `ids` at each of `taps`, as `[id, tap, hidden_size]`.
+    ///
+    /// Tap `k` is the stream as it enters block `k`: tap 0 is the embedding, and tap [`ModelConfig::layers`]
+    /// precedes the final norm. Calls are batched with all other work, and dropping one cancels it.
+    pub async fn hidden_states(&self, ids: Vec<u32>, taps: &[usize]) -> Result<Vec<f32>, Error> {
+        let ModelConfig { vocab_size, hidden_size, layers, .. } = self.config;
+        check_prompt(&ids, vocab_size, self.context_length)?;
+        if let Some(tap) = taps.iter().find(|&&tap| tap > layers) {
+            return Err(Error::BadRequest(format!("there is no tap {tap}; this model has 0 to {layers}")));
+        }
+        let (reply, states) = oneshot::channel();
+        let sequence = Sequence::reading(ids, Taps::new(taps, hidden_size), reply, self.take_place()?);
+        self.arrivals.send(sequence).map_err(|_| Error::Stopped)?;
+        states.await.map_err(|_| Error::Stopped)
+    }
+
+    fn take_place(&self) -> Result<OwnedSemaphorePermit, Error> {
+        Arc::clone(&self.places).try_acquire_owned().map_err(|_| Error::Overloaded)
     }
 }
 

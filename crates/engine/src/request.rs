@@ -88,27 +88,10 @@ impl Default for Sampling {
 
 impl Request {
     pub(crate) fn check(&self, vocab_size: usize, context_length: usize) -> Result<(), Error> {
-        let refuse = |reason| Err(Error::BadRequest(reason));
-        let (length, sampling) = (self.prompt.len(), &self.sampling);
-        if length == 0 {
-            return refuse("the prompt is empty; it needs at least one token".into());
-        }
-        if length >= context_length {
-            return refuse(format!(
-                "the prompt has {length} tokens, but the maximum context length is {context_length} tokens, \
-                 the answer included; shorten the prompt"
-            ));
-        }
-
-        let biased: Vec<u32> = sampling.logit_bias.iter().map(|&(id, _)| id).collect();
-        for (field, ids) in [("prompt", &self.prompt), ("stop_ids", &self.stop_ids), ("logit_bias", &biased)]
-        {
-            if let Some(id) = ids.iter().find(|&&id| id as usize >= vocab_size) {
-                return refuse(format!(
-                    "{field} has the token id {id}, but the model's ids are below {vocab_size}"
-                ));
-            }
-        }
+        let sampling = &self.sampling;
+        check_prompt(&self.prompt, vocab_size, context_length)?;
+        check_ids("stop_ids", self.stop_ids.iter().copied(), vocab_size)?;
+        check_ids("logit_bias", sampling.logit_bias.iter().map(|&(id, _)| id), vocab_size)?;
 
         let rules = [
             (sampling.logit_bias.iter().all(|(_, bias)| bias.is_finite()), "logit_bias must be finite"),
@@ -128,6 +111,30 @@ impl Request {
         ];
         rules.iter().find(|(holds, _)| !holds).map_or(Ok(()), |&(_, rule)| refuse(rule.into()))
     }
+}
+
+pub(crate) fn check_prompt(prompt: &[u32], vocab_size: usize, context_length: usize) -> Result<(), Error> {
+    let length = prompt.len();
+    if length == 0 {
+        return refuse("the prompt is empty; it needs at least one token".into());
+    }
+    if length >= context_length {
+        return refuse(format!(
+            "the prompt has {length} tokens, but the maximum context length is {context_length} tokens, \
+             the answer included; shorten the prompt"
+        ));
+    }
+    check_ids("prompt", prompt.iter().copied(), vocab_size)
+}
+
+fn check_ids(field: &str, mut ids: impl Iterator<Item = u32>, vocab_size: usize) -> Result<(), Error> {
+    ids.find(|&id| id as usize >= vocab_size).map_or(Ok(()), |id| {
+        refuse(format!("{field} has the token id {id}, but the model's ids are below {vocab_size}"))
+    })
+}
+
+fn refuse(reason: String) -> Result<(), Error> {
+    Err(Error::BadRequest(reason))
 }
 
 /// A step in a [`Generation`].

@@ -93,4 +93,11 @@ impl Rows {
         let count = self.count;
         self.lines_mut()[row..].iter_mut().step_by(count)
     }
+
+    /// Fills `numbers` from the start of a row.
+    pub(crate) fn copy_to(&self, row: usize, numbers: &mut [f32]) {
+        for (part, line) in numbers.chunks_mut(LINE).zip(self.row(row)) {
+            part.copy_from_slice(&line.0[..part.len()]);
+        }
+    }
 }

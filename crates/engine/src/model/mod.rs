@@ -4,6 +4,7 @@ mod attention;
 mod layer;
 mod matrix;
 mod rope;
+mod taps;
 
 use std::path::Path;
 
@@ -13,6 +14,7 @@ pub(crate) use self::layer::Pass;
 use self::layer::{Layer, Norm, linear};
 use self::matrix::{Matrix, Padding};
 use self::rope::Rope;
+pub(crate) use self::taps::Taps;
 use crate::cache::KvCache;
 use crate::checkpoint::Checkpoint;
 use crate::kernels::{LINE, Rows};
@@ -25,6 +27,8 @@ pub(crate) struct Segment<'a> {
     pub(crate) tokens: &'a [u32],
     /// How many of the last tokens need logits.
     pub(crate) logits: usize,
+    /// Where the tokens' hidden states go, if they are wanted.
+    pub(crate) taps: Option<&'a mut Taps>,
 }
 
 pub(crate) struct Model {
@@ -74,9 +78,16 @@ impl Model {
             segments.iter().flat_map(|segment| (segment.cache.len()..).take(segment.tokens.len()));
         pass.rotations = self.rope.at(positions);
 
-        for layer in &self.layers {
+        for segment in segments.iter_mut() {
+            if let Some(taps) = &mut segment.taps {
+                taps.grow(segment.tokens.len());
+            }
+        }
+        for (number, layer) in self.layers.iter().enumerate() {
+            record_tap(number, &pass.hidden, segments);
             layer.run(self.arch, &self.config, segments, pass);
         }
+        record_tap(self.layers.len(), &pass.hidden, segments);
 
         let (mut wanted, mut end) = (Vec::new(), 0);
         for segment in segments {
@@ -100,5 +111,16 @@ impl Model {
         self.final_norm.apply(self.arch, &last, &mut pass.normed);
         self.head.as_ref().unwrap_or(&self.embedding).multiply(self.arch, &pass.normed, &mut pass.logits);
         &pass.logits
+    }
+}
+
+fn record_tap(number: usize, hidden: &Rows, segments: &mut [Segment]) {
+    let mut first = 0;
+    for segment in segments {
+        let rows = first..first + segment.tokens.len();
+        first = rows.end;
+        if let Some(taps) = &mut segment.taps {
+            taps.record(number, hidden, rows);
+        }
     }
 }

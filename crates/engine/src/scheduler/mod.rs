@@ -1,6 +1,7 @@
 //! Continuous batching. Each step is one forward pass over the next token of every sequence that is
 //! generating, and a bounded chunk of the prompts that are still being read.
 
+mod completion;
 mod prefixes;
 mod sequence;
 
@@ -10,7 +11,9 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 
 use rayon::prelude::*;
 
+pub(crate) use self::completion::Completion;
 use self::prefixes::Prefixes;
+use self::sequence::Job;
 pub(crate) use self::sequence::Sequence;
 use crate::cache::{KvCache, PAGE_TOKENS, PagePool};
 use crate::kernels::Rows;
@@ -101,21 +104,20 @@ impl Scheduler {
     fn admit(&mut self) {
         let mut index = 0;
         while self.running.len() < MAX_RUNNING && index < self.waiting.len().min(MAX_RUNNING) {
-            let tokens = &self.waiting[index].tokens;
+            let (tokens, reusable) = (&self.waiting[index].tokens, self.waiting[index].reusable());
             // Agents that start together share a long system prompt, and only the first should read it.
-            if self.running.iter().any(|running| running.will_read_for(tokens)) {
+            if self.running.iter().any(|running| running.will_read_for(reusable)) {
                 index += 1;
                 continue;
             }
-            // The last token is always read again, for its logits.
             let running = self.running.iter().map(|running| &running.cache);
-            let mut cache = self.prefixes.longest(&tokens[..tokens.len() - 1], running);
+            let mut cache = self.prefixes.longest(reusable, running);
             // A spare page for each running sequence, or the newcomer would soon be sent back.
             if !self.prefixes.reserve(&mut cache, tokens.len(), self.running.len()) {
                 return;
             }
             let Some(mut sequence) = self.waiting.remove(index) else { return };
-            sequence.cached_tokens.get_or_insert(cache.len());
+            sequence.admit(cache.len());
             self.running.push(Running { sequence, cache });
         }
     }
@@ -127,20 +129,26 @@ impl Scheduler {
         for (Running { sequence, cache }, count) in self.running.iter_mut().zip(counts) {
             let unread = &sequence.tokens[cache.len()..];
             if count > 0 {
-                segments.push(Segment {
-                    cache,
-                    tokens: &unread[..count],
-                    logits: usize::from(count == unread.len()),
-                });
+                let (logits, taps) = match &mut sequence.job {
+                    Job::Complete(_) => (usize::from(count == unread.len()), None),
+                    Job::Read(reading) => (0, Some(&mut reading.taps)),
+                };
+                segments.push(Segment { cache, tokens: &unread[..count], logits, taps });
             }
         }
         let logits = self.model.forward(&mut segments, &mut self.pass);
 
-        let ready: Vec<_> = self.running.iter_mut().filter(|running| running.unread() == 0).collect();
-        ready.into_par_iter().enumerate().for_each_init(Rows::default, |own, (row, running)| {
+        let mut ready = Vec::new();
+        for Running { sequence, .. } in self.running.iter_mut().filter(|running| running.unread() == 0) {
+            match &mut sequence.job {
+                Job::Complete(completion) => ready.push((completion, &mut sequence.tokens)),
+                Job::Read(reading) => reading.finish(),
+            }
+        }
+        ready.into_par_iter().enumerate().for_each_init(Rows::default, |own, (row, (completion, tokens))| {
             own.reshape(1, logits.panels());
             own.row_mut(0).zip(logits.row(row)).for_each(|(to, from)| *to = *from);
-            running.sequence.advance(&self.model, own);
+            completion.advance(&self.model, tokens, own);
         });
     }
 }

@@ -1,79 +1,76 @@
-//! One request, from its arrival to its last token.
+//! One request, from its arrival to its end.
 
-use std::sync::Arc;
+use std::mem;
 
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use crate::kernels::Rows;
-use crate::model::Model;
-use crate::sampler::Sampler;
-use crate::{Event, Finish, Request};
+use super::completion::Completion;
+use crate::model::Taps;
 
 pub(crate) struct Sequence {
     /// The prompt, then the output so far.
     pub(super) tokens: Vec<u32>,
-    /// How much of the prompt was found in the cache, once the sequence has first been admitted.
-    pub(super) cached_tokens: Option<usize>,
-    /// The length of `tokens` at which generation ends.
-    limit: usize,
-    sampler: Sampler,
-    stop_ids: Vec<u32>,
-    bar_stop_until: Option<Arc<dyn Fn(u32) -> bool + Send + Sync>>,
-    events: UnboundedSender<Event>,
-    /// The sequence's place in the queue, given up when it finishes.
-    place: Option<OwnedSemaphorePermit>,
+    pub(super) job: Job,
+}
+
+pub(super) enum Job {
+    Complete(Box<Completion>),
+    Read(Reading),
+}
+
+/// A request for the hidden states of its tokens.
+pub(super) struct Reading {
+    pub(super) taps: Taps,
+    /// With the sequence's place in the queue. Both are given up when it finishes.
+    reply: Option<(OwnedSemaphorePermit, oneshot::Sender<Vec<f32>>)>,
+}
+
+impl Reading {
+    pub(super) fn finish(&mut self) {
+        if let Some((place, reply)) = self.reply.take() {
+            drop(place);
+            // This fails only when the caller has left.
+            let _ = reply.send(mem::take(&mut self.taps.states));
+        }
+    }
 }
 
 impl Sequence {
-    pub(crate) fn new(
-        request: Request,
-        context_length: usize,
-        events: UnboundedSender<Event>,
+    pub(crate) fn completing(prompt: Vec<u32>, completion: Completion) -> Self {
+        Self { tokens: prompt, job: Job::Complete(Box::new(completion)) }
+    }
+
+    pub(crate) fn reading(
+        tokens: Vec<u32>,
+        taps: Taps,
+        reply: oneshot::Sender<Vec<f32>>,
         place: OwnedSemaphorePermit,
     ) -> Self {
-        let mut sequence = Self {
-            limit: request.prompt.len().saturating_add(request.max_tokens).min(context_length),
-            sampler: Sampler::new(request.sampling, &request.prompt),
-            tokens: request.prompt,
-            cached_tokens: None,
-            stop_ids: request.stop_ids,
-            bar_stop_until: request.bar_stop_until,
-            events,
-            place: Some(place),
-        };
-        if request.max_tokens == 0 {
-            sequence.finish(Finish::Length);
+        Self { tokens, job: Job::Read(Reading { taps, reply: Some((place, reply)) }) }
+    }
+
+    /// The tokens that may be taken from another sequence's cache.
+    pub(super) fn reusable(&self) -> &[u32] {
+        match self.job {
+            // The last token is always read again, for its logits.
+            Job::Complete(_) => &self.tokens[..self.tokens.len() - 1],
+            Job::Read(_) => &[],
         }
-        sequence
+    }
+
+    /// Notes that the sequence starts, or starts again, with this many tokens in its cache.
+    pub(super) fn admit(&mut self, cached: usize) {
+        match &mut self.job {
+            Job::Complete(completion) => completion.admit(cached),
+            Job::Read(reading) => reading.taps.states.clear(),
+        }
     }
 
     /// Whether it has finished or been cancelled.
     pub(super) fn is_over(&self) -> bool {
-        self.place.is_none() || self.events.is_closed()
-    }
-
-    /// Samples and delivers the next token. `logits` has one row, and is used up.
-    pub(super) fn advance(&mut self, model: &Model, logits: &mut Rows) {
-        let barred = if self.bar_stop_until.is_some() { &self.stop_ids[..] } else { &[] };
-        let token = self.sampler.sample(model.arch, logits, model.config.vocab_size, barred);
-        self.bar_stop_until.take_if(|lifts_bar| lifts_bar(token));
-        self.tokens.push(token);
-        self.send(Event::Tokens(vec![token]));
-        if self.stop_ids.contains(&token) {
-            self.finish(Finish::Stop);
-        } else if self.tokens.len() >= self.limit {
-            self.finish(Finish::Length);
+        match &self.job {
+            Job::Complete(completion) => completion.is_over(),
+            Job::Read(reading) => reading.reply.as_ref().is_none_or(|(_, reply)| reply.is_closed()),
         }
-    }
-
-    fn finish(&mut self, reason: Finish) {
-        self.place = None;
-        self.send(Event::Finished { reason, cached_tokens: self.cached_tokens.unwrap_or(0) });
-    }
-
-    fn send(&self, event: Event) {
-        // This fails only when the caller has left, which `is_over` reports.
-        let _ = self.events.send(event);
     }
 }

@@ -1,0 +1,40 @@
+//! Copies of the residual stream, taken as a sequence passes through the network.
+
+use std::ops::Range;
+
+use crate::kernels::Rows;
+
+/// Tap `k` is the stream as it enters block `k`. The one after the last block precedes the final norm.
+pub(crate) struct Taps {
+    numbers: Vec<usize>,
+    width: usize,
+    /// `[token, tap, width]`
+    pub(crate) states: Vec<f32>,
+}
+
+impl Taps {
+    pub(crate) fn new(numbers: &[usize], width: usize) -> Self {
+        Self { numbers: numbers.to_vec(), width, states: Vec::new() }
+    }
+
+    /// The numbers that one token takes.
+    pub(crate) fn stride(&self) -> usize {
+        self.numbers.len() * self.width
+    }
+
+    /// Makes room for the tokens of a pass.
+    pub(super) fn grow(&mut self, tokens: usize) {
+        self.states.resize(self.states.len() + tokens * self.stride(), 0.0);
+    }
+
+    /// Takes the last tokens' states from these `rows` of `hidden`, if tap `number` is wanted.
+    pub(super) fn record(&mut self, number: usize, hidden: &Rows, rows: Range<usize>) {
+        let stride = self.stride();
+        let start = self.states.len() - rows.len() * stride;
+        for (slot, _) in self.numbers.iter().enumerate().filter(|&(_, &wanted)| wanted == number) {
+            for (row, states) in rows.clone().zip(self.states[start..].chunks_mut(stride)) {
+                hidden.copy_to(row, &mut states[slot * self.width..][..self.width]);
+            }
+        }
+    }
+}
