@@ -9,6 +9,7 @@ use serde_json::Value;
 pub struct Reply {
     pub(super) output: Output,
     pub(super) chunk: usize,
+    pub(super) end_token: &'static str,
     pub(super) finish: Option<String>,
     pub(super) completion_tokens: Option<usize>,
     pub(super) delay: Duration,
@@ -61,6 +62,7 @@ impl Reply {
         Self {
             output,
             chunk: 1,
+            end_token: "<|im_end|>",
             finish: None,
             completion_tokens: None,
             delay: Duration::ZERO,
@@ -105,6 +107,11 @@ impl Reply {
     /// Sets how many tokens (token mode), characters (chat mode) or raw bytes go out at once. The default is 1.
     pub fn in_chunks_of(self, chunk: usize) -> Self {
         Self { chunk, ..self }
+    }
+
+    /// Ends on this marker in place of `<|im_end|>`. A server may have more end tokens than the model's files name.
+    pub fn ended_by(self, end_token: &'static str) -> Self {
+        Self { end_token, ..self }
     }
 
     /// Chat mode only: reports this finish reason, true or not.

@@ -17,7 +17,7 @@ pub(super) struct Sampled {
 
 impl Sampled {
     pub(super) fn new(setup: &Setup, request: &Request, reply: &Reply, text: &str) -> Self {
-        let end_token = setup.encode("<|im_end|>")[0];
+        let end_token = setup.encode(reply.end_token)[0];
         let mut ids = setup.encode(text);
         ids.extend(reply.fault.is_none().then_some(end_token));
         let stop_ids = stop_ids(setup, request);

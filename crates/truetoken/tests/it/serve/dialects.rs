@@ -101,6 +101,21 @@ fn a_continuation_keeps_the_characters_whose_ids_llama_cpp_lost() {
     assert_eq!(prefill(&answer.sent[1]), "🦀 in 北京</think>");
 }
 
+/// It takes Kimi's `[EOT]` for one by its spelling, and a model often picks that once a schema is satisfied.
+#[test]
+fn an_end_token_that_only_llama_cpp_knows_is_no_text() {
+    const END: &str = "<|reserved_token_300|>";
+    let rig = Rig::new(Mode::Tokens, Server::LlamaCpp, &[]);
+    let bad = once(reply("PLAN</think>«‹functions.glob:0¦{›»"));
+    for answer in rig.both_ways(&task(), move |request: &Request| bad(request).ended_by(END)) {
+        assert_eq!(answer.turn(), [PLAN, "", GLOB, "tool_calls"]);
+        assert!(answer.sent.iter().all(|sent| !sent.prompt.contains(END)));
+    }
+    for answer in rig.both_ways(&question(), always(reply(GREETING).ended_by(END))) {
+        assert_eq!(answer.turn(), ["Easy.", "Hi.", "", "stop"]);
+    }
+}
+
 #[test]
 fn vllm_without_parser_flags_is_asked_for_raw_text() {
     let rig = Rig::new(Mode::Chat, Server::VllmWithoutParsers, &[]);
