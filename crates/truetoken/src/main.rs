@@ -9,6 +9,7 @@ mod generate;
 mod hub;
 mod inspect;
 mod json_lines;
+mod probe;
 mod serve;
 mod terminal;
 
@@ -34,6 +35,8 @@ struct Cli {
 enum Command {
     /// Give agents whole, well-formed turns from any model server
     Serve(serve::Args),
+    /// Test a deployment, and name the cause and the fix of each fault
+    Probe(Box<probe::Args>),
     /// Turn prompts into token-exact training rows
     Generate(Box<generate::Args>),
     /// Summarise and verify a run, or show one of its rows
@@ -50,6 +53,10 @@ async fn main() -> ExitCode {
     start_logging();
     let result = match command {
         Command::Serve(args) => serve::run(args).await,
+        Command::Probe(args) => match probe::run(*args).await {
+            Ok(verdict) => return verdict,
+            Err(error) => Err(error),
+        },
         Command::Generate(args) => generate::run(*args).await,
         Command::Inspect(args) => inspect::run(args).await,
         Command::Export(args) => export::run(args),

@@ -1,0 +1,95 @@
+//! What is asked of a server, and what should come of it.
+
+mod author;
+mod catalogue;
+mod requests;
+
+use std::sync::Arc;
+
+use serde_json::Value;
+use truetoken_codec::{Conversation, FaultKind};
+
+pub(crate) use self::author::Author;
+pub use self::{catalogue::check_names, requests::Requests};
+use crate::{Options, Target, profile::Profile};
+
+/// One row of the report.
+pub(crate) struct Check {
+    pub(crate) name: String,
+    pub(crate) about: String,
+    pub(crate) script: Script,
+    pub(crate) contrast: Option<Contrast>,
+}
+
+/// What one trial of a check does.
+pub(crate) enum Script {
+    /// One request.
+    Turn(Arc<Value>, Expect),
+    /// Plays an agent's part, from this conversation until the model answers.
+    AgentLoop(Conversation),
+    /// Finds whether reasoning sent back after this conversation's call lengthens the prompt.
+    ReasoningHistory(Conversation),
+    /// Compares the server's prompts for these conversations with those of the model's own template.
+    Prompts(Vec<Conversation>),
+    /// Nothing, for this reason.
+    Skip(&'static str),
+}
+
+/// A check that differs from its control in one thing, which is then to blame for faults that the control lacks.
+#[derive(Clone, Copy)]
+pub(crate) struct Contrast {
+    pub(crate) control: &'static str,
+    pub(crate) blames: FaultKind,
+}
+
+/// What a turn should be, beyond free of faults.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Expect {
+    /// Nothing more.
+    Anything,
+    /// An answer that holds this text.
+    Answer(&'static str),
+    /// An answer, and reasoning in a field of its own.
+    Reasoning,
+    /// An answer, and no reasoning.
+    NoReasoning,
+    /// An answer that quotes a marker between two words.
+    Quotation([&'static str; 3]),
+    /// These calls, each with at least these arguments.
+    Calls(Vec<(&'static str, Value)>),
+    /// A turn that is cut, and says so.
+    Cut,
+    /// Events that every client can read.
+    Shape,
+    /// Token counts where every client looks.
+    Usage,
+}
+
+impl Check {
+    /// The checks to run on a target.
+    pub(crate) fn all(target: &Target, profile: &Profile, options: &Options) -> Vec<Self> {
+        match &options.requests {
+            Some(requests) => requests.checks(target, options),
+            None => catalogue::checks(&Author { target, profile, options }),
+        }
+    }
+
+    /// How many of `trials` it gets in each mode. Where nothing is sampled, one says it all.
+    pub(crate) fn trials(&self, trials: usize) -> usize {
+        match self.script {
+            Script::Skip(_) => 0,
+            Script::Prompts(_) | Script::ReasoningHistory(_) => trials.min(1),
+            Script::Turn(..) | Script::AgentLoop(_) => trials,
+        }
+    }
+
+    /// The requests to generate that one trial takes if all goes well, and at most.
+    pub(crate) fn requests(&self) -> (usize, usize) {
+        match self.script {
+            Script::Skip(_) | Script::Prompts(_) => (0, 0),
+            Script::Turn(..) => (1, 1),
+            Script::AgentLoop(_) => (3, crate::trial::MOST_ROUNDS),
+            Script::ReasoningHistory(_) => (2, 4),
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The commands that a finding offers.
+
+use std::path::Path;
+
+use truetoken_codec::Family;
+
+use super::{Case, advice::Cover};
+use crate::{
+    Target,
+    report::{Coverage, Exhibit, Remedy},
+    text::shell_word,
+};
+
+/// Whether `truetoken serve` covers a fault on this server, and how to start it.
+pub(super) fn remedy(case: &Case<'_>, cover: Cover) -> Remedy {
+    let target = case.target;
+    let has_tokens = target.server.dialect.has_token_mode() && case.family != Family::PLAIN;
+    let (covers, how) = match cover {
+        _ if target.is_gateway() => (Coverage::No, "This is the gateway already; its log names each repair."),
+        Cover::Always(how) => (Coverage::Yes, how),
+        Cover::Reading(_) if case.family == Family::PLAIN => {
+            (Coverage::No, "It must know the model's markup; name the family with --family if it has one.")
+        }
+        Cover::Reading(how) => (Coverage::Yes, how),
+        Cover::Tokens(how, _) if has_tokens => (Coverage::Yes, how),
+        Cover::Tokens(_, Some(how)) | Cover::Partly(how) => (Coverage::Partly, how),
+        Cover::Tokens(_, None) => (Coverage::No, "That takes token mode, on vLLM, SGLang or llama.cpp."),
+        Cover::Never(why) => (Coverage::No, why),
+    };
+    let command = (covers != Coverage::No).then(|| serve(target, case.family, has_tokens));
+    Remedy { covers, how: how.into(), command }
+}
+
+fn serve(target: &Target, family: Family, has_tokens: bool) -> String {
+    let mut command =
+        format!("truetoken serve --upstream {}", shell_word(&target.server.endpoint.to_string()));
+    if target.server.models.len() != 1 {
+        command += &format!(" --served-model {}", shell_word(&target.model));
+    }
+    if has_tokens {
+        command += &format!(" --mode tokens --model {}", model_files(target));
+    } else if family != target.advertised_family() {
+        command += &format!(" --family {family}");
+    }
+    command
+}
+
+/// What `--model` should be given, as far as we know.
+pub(super) fn model_files(target: &Target) -> String {
+    let is_gguf =
+        |source: &str| Path::new(source).extension().is_some_and(|kind| kind.eq_ignore_ascii_case("gguf"));
+    let source = target.listed().and_then(|listed| listed.source.as_ref()).filter(|source| !is_gguf(source));
+    let files = target.files.as_ref().map(|(name, _)| name).or(source);
+    files.map_or("HUB_ID_OR_FOLDER".into(), |files| shell_word(files))
+}
+
+pub(super) fn curl(exhibit: &Exhibit, target: &Target) -> String {
+    let key = target.key_variable.as_ref().map(|name| format!(" -H \"Authorization: Bearer ${name}\""));
+    let (url, body) = (shell_word(&exhibit.url), shell_word(&exhibit.request));
+    format!("curl -sSN {url}{} -H 'Content-Type: application/json' -d {body}", key.unwrap_or_default())
+}

@@ -1,0 +1,57 @@
+//! Checks the calls that a server parsed against the request.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+use truetoken_codec::{Tool, ToolCall};
+use truetoken_turn::schema_violation;
+
+use super::{Flaw, Symptom, summary};
+use crate::{
+    session::{Reply, tools_of},
+    text::{excerpt, quoted},
+};
+
+pub(super) fn flaws(reply: &Reply) -> Vec<Flaw> {
+    let tools = tools_of(&reply.body);
+    let mut ids = HashSet::new();
+    let repeated = reply.calls().iter().find(|call| !call.id.is_empty() && !ids.insert(&call.id));
+    let repeated = repeated.map(|call| Symptom::RepeatedId.shown_by(format!("id {}", quoted(&call.id))));
+    reply.calls().iter().find_map(|call| flaw(call, &tools)).into_iter().chain(repeated).collect()
+}
+
+/// Whether every call names a declared tool, parses and satisfies its schema.
+pub(crate) fn all_fit(reply: &Reply) -> bool {
+    let tools = tools_of(&reply.body);
+    reply.calls().iter().all(|call| flaw(call, &tools).is_none())
+}
+
+pub(super) fn ignored_choice(reply: &Reply) -> Option<Flaw> {
+    let (choice, calls) = (&reply.body["tool_choice"], reply.calls());
+    let is_obeyed = match (choice.as_str(), choice["function"]["name"].as_str()) {
+        (Some("none"), _) => calls.is_empty(),
+        (Some("required"), _) => !calls.is_empty(),
+        (_, Some(name)) => !calls.is_empty() && calls.iter().all(|call| call.name == name),
+        _ => true,
+    };
+    (!is_obeyed).then(|| Symptom::ChoiceIgnored.shown_by(format!("under {choice}: {}", summary(reply))))
+}
+
+pub(super) fn quote(call: &ToolCall) -> String {
+    format!("call {}", quoted(&format!("{} {}", call.name, call.arguments)))
+}
+
+fn flaw(call: &ToolCall, tools: &[Tool]) -> Option<Flaw> {
+    let Some(tool) = tools.iter().find(|tool| tool.name() == call.name) else {
+        let symptom = if call.name.is_empty() { Symptom::IncompleteCall } else { Symptom::UndeclaredTool };
+        return Some(symptom.shown_by(quote(call)));
+    };
+    match serde_json::from_str(&call.arguments) {
+        Ok(arguments @ Value::Object(_)) => {
+            let violation = schema_violation(tool.parameters()?, &arguments)?;
+            Some(Symptom::OffSchema.shown_by(format!("{}: {}", quote(call), excerpt(&violation, 120))))
+        }
+        Err(error) if error.is_eof() => Some(Symptom::CutArguments.shown_by(quote(call))),
+        _ => Some(Symptom::MalformedArguments.shown_by(quote(call))),
+    }
+}

@@ -1,0 +1,76 @@
+//! Finds a model's markup in text that a server should have parsed. The codec's parser does the reading.
+
+use truetoken_codec::{Family, Parser, Reading, Start};
+
+use super::{Flaw, Symptom};
+use crate::{
+    checks::Expect,
+    session::{Reply, tools_of},
+    text::quoted,
+};
+
+/// Whether vLLM has said that it was started without a parser for calls.
+pub(crate) fn needs_call_parser(reply: &Reply) -> bool {
+    reply.refusal().is_some_and(|words| words.contains("-call-parser"))
+}
+
+/// The family whose calls the reply shows, as markup or in their ids.
+pub(crate) fn family_of_calls(reply: &Reply) -> Option<Family> {
+    Family::all().find(|&family| {
+        let has_own_id =
+            reply.calls().iter().any(|call| family.call_id(&call.name, 0).as_ref() == Some(&call.id));
+        has_own_id || [&reply.reasoning, &reply.content].iter().any(|text| has_call(text, family))
+    })
+}
+
+pub(crate) fn has_inline_reasoning(reply: &Reply) -> bool {
+    Family::all().any(|family| read(&reply.content, family, Start::Unknown).saw_reasoning_marker)
+}
+
+/// A model of no known family may be any family's under another name.
+pub(super) fn leaks(reply: &Reply, expect: &Expect, family: Family) -> Vec<Flaw> {
+    let suspects = Family::all().filter(|&suspect| family == Family::PLAIN || suspect == family);
+    suspects.map(|family| leaks_of(reply, expect, family)).max_by_key(Vec::len).unwrap_or_default()
+}
+
+fn leaks_of(reply: &Reply, expect: &Expect, family: Family) -> Vec<Flaw> {
+    // Once reasoning has come apart, or where the model was asked to quote it, its closing marker is text.
+    let was_quoted =
+        || matches!(expect, Expect::Quotation(_)) || reply.body["messages"].to_string().contains("</think>");
+    let start = if !reply.reasoning.is_empty() || was_quoted() { Start::Content } else { Start::Unknown };
+    let content = read(&reply.content, family, start);
+    let in_content = |symptom: Symptom| symptom.shown_by(format!("content {}", quoted(&reply.content)));
+
+    let mut flaws = Vec::new();
+    if !content.calls.is_empty() || has_bare_header(reply, family) {
+        flaws.push(in_content(Symptom::CallsInContent));
+    }
+    if has_call(&reply.reasoning, family) {
+        flaws.push(Symptom::CallsInReasoning.shown_by(format!("reasoning {}", quoted(&reply.reasoning))));
+    }
+    if reply.reasoning.is_empty() && (content.saw_reasoning_marker || content.in_reasoning) {
+        flaws.push(in_content(Symptom::ReasoningInContent));
+    }
+    if flaws.is_empty() && content.content.trim() != reply.content.trim() {
+        flaws.push(in_content(Symptom::StrayMarker));
+    }
+    flaws
+}
+
+/// A server that skips special tokens leaves only a call's header and its arguments.
+fn has_bare_header(reply: &Reply, family: Family) -> bool {
+    let follows =
+        |header: String| reply.content.split(&header).skip(1).any(|rest| rest.trim_start().starts_with('{'));
+    let tools = if reply.content.contains('{') { tools_of(&reply.body) } else { Vec::new() };
+    tools.iter().flat_map(|tool| (0..2).filter_map(|index| family.call_id(tool.name(), index))).any(follows)
+}
+
+fn has_call(text: &str, family: Family) -> bool {
+    !read(text, family, Start::Content).calls.is_empty()
+}
+
+fn read(text: &str, family: Family, start: Start) -> Reading {
+    let mut parser = Parser::new(family, start, &[]);
+    parser.push(text);
+    parser.finish(false)
+}

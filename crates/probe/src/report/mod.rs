@@ -1,0 +1,230 @@
+//! The result of a probe, and its three forms. The types here are the JSON form, which later releases must read.
+
+mod compare;
+mod html;
+mod tally;
+mod terminal;
+mod wording;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error,
+    speed::{Speculation, Speed},
+    stats::{Modes, Rate},
+    text,
+};
+
+const VERSION: u64 = 1;
+
+/// What a probe found.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    version: u64,
+    /// No finding, and no target whose run was interrupted.
+    passed: bool,
+    findings: Vec<Finding>,
+    targets: Vec<TargetReport>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    baseline: Option<Baseline>,
+}
+
+/// One kind of fault on one target.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Finding {
+    /// Its place in the report's targets.
+    pub(crate) target: usize,
+    pub(crate) kind: String,
+    pub(crate) streaming_only: bool,
+    pub(crate) symptom: String,
+    /// Among the trials of `checks`.
+    pub(crate) faults: Modes<Rate>,
+    pub(crate) checks: Vec<String>,
+    pub(crate) evidence: String,
+    pub(crate) cause: String,
+    pub(crate) fix: String,
+    pub(crate) serve: Remedy,
+    pub(crate) curl: String,
+    pub(crate) exchanges: Vec<Exhibit>,
+}
+
+/// What `truetoken serve` does about a finding.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Remedy {
+    pub(crate) covers: Coverage,
+    pub(crate) how: String,
+    pub(crate) command: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Coverage {
+    Yes,
+    Partly,
+    No,
+}
+
+/// A request that failed, and the raw answer, less the key.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Exhibit {
+    pub(crate) check: String,
+    pub(crate) streamed: bool,
+    pub(crate) evidence: String,
+    pub(crate) url: String,
+    pub(crate) request: String,
+    pub(crate) status: Option<u16>,
+    pub(crate) response: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct TargetReport {
+    url: String,
+    model: String,
+    server: String,
+    family: String,
+    reasoning_field: Option<String>,
+    requests: usize,
+    cost: Option<f64>,
+    /// Why the run ended early.
+    interrupted: Option<String>,
+    speed: Speed,
+    speculation: Option<Speculation>,
+    /// Only for the user's own requests.
+    tool_calls: Option<CallScores>,
+    checks: Vec<CheckReport>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct CheckReport {
+    name: String,
+    about: String,
+    result: CheckResult,
+    /// The kinds of its faults, what the model did instead, or why it does not apply.
+    note: String,
+    #[serde(flatten)]
+    tallies: Modes<Tally>,
+    /// Whether the counts show that one mode passes more often than the other.
+    modes_differ: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum CheckResult {
+    Pass,
+    /// No fault, but in some trial the model chose otherwise.
+    Otherwise,
+    Fault,
+    NotApplicable,
+}
+
+/// A check's trials in one mode.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+struct Tally {
+    passed: Rate,
+    faults: u32,
+    otherwise: u32,
+    /// The turns that finished with `tool_calls`.
+    called: u32,
+}
+
+/// The measures of Moonshot's K2 Vendor Verifier.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct CallScores {
+    /// Of the turns that finished with `tool_calls`, those whose calls all fit a declared tool's schema.
+    schema_accuracy: Modes<Rate>,
+    /// Of "finished with `tool_calls`", taking the reference as the truth.
+    f1: Modes<Option<f64>>,
+    is_reference: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Baseline {
+    changes: Vec<Change>,
+    targets: Vec<TargetReport>,
+}
+
+/// A difference between a target and its counterpart in the baseline.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Change {
+    target: usize,
+    change: Direction,
+    /// A finding's kind, or a check's name.
+    subject: String,
+    /// Of the finding's faults, or of the check's passes.
+    before: Option<Rate>,
+    after: Option<Rate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Direction {
+    Fixed,
+    New,
+    Remains,
+    /// A finding is absent, but the trials are too few to call it fixed.
+    Unseen,
+    Better,
+    Worse,
+}
+
+impl Report {
+    pub(crate) fn new(results: Vec<(TargetReport, Vec<Finding>)>) -> Self {
+        let (mut targets, mut findings) = (Vec::new(), Vec::new());
+        for (target, (report, found)) in results.into_iter().enumerate() {
+            targets.push(report);
+            findings.extend(found.into_iter().map(|finding| Finding { target, ..finding }));
+        }
+        let passed = findings.is_empty() && targets.iter().all(|target| target.interrupted.is_none());
+        Self { version: VERSION, passed, findings, targets, baseline: None }
+    }
+
+    /// Whether every check ran, and none found a fault.
+    pub fn passed(&self) -> bool {
+        self.passed
+    }
+
+    /// Reads what [`Report::to_json`] wrote.
+    pub fn from_json(json: &str) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u64,
+        }
+        let json = json.trim_start_matches('\u{feff}');
+        let unreadable =
+            |error| Error::new(format!("it is not what `truetoken probe --json` writes: {error}"));
+        match serde_json::from_str(json).map_err(unreadable)? {
+            Versioned { version: ..=VERSION } => serde_json::from_str(json).map_err(unreadable),
+            _ => Err(Error::new("a later truetoken wrote it; upgrade this one")),
+        }
+    }
+
+    /// The report for machines. It is as safe to print as [`Report::to_terminal`].
+    pub fn to_json(&self) -> String {
+        let json = serde_json::to_string_pretty(self).expect("a report is plain data");
+        json.split('\n').map(text::inert).collect::<Vec<_>>().join("\n")
+    }
+
+    /// Every target with its letter, the baseline's last.
+    fn columns(&self) -> Vec<(String, &TargetReport)> {
+        let before = self.baseline.iter().flat_map(|baseline| baseline.targets.iter().enumerate());
+        let before = before.map(|(place, target)| (format!("{} before", wording::letter(place)), target));
+        self.targets
+            .iter()
+            .enumerate()
+            .map(|(place, target)| (wording::letter(place), target))
+            .chain(before)
+            .collect()
+    }
+
+    /// For each check of the first target, that check in every column that has it.
+    fn rows(&self) -> Vec<(&CheckReport, Vec<Option<&CheckReport>>)> {
+        let columns: Vec<_> =
+            self.columns().into_iter().map(|(_, target)| target.checks_by_identity()).collect();
+        let checks = self.targets.iter().take(1).flat_map(|target| &target.checks);
+        checks
+            .map(|check| {
+                (check, columns.iter().map(|column| column.get(&check.identity()).copied()).collect())
+            })
+            .collect()
+    }
+}

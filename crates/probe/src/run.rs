@@ -1,0 +1,153 @@
+//! Runs the checks on each target, and spends more trials where the result is unclear.
+
+use std::num::NonZeroUsize;
+
+use futures_util::{StreamExt, stream};
+
+use crate::{
+    Error, Report, Requests, Target,
+    checks::{Author, Check},
+    diagnosis::{self, Analysis},
+    profile::{self, Profile},
+    report::{Finding, TargetReport},
+    session::Session,
+    speed::{self, Counters},
+    stats::Mode,
+    trial::Trial,
+};
+
+/// How often the trials of an unclear check are doubled.
+const DOUBLINGS: u32 = 2;
+
+/// How to probe.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// How often each check runs at first, both streamed and not. An unclear one gets up to four times as many.
+    pub trials: NonZeroUsize,
+    /// The most requests in flight.
+    pub concurrency: NonZeroUsize,
+    /// A system message for every built-in check.
+    pub system: Option<String>,
+    /// The limit on a turn's tokens. Without it, the model's first turns set one.
+    pub max_tokens: Option<NonZeroUsize>,
+    /// The built-in checks to run, beside their controls. Empty means all.
+    pub checks: Vec<String>,
+    /// What to send in place of the built-in checks.
+    pub requests: Option<Requests>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            trials: const { NonZeroUsize::new(4).unwrap() },
+            concurrency: const { NonZeroUsize::new(16).unwrap() },
+            system: None,
+            max_tokens: None,
+            checks: Vec::new(),
+            requests: None,
+        }
+    }
+}
+
+/// A check and its trials so far.
+pub(crate) struct Run {
+    pub(crate) check: Check,
+    pub(crate) trials: Vec<Trial>,
+}
+
+/// A probe that has sent nothing yet.
+#[derive(Debug)]
+pub struct Probe {
+    targets: Vec<Target>,
+    options: Options,
+}
+
+impl Probe {
+    /// Plans to probe these targets.
+    pub fn new(targets: Vec<Target>, options: Options) -> Self {
+        Self { targets, options }
+    }
+
+    /// How many requests to generate it will send to capable and healthy targets, and how many at the most.
+    /// A request that a busy server turns away is not counted.
+    pub fn requests(&self) -> (usize, usize) {
+        let (mut usual, mut most) = (0, 0);
+        let trials = self.options.trials.get();
+        for target in &self.targets {
+            usual += 2;
+            most += profile::MOST_REQUESTS + target.files.as_ref().map_or(0, |_| diagnosis::TOKEN_TRIALS);
+            for check in Check::all(target, &Profile::assumed(target, &self.options), &self.options) {
+                usual += Mode::BOTH.len() * check.trials(trials) * check.requests().0;
+                most += Mode::BOTH.len() * check.trials(trials << DOUBLINGS) * check.requests().1;
+            }
+        }
+        (usual, most)
+    }
+
+    /// Probes the targets one after another, since they may share hardware. `progress` is told how many trials
+    /// are done, and how many are planned so far for that target.
+    ///
+    /// Fails, before any check runs, if a target does not answer a plain request.
+    pub async fn run(&self, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<Report, Error> {
+        let mut sessions = Vec::new();
+        for target in &self.targets {
+            let session = Session::new(target);
+            sessions.push((Profile::find(&session, &self.options).await?, session));
+        }
+        let mut results = Vec::new();
+        for (profile, session) in &sessions {
+            let author = Author { target: session.target, profile, options: &self.options };
+            results.push(probe(session, author, progress).await);
+        }
+        Ok(Report::new(results))
+    }
+}
+
+async fn probe(
+    session: &Session<'_>,
+    author: Author<'_>,
+    progress: &(dyn Fn(usize, usize) + Sync),
+) -> (TargetReport, Vec<Finding>) {
+    let Author { target, profile, options } = author;
+    let counters = Counters::read(&target.server).await;
+    let checks = Check::all(target, profile, options);
+    let mut runs: Vec<_> = checks.into_iter().map(|check| Run { check, trials: Vec::new() }).collect();
+    let mut wanted: Vec<_> = (0..runs.len()).collect();
+    let mut done = 0;
+    for doublings in 0..=DOUBLINGS {
+        let jobs = jobs(&runs, &wanted, options.trials.get() << doublings);
+        let planned = done + jobs.len();
+        let trial = |(index, mode): (usize, Mode)| {
+            let check = &runs[index].check;
+            async move { Some((index, Trial::run(check, mode, session, author).await?)) }
+        };
+        let finished =
+            stream::iter(jobs).map(trial).buffer_unordered(options.concurrency.get()).inspect(|_| {
+                done += 1;
+                progress(done, planned);
+            });
+        for (index, trial) in finished.collect::<Vec<_>>().await.into_iter().flatten() {
+            runs[index].trials.push(trial);
+        }
+        wanted = Analysis::of(&runs).unclear();
+    }
+
+    let speculation = speed::speculation(&target.server, counters).await;
+    let speculation = speculation.or_else(|| session.ledger().timings.speculation());
+    let analysis = Analysis::of(&runs);
+    let findings = diagnosis::findings(&analysis, session, author, speculation.is_some()).await;
+    (TargetReport::of(&analysis, session, author, speculation), findings)
+}
+
+/// What brings each wanted check to `trials` in each mode. Checks and modes take turns, so that a spell of
+/// trouble on the server falls on all alike.
+fn jobs(runs: &[Run], wanted: &[usize], trials: usize) -> Vec<(usize, Mode)> {
+    let is_due = |index: usize, round: usize| {
+        (runs[index].trials.len() / Mode::BOTH.len()..runs[index].check.trials(trials)).contains(&round)
+    };
+    (0..trials)
+        .flat_map(|round| wanted.iter().copied().filter(move |&index| is_due(index, round)))
+        .flat_map(|index| Mode::BOTH.map(|mode| (index, mode)))
+        .collect()
+}

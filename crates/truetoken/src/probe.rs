@@ -1,0 +1,169 @@
+//! `truetoken probe`: tests deployments, and names the cause and the fix of each fault.
+
+mod targets;
+
+use std::{
+    fs::{self, File},
+    io::{self, Read, Write},
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::{builder::PossibleValuesParser, error::ErrorKind as Usage, value_parser};
+use indicatif::{ProgressBar, ProgressStyle};
+use truetoken_probe::{Options, Probe, Report, Target, check_names};
+
+use self::targets::TargetArgs;
+use crate::terminal::has_colour;
+
+const MAX_INPUT_BYTES: u64 = 1 << 30;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Exits with 1 if it finds a fault.
+
+Environment:
+  TRUETOKEN_UPSTREAM_KEY    The key for every URL on the first URL's host
+  TRUETOKEN_UPSTREAM_KEY_N  The key for URL number N, counted from 1
+
+Examples:
+  truetoken probe http://127.0.0.1:30000
+  truetoken probe http://127.0.0.1:30000 http://127.0.0.1:8080 --html report.html
+  truetoken probe http://127.0.0.1:30000 --wait --baseline before.json")]
+pub(crate) struct Args {
+    /// How often each check runs, both streamed and not. An unclear one gets up to four times as many
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..=1000))]
+    trials: u16,
+
+    /// The most requests in flight
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..=512))]
+    concurrency: u16,
+
+    /// A system message for every check, such as your agent's
+    #[arg(long, value_name = "TEXT", conflicts_with = "requests")]
+    system: Option<String>,
+
+    /// Run only these checks, and any that they are compared with
+    #[arg(long, value_name = "NAME", value_delimiter = ',', conflicts_with = "requests")]
+    #[arg(value_parser = PossibleValuesParser::new(check_names()))]
+    check: Vec<String>,
+
+    /// Send your own chat requests, one JSON body a line, in place of the checks
+    #[arg(long, value_name = "FILE")]
+    requests: Option<PathBuf>,
+
+    /// The URL or served model whose answers to --requests are the truth for the tool-call F1
+    #[arg(long, value_name = "TARGET", requires = "requests")]
+    reference: Option<String>,
+
+    /// The limit on a turn's tokens [default: ten times the model's first turns, from 256 to 4096]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZeroUsize>,
+
+    /// Say how many requests would be sent, and send none to the model
+    #[arg(long)]
+    dry_run: bool,
+
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Also write the report as a page, with the raw exchanges behind each fault
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+
+    /// Compare with a report that --json saved
+    #[arg(long, value_name = "OLD.json")]
+    baseline: Option<PathBuf>,
+
+    #[command(flatten)]
+    targets: TargetArgs,
+}
+
+pub(crate) async fn run(args: Args) -> Result<ExitCode> {
+    // Every mistake in a file's name should show before the first request.
+    let baseline = args.baseline.as_deref().map(|path| read(path, Report::from_json)).transpose()?;
+    let mut options = Options::default();
+    options.requests = args.requests.as_deref().map(|path| read(path, str::parse)).transpose()?;
+    args.html.as_deref().map(check_writable).transpose()?;
+    options.trials = usize::from(args.trials).try_into()?;
+    options.concurrency = usize::from(args.concurrency).try_into()?;
+    (options.system, options.checks, options.max_tokens) = (args.system, args.check, args.max_tokens);
+
+    let targets = args.targets.find().await?;
+    let reference = args.reference.as_deref().map(|name| place_of(name, &targets)).transpose()?;
+    let probe = Probe::new(targets, options);
+    let (usual, most) = probe.requests();
+    let plan = format!("about {usual} requests, and up to {most} if results are unclear");
+    if args.dry_run {
+        let json = serde_json::json!({"requests": usual, "most_requests": most});
+        print(&if args.json { format!("{json}\n") } else { format!("The probe would send {plan}.\n") })?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    tracing::info!("sending {plan}");
+
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} trials, {elapsed}")?;
+    let bar = ProgressBar::new(0).with_style(style);
+    let progress = |done: usize, planned: usize| {
+        bar.set_length(planned as u64);
+        bar.set_position(done as u64);
+    };
+    let report = probe.run(&progress).await;
+    bar.finish_and_clear();
+    let mut report = report?;
+    reference.into_iter().for_each(|place| report.use_reference(place));
+    baseline.into_iter().for_each(|before| report.compare_with(before));
+
+    let printed = print(&if args.json { report.to_json() + "\n" } else { report.to_terminal(has_colour()) });
+    if let Some(path) = &args.html {
+        fs::write(path, report.to_html()).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    printed.map(|()| if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// A reader that leaves early, such as `head`, must not turn a failed check into a success.
+fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(error).context("cannot print the report")
+        }
+        _ => Ok(()),
+    }
+}
+
+fn read<T>(path: &Path, parse: fn(&str) -> Result<T, truetoken_probe::Error>) -> Result<T> {
+    let parsed = || {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(MAX_INPUT_BYTES + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= MAX_INPUT_BYTES, "it is over {} GiB; split it", MAX_INPUT_BYTES >> 30);
+        Ok(parse(str::from_utf8(&bytes).ok().context("it is not UTF-8; save it as UTF-8")?)?)
+    };
+    parsed().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Leaves the file as it was.
+fn check_writable(path: &Path) -> Result<()> {
+    let existed = path.exists();
+    File::options()
+        .append(true)
+        .create(true)
+        .open(path)
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    if !existed {
+        fs::remove_file(path)?;
+    }
+    Ok(())
+}
+
+fn place_of(name: &str, targets: &[Target]) -> Result<usize> {
+    let url = truetoken_turn::Endpoint::new(name, None).map(|endpoint| endpoint.to_string()).ok();
+    let is_named = |target: &Target| target.model == name || Some(target.server.endpoint.to_string()) == url;
+    let places: Vec<_> = (0..targets.len()).filter(|&place| is_named(&targets[place])).collect();
+    let wrong = "--reference must be the URL or the served model of exactly one of several targets\n";
+    match places[..] {
+        [place] if targets.len() > 1 => Ok(place),
+        _ => Err(clap::Error::raw(Usage::ValueValidation, wrong).into()),
+    }
+}

@@ -1,0 +1,153 @@
+//! Turns the flags that name servers and models into targets.
+
+use std::{env, path::Path, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use clap::error::ErrorKind as Usage;
+use tokio::time::{Instant, sleep};
+use truetoken_codec::{Codec, Family};
+use truetoken_probe::Target;
+use truetoken_turn::{Dialect, Endpoint, ErrorKind, Server};
+
+use crate::{
+    codec::family_parser,
+    connect::seconds,
+    hub::{self, Need},
+};
+
+const KEY_VARIABLE: &str = "TRUETOKEN_UPSTREAM_KEY";
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Targets")]
+pub(super) struct TargetArgs {
+    /// The servers, with or without /v1
+    #[arg(value_name = "URL", required = true)]
+    urls: Vec<String>,
+
+    /// The name that a server knows the model by, if it lists several. Repeat it to compare models
+    #[arg(long, value_name = "NAME")]
+    served_model: Vec<String>,
+
+    /// The model's Hugging Face id or folder, to check the server's prompts and to tell the model's faults from
+    /// its parser's. Only the tokenizer and template are read
+    #[arg(long)]
+    model: Option<String>,
+
+    /// The model's output format, if it is not recognised
+    #[arg(long, value_parser = family_parser())]
+    family: Option<Family>,
+
+    /// The kind of server, if it is not recognised: vllm, sglang, llama.cpp, openrouter, moonshot or openai
+    #[arg(long)]
+    dialect: Option<Dialect>,
+
+    /// Wait for a server that is still starting, for half an hour or this long
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1800")]
+    wait: Option<Duration>,
+
+    /// How long a server may be silent in a stream. A reply that is not streamed may take ten times as long
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
+    stall_timeout: Duration,
+}
+
+impl TargetArgs {
+    pub(super) async fn find(&self) -> Result<Vec<Target>> {
+        let endpoints = self.endpoints()?;
+        let files = match &self.model {
+            Some(model) => Some((model.clone(), self.open(&hub::model_folder(model, Need::Codec).await?)?)),
+            None => None,
+        };
+        let mut servers = Vec::new();
+        for (endpoint, variable) in &endpoints {
+            servers.push(self.reach(endpoint, variable).await?);
+        }
+        let mut targets = Target::pair(servers, &self.served_model)?;
+        for target in &mut targets {
+            let url = target.server.endpoint.to_string();
+            let variable =
+                endpoints.iter().find(|(endpoint, _)| endpoint.to_string() == url).map(|(_, name)| name);
+            target.key_variable = variable.filter(|name| key_in(name).is_some()).cloned();
+            target.family = self.family;
+            target.compares_prompts = files.is_some();
+            target.files = files.clone().or_else(|| self.local_files(target));
+        }
+        Ok(targets)
+    }
+
+    /// Each URL, with the variable that holds its key. One provider's key is never sent to another.
+    fn endpoints(&self) -> Result<Vec<(Endpoint, String)>> {
+        let wrong = |reason: &str| clap::Error::raw(Usage::ValueValidation, format!("{reason}\n"));
+        let host = |url: &str| {
+            let url = reqwest::Url::parse(&Endpoint::new(url, None).ok()?.to_string()).ok()?;
+            url.host_str().map(str::to_owned)
+        };
+        let endpoint = |(url, number): (&String, usize)| {
+            if url.parse::<f64>().is_ok() {
+                let hint =
+                    format!("{url} is no URL; write a port as 127.0.0.1:{url}, and a time as --wait={url}");
+                return Err(wrong(&hint).into());
+            }
+            let own = format!("{KEY_VARIABLE}_{number}");
+            let is_shared = key_in(&own).is_none() && host(url) == host(&self.urls[0]);
+            let variable = if is_shared { KEY_VARIABLE.into() } else { own };
+            // The error leaves the URL out, since it may hold a password.
+            let endpoint =
+                Endpoint::new(url, key_in(&variable).as_deref()).map_err(|error| wrong(&error.message))?;
+            Ok((endpoint.with_stall_timeout(self.stall_timeout), variable))
+        };
+        self.urls.iter().zip(1..).map(endpoint).collect()
+    }
+
+    async fn reach(&self, endpoint: &Endpoint, key_variable: &str) -> Result<Server> {
+        let deadline = self.wait.map(|wait| Instant::now() + wait);
+        let mut has_waited = false;
+        loop {
+            let ready = async {
+                let server = Server::detect(endpoint.clone(), self.dialect).await?;
+                server.check_health().await.map(|()| server)
+            };
+            let mut error = match ready.await {
+                Ok(server) => return Ok(server),
+                Err(error) => error,
+            };
+            // A proxy in front of a server that is down answers 502, and Docker's resets the connection.
+            let may_pass = error.status != Some(200)
+                && matches!(
+                    error.kind,
+                    ErrorKind::Unavailable | ErrorKind::Overloaded | ErrorKind::Stalled | ErrorKind::Broken
+                );
+            if !may_pass || deadline.is_none_or(|deadline| Instant::now() >= deadline) {
+                error.message =
+                    error.message.replace(KEY_VARIABLE, key_variable).replace("the upstream", "the server");
+                let advice = match (deadline, error.kind) {
+                    (None, ErrorKind::Unavailable) => "; --wait waits for one that is still starting",
+                    (Some(_), _) if may_pass => "; gave up waiting",
+                    _ => "",
+                };
+                let error = anyhow!("{}{advice}", truetoken_probe::Error::from(error));
+                return Err(error).with_context(|| format!("cannot probe {endpoint}"));
+            }
+            if !std::mem::replace(&mut has_waited, true) {
+                tracing::info!("waiting for {endpoint}");
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// The files that the server loaded, if they are on this machine too.
+    fn local_files(&self, target: &Target) -> Option<(String, Arc<Codec>)> {
+        let listed = target.server.model(&target.model).filter(|_| target.server.dialect.has_token_mode())?;
+        let folder = listed.source.as_ref().filter(|source| Path::new(source).is_dir())?;
+        Some((folder.clone(), self.open(Path::new(folder)).ok()?))
+    }
+
+    fn open(&self, folder: &Path) -> Result<Arc<Codec>> {
+        Ok(Arc::new(tokio::task::block_in_place(|| Codec::open(folder, self.family))?))
+    }
+}
+
+fn key_in(variable: &str) -> Option<String> {
+    env::var(variable).ok().filter(|key| !key.trim().is_empty())
+}
