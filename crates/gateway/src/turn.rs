@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use futures_util::{StreamExt, stream::BoxStream};
 use rand::distr::{Alphanumeric, SampleString};
 use tokio::sync::OwnedSemaphorePermit;
-use truetoken_codec::{Fault, FaultKind};
+use truetoken_codec::{Fault, FaultKind, ToolCall};
 use truetoken_turn::{Driver, Error, ErrorKind, Event, Mode, Record, Request};
 
 use crate::{Gateway, MAX_TURNS, failure::Failure};
@@ -77,6 +77,8 @@ impl Ticket {
             caller,
             restored,
             attempts: 1,
+            call_ids: Vec::new(),
+            finished: None,
         })
     }
 
@@ -140,13 +142,21 @@ pub(crate) struct Turn {
     caller: u64,
     restored: bool,
     attempts: u32,
+    /// The ids of the calls that the client has been shown.
+    call_ids: Vec<String>,
+    /// The finished turn, while its calls are being shown.
+    finished: Option<Box<Record>>,
 }
 
 /// What a client is shown of a turn.
 pub(crate) enum Step {
     Reasoning(String),
     Content(String),
-    /// The last step. The record's calls have the ids that the client is to see.
+    /// A call: whole, or under `--stream-arguments` as far as it is written.
+    Call(ToolCall),
+    /// More of the last call's arguments.
+    Arguments(String),
+    /// The last step. The record's calls have the ids that the client has seen.
     Done(Box<Record>),
 }
 
@@ -154,14 +164,23 @@ impl Turn {
     /// The next step. It is cancel safe, and must not be called after the last step or a failure.
     pub(crate) async fn next(&mut self) -> Result<Step, Failure> {
         loop {
+            if let Some(record) = self.finished.take() {
+                let Some(call) = record.message.tool_calls.get(self.call_ids.len()).cloned() else {
+                    return Ok(Step::Done(record));
+                };
+                self.finished = Some(record);
+                return Ok(self.show(call));
+            }
             let ended = || Err(Error::new(ErrorKind::Broken, "the turn ended without a result"));
             match self.events.next().await.unwrap_or_else(ended) {
                 Ok(Event::Reasoning(text)) => return Ok(Step::Reasoning(text)),
                 Ok(Event::Content(text)) => return Ok(Step::Content(text)),
                 Ok(Event::Done(mut record)) => {
                     self.finish(&mut record);
-                    return Ok(Step::Done(record));
+                    self.finished = Some(record);
                 }
+                Ok(Event::Call(call)) => return Ok(self.show(ToolCall { id: fresh_id("call_"), ..call })),
+                Ok(Event::Arguments(text)) => return Ok(Step::Arguments(text)),
                 Ok(Event::Retrying(_)) => {
                     self.attempts += 1;
                     self.ticket.gateway.metrics.attempts.inc();
@@ -184,6 +203,11 @@ impl Turn {
         }
     }
 
+    fn show(&mut self, call: ToolCall) -> Step {
+        self.call_ids.push(call.id.clone());
+        Step::Call(call)
+    }
+
     fn finish(&mut self, record: &mut Record) {
         let gateway = &self.ticket.gateway;
         gateway.link.observe(&self.driver, None);
@@ -192,7 +216,9 @@ impl Turn {
             observer(record);
         }
         // The model's own ids repeat across conversations, and have characters that some clients refuse.
-        record.message.tool_calls.iter_mut().for_each(|call| call.id = fresh_id("call_"));
+        for (place, call) in record.message.tool_calls.iter_mut().enumerate() {
+            call.id = self.call_ids.get(place).cloned().unwrap_or_else(|| fresh_id("call_"));
+        }
         gateway.memory.remember(self.caller, &record.message);
         self.ticket.outcome = record.finish.name();
         self.report(record);

@@ -44,6 +44,11 @@ pub(crate) struct Args {
     #[arg(long, value_name = "WHEN", default_value = "stop")]
     flush_reasoning: FlushReasoning,
 
+    /// Stream a call's arguments as they are written. They then arrive unchecked, and a broken call is an error
+    /// rather than tried again
+    #[arg(long)]
+    stream_arguments: bool,
+
     /// In token mode, let a marker that is spelled in a message become that marker, as the model's own tokenizer
     /// does. A file that an agent reads can then forge a turn
     #[arg(long)]
@@ -66,6 +71,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let mut policy = Policy::default();
     policy.attempts = args.attempts;
     policy.flush_reasoning = args.flush_reasoning;
+    policy.stream_arguments = args.stream_arguments;
     policy.quoting = if args.reference_markers { Quoting::Reference } else { Quoting::Guarded };
     let mut settings = Settings::default();
     settings.api_key =

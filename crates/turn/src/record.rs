@@ -1,7 +1,7 @@
 //! What a turn gives: text as it is written, and a record of the whole at its end.
 
 use serde_json::{Map, Value, json};
-use truetoken_codec::{Conversation, Family, Fault, Faults, Message, Start};
+use truetoken_codec::{Conversation, Family, Fault, Faults, Message, Start, ToolCall};
 
 /// A step in a turn. The text of all its steps is the text of [`Record::message`].
 #[derive(Clone, Debug)]
@@ -11,9 +11,9 @@ pub enum Event {
     Reasoning(String),
     /// More of the answer.
     Content(String),
-    /// A call to this tool begins, under [`Policy::stream_arguments`](crate::Policy::stream_arguments). If the
-    /// turn finishes with calls, those that were begun are its first.
-    Call(String),
+    /// A call as far as it is written, under [`Policy::stream_arguments`](crate::Policy::stream_arguments). If
+    /// the turn finishes with calls, those that were begun are its first.
+    Call(ToolCall),
     /// More of the arguments of the call that was begun last.
     Arguments(String),
     /// An attempt had this fault, and another begins.

@@ -38,11 +38,14 @@ impl Outlet {
             if !arguments.starts_with('{') {
                 break;
             }
-            if place == self.calls.len() {
-                events.push(Event::Call(call.name.clone()));
-                self.calls.push(ToolCall { name: call.name.clone(), ..ToolCall::default() });
+            match self.calls.get_mut(place) {
+                Some(sent) => events.extend(extend(&mut sent.arguments, arguments).map(Event::Arguments)),
+                None => {
+                    let begun = ToolCall { arguments: arguments.into(), ..call.clone() };
+                    events.push(Event::Call(begun.clone()));
+                    self.calls.push(begun);
+                }
             }
-            events.extend(extend(&mut self.calls[place].arguments, arguments).map(Event::Arguments));
         }
         events
     }

@@ -81,6 +81,8 @@ impl Turn {
                     }
                     // A retry may be thrown away, so only the first attempt is shown as it is written.
                     if is_first && request.stream {
+                        // Text must not come between the parts of a call.
+                        let content = if self.outlet.has_begun_calls() { "" } else { content };
                         let text = self.outlet.follow(&mode.reading().reasoning, content);
                         for event in text.chain(self.follow_calls(mode.calls())) {
                             yield event;
@@ -221,6 +223,6 @@ impl Turn {
             repairs,
             defects,
         };
-        Ok(text.chain(arguments).chain([Event::Done(record.into())]))
+        Ok(arguments.into_iter().chain(text).chain([Event::Done(record.into())]))
     }
 }

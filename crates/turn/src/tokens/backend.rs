@@ -64,6 +64,8 @@ pub enum Sampled {
         /// How many they were.
         tokens: usize,
     },
+    /// The next id, which ended the output whether or not it is a stop id.
+    EndToken(u32),
     /// The last piece.
     End {
         /// Whether the limit or the context ended the output, rather than the model.

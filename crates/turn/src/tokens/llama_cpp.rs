@@ -12,6 +12,9 @@ const NOT_BLANK_GRAMMAR: &str = r"root ::= [ \t\r\n]{0,8} [^ \t\r\n] [^\x00]*";
 #[derive(Default)]
 pub(super) struct LlamaCpp {
     received: usize,
+    /// A token without text, until the next event shows whether it ended the output. llama.cpp picks its own end
+    /// tokens by their spelling, such as Kimi's `[EOT]`.
+    held: Option<u32>,
     end: Option<Sampled>,
 }
 
@@ -57,20 +60,30 @@ impl Protocol for LlamaCpp {
         body
     }
 
-    fn read(&mut self, reply: Reply) -> Result<Option<Sampled>, Error> {
-        if reply.stop {
+    fn read(&mut self, reply: Reply) -> Result<Vec<Sampled>, Error> {
+        let Reply { content, tokens: mut ids, stop, stop_type, .. } = reply;
+        if stop {
             let cached_tokens = reply.timings["cache_n"].as_u64().and_then(|count| count.try_into().ok());
-            self.end = Some(Sampled::End { cut: reply.stop_type.as_deref() == Some("limit"), cached_tokens });
+            self.end = Some(Sampled::End { cut: stop_type.as_deref() == Some("limit"), cached_tokens });
         }
-        // A token that leaves a character unfinished gets no event. The next event has its text, but not its id.
-        let tokens = reply.tokens_predicted.saturating_sub(self.received).max(reply.tokens.len());
+        let tokens = reply.tokens_predicted.saturating_sub(self.received).max(ids.len());
         self.received = self.received.saturating_add(tokens);
-        let has_gap = tokens > reply.tokens.len() && (reply.tokens.is_empty() || !reply.content.is_empty());
-        Ok(Some(if has_gap {
-            Sampled::Gap { text: reply.content, tokens }
-        } else {
-            Sampled::Ids(reply.tokens)
-        }))
+        // A token that leaves a character unfinished gets no event. The next event has its text, but not its id.
+        if tokens > ids.len() && (ids.is_empty() || !content.is_empty()) {
+            return Ok(vec![
+                Sampled::Ids(Vec::from_iter(self.held.take())),
+                Sampled::Gap { text: content, tokens },
+            ]);
+        }
+
+        ids.splice(..0, self.held.take());
+        let mut end_token = None;
+        if stop_type.as_deref() == Some("eos") {
+            end_token = ids.pop().map(Sampled::EndToken);
+        } else if !stop && content.is_empty() {
+            self.held = ids.pop();
+        }
+        Ok([Sampled::Ids(ids)].into_iter().chain(end_token).collect())
     }
 
     fn end(self) -> Option<Sampled> {

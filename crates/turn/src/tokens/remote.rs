@@ -26,8 +26,8 @@ pub(super) trait Protocol: Default + Send + 'static {
 
     fn body(job: Job, model: &str) -> Value;
 
-    /// The ids in a reply, if it has any.
-    fn read(&mut self, reply: Self::Reply) -> Result<Option<Sampled>, Error>;
+    /// The output in a reply.
+    fn read(&mut self, reply: Self::Reply) -> Result<Vec<Sampled>, Error>;
 
     /// The [`Sampled::End`], if a reply said how the output ended.
     fn end(self) -> Option<Sampled>;
@@ -82,7 +82,7 @@ impl<P: Protocol> Backend for Remote<P> {
             drop(body);
             let mut protocol = P::default();
             while let Some(reply) = replies.next().await? {
-                if let Some(sampled) = protocol.read(reply)? {
+                for sampled in protocol.read(reply)? {
                     yield sampled;
                 }
             }

@@ -58,7 +58,7 @@ impl Protocol for Sglang {
         json!({"input_ids": job.prompt, "sampling_params": sampling, "stream": job.stream})
     }
 
-    fn read(&mut self, reply: Reply) -> Result<Option<Sampled>, Error> {
+    fn read(&mut self, reply: Reply) -> Result<Vec<Sampled>, Error> {
         let Meta { completion_tokens, cached_tokens, finish_reason } = reply.meta_info;
         match finish_reason["type"].as_str() {
             Some("abort") => return Err(upstream::from_report(None, None, &finish_reason)),
@@ -68,11 +68,11 @@ impl Protocol for Sglang {
         // Whether the stream is cumulative or incremental, the new ids are the last ones.
         let count = completion_tokens.saturating_sub(self.received);
         if count == 0 {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         self.received = completion_tokens;
         let ids = reply.output_ids.and_then(|list| last_ids(list.get(), count));
-        ids.map(|ids| Some(Sampled::Ids(ids))).ok_or_else(no_ids)
+        ids.map(|ids| vec![Sampled::Ids(ids)]).ok_or_else(no_ids)
     }
 
     fn end(self) -> Option<Sampled> {

@@ -235,6 +235,11 @@ impl Attempts for TokenTurn {
                 let count = ids.len();
                 (ids, count)
             }
+            Ok(Sampled::EndToken(id)) if self.tokenizer.is_marker(id) => {
+                self.end_id.get_or_insert(id);
+                (Vec::new(), 1)
+            }
+            Ok(Sampled::EndToken(id)) => (vec![id], 1),
             Ok(Sampled::Gap { text, tokens }) => {
                 self.output.exact = false;
                 (self.tokenizer.encode_text(&text)?, tokens)

@@ -56,10 +56,10 @@ impl Protocol for Vllm {
         body
     }
 
-    fn read(&mut self, reply: Reply) -> Result<Option<Sampled>, Error> {
+    fn read(&mut self, reply: Reply) -> Result<Vec<Sampled>, Error> {
         let cached = reply.usage["prompt_tokens_details"]["cached_tokens"].as_u64();
         self.cached_tokens = cached.and_then(|count| count.try_into().ok()).or(self.cached_tokens);
-        let Some(choice) = reply.choices.into_iter().next() else { return Ok(None) };
+        let Some(choice) = reply.choices.into_iter().next() else { return Ok(Vec::new()) };
         match choice.finish_reason.as_deref() {
             Some("abort" | "error") => return Err(Error::aborted()),
             Some(reason) => self.cut = Some(reason != "stop"),
@@ -67,7 +67,7 @@ impl Protocol for Vllm {
         }
         match choice.token_ids {
             None if !choice.text.is_empty() => Err(no_ids()),
-            ids => Ok(ids.map(Sampled::Ids)),
+            ids => Ok(Vec::from_iter(ids.map(Sampled::Ids))),
         }
     }
 

@@ -90,6 +90,10 @@ impl<W: BlockWording> BlockStream<W> {
         self.wording.extend_block(block, text, events);
     }
 
+    fn open_call(&self) -> Option<&Kind> {
+        self.open.as_ref().map(|block| &block.kind).filter(|kind| matches!(kind, Kind::Call { .. }))
+    }
+
     fn end_block(&mut self, events: &mut String) {
         if let Some(block) = self.open.take() {
             self.wording.end_block(&block, events);
@@ -107,11 +111,17 @@ impl<W: BlockWording> Wording for BlockStream<W> {
         match step {
             Step::Reasoning(text) => self.write(Kind::Reasoning, &text, events),
             Step::Content(text) => self.write(Kind::Text, &text, events),
-            Step::Done(record) => {
-                for call in &record.message.tool_calls {
-                    self.write(Kind::of_call(call), &call.arguments, events);
+            Step::Call(call) => self.write(Kind::of_call(&call), &call.arguments, events),
+            Step::Arguments(text) => {
+                if let Some(kind) = self.open_call() {
+                    self.write(kind.clone(), &text, events);
                 }
-                self.end_block(events);
+            }
+            Step::Done(record) => {
+                // A call that was cut stays open, since clients run a closed one.
+                if self.open_call().is_none() || !record.message.tool_calls.is_empty() {
+                    self.end_block(events);
+                }
                 self.wording.close(&record, events);
             }
         }

@@ -28,6 +28,7 @@ pub(super) struct Reply {
     /// A chunk's event up to its delta, written once since only the delta changes from token to token.
     chunk_start: String,
     include_usage: Option<bool>,
+    calls_begun: usize,
 }
 
 impl Reply {
@@ -36,7 +37,7 @@ impl Reply {
         let envelope = json!({"id": fresh_id("chatcmpl-"), "object": "chat.completion.chunk", "created": created, "model": model});
         let fields = envelope.to_string();
         let chunk_start = format!(r#"data: {},"choices":[{{"index":0,"delta":"#, &fields[..fields.len() - 1]);
-        Self { envelope, chunk_start, include_usage }
+        Self { envelope, chunk_start, include_usage, calls_begun: 0 }
     }
 
     pub(super) fn whole(&self, record: Record) -> Value {
@@ -70,11 +71,6 @@ impl Reply {
     }
 
     fn write_end(&self, record: Record, events: &mut String) {
-        for (index, call) in record.message.tool_calls.iter().enumerate() {
-            let mut call = call.to_json();
-            call["index"] = index.into();
-            self.write_delta(&json!({"tool_calls": [call]}), events);
-        }
         let choice =
             json!({"index": 0, "delta": record.extras.message, "finish_reason": record.finish.name()});
         let mut last = with(self.with_choices(vec![with(choice, record.extras.choice)]), record.extras.reply);
@@ -99,6 +95,17 @@ impl Wording for Reply {
         match step {
             Step::Reasoning(text) => self.write_delta(&json!({"reasoning_content": text}), events),
             Step::Content(text) => self.write_delta(&json!({"content": text}), events),
+            Step::Call(call) => {
+                let mut call = call.to_json();
+                call["index"] = self.calls_begun.into();
+                self.calls_begun += 1;
+                self.write_delta(&json!({"tool_calls": [call]}), events);
+            }
+            Step::Arguments(text) => {
+                let more =
+                    json!({"index": self.calls_begun.saturating_sub(1), "function": {"arguments": text}});
+                self.write_delta(&json!({"tool_calls": [more]}), events);
+            }
             Step::Done(record) => self.write_end(*record, events),
         }
     }
