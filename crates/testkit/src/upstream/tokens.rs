@@ -173,7 +173,12 @@ fn llama_cpp(setup: &Setup, request: &Request, reply: &Reply, sampled: &Sampled)
     let last = |content: &str, ids: &[u32]| {
         let mut last = event(content, ids, count);
         last["stop"] = true.into();
-        last["stop_type"] = if sampled.is_cut { "limit" } else { "eos" }.into();
+        let at_word = sampled.ids.last().is_some_and(|id| stop_ids(setup, request).contains(id));
+        last["stop_type"] = [("limit", sampled.is_cut), ("word", at_word)]
+            .into_iter()
+            .find_map(|(kind, holds)| holds.then_some(kind))
+            .unwrap_or("eos")
+            .into();
         last["stopping_word"] = "".into();
         last["truncated"] = (prompt + count >= setup.context).into();
         last

@@ -75,9 +75,12 @@ fn a_plain_model_is_served_by_tokens_with_a_warning() {
 }
 
 #[test]
-fn tokens_from_a_server_that_has_none_is_an_error() {
-    let answer = Rig::new(Mode::Tokens, Server::OpenAi, &[]).ask(&question(), writes(GREETING));
-    assert!(answer.status >= 500 && answer.error.to_string().contains("token") && answer.sent.is_empty());
+fn tokens_from_a_server_that_has_none_ends_the_gateway() {
+    let upstream = Upstream::of(Server::OpenAi).start();
+    let ended =
+        serve().args(["--upstream", &upstream.url(), "--mode", "tokens", "--port", "0"]).output().unwrap();
+    assert_eq!(ended.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&ended.stderr).contains("cannot use token mode"));
 }
 
 #[test]
