@@ -1,6 +1,6 @@
 //! Keeps spending within a limit, although a turn's cost is known only when it has ended.
 
-use super::Job;
+use super::{Job, history::History};
 
 /// After this many turns, the dearest of them says more about the next than the token limit does.
 const ENOUGH_TURNS: usize = 32;
@@ -23,12 +23,12 @@ pub(super) enum Verdict {
 }
 
 impl Budget {
-    pub(super) fn new(job: &Job, spent: Option<f64>) -> Self {
+    pub(super) fn new(job: &Job, history: &History) -> Self {
         Self {
             limit: job.settings.budget.map(|budget| budget / job.mix.shard.count as f64),
-            spent,
+            spent: history.spent,
             ceiling: job.template.price.map(|price| price.of(0, job.template.max_tokens as u64)),
-            dearest: None,
+            dearest: history.dearest,
             turns: 0,
         }
     }
@@ -55,7 +55,7 @@ impl Budget {
 
     pub(super) fn charge(&mut self, cost: f64) {
         *self.spent.get_or_insert(0.0) += cost;
-        self.dearest = Some(self.dearest.map_or(cost, |dearest| dearest.max(cost)));
+        self.dearest = Some(cost.max(self.dearest.unwrap_or(0.0)));
         self.turns += 1;
     }
 

@@ -37,6 +37,8 @@ pub(super) struct History {
     last_rows: HashMap<u64, (usize, Place)>,
     failed: HashSet<u64>,
     pub(super) spent: Option<f64>,
+    /// The highest cost of one reply.
+    pub(super) dearest: Option<f64>,
 }
 
 impl History {
@@ -63,6 +65,7 @@ impl History {
         let id = u64::from_str_radix(&entry.conversation, 16).ok().filter(|&id| shard.owns(id))?;
         if let Some(cost) = entry.cost {
             *self.spent.get_or_insert(0.0) += cost;
+            self.dearest = Some(cost.max(self.dearest.unwrap_or(0.0)));
         }
         Some(id)
     }

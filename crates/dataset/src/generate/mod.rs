@@ -117,7 +117,7 @@ impl Job {
         let state = State {
             writer,
             replicas: Replicas::new(self.drivers.len(), self.settings.concurrency.get()),
-            budget: Budget::new(self, history.spent),
+            budget: Budget::new(self, &history),
             providers: Providers::default(),
             report: Report::starting(&self.mix, &history),
             failures_in_a_row: 0,

@@ -124,7 +124,10 @@ impl Routing {
         let ignore = [&self.ignore, also_ignore].concat();
         let lists = [("only", &self.only), ("ignore", &ignore), ("quantizations", &self.quantizations)];
         let lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
-        let price = self.max_price.map(|price| ("max_price".into(), json!(price)));
+        // Its schema has prices as text.
+        let price = self.max_price.map(|Price { prompt, completion }| {
+            ("max_price".into(), json!({"prompt": prompt.to_string(), "completion": completion.to_string()}))
+        });
         lists.map(|(name, list)| (name.into(), json!(list))).chain(price).collect()
     }
 }

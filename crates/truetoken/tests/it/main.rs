@@ -1,5 +1,6 @@
 //! The `truetoken` binary, run as its users run it.
 
 mod codec;
+mod dataset;
 mod hub;
 mod serve;

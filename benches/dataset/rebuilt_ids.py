@@ -1,0 +1,97 @@
+"""Measures how often ids rebuilt from a chat reply are the ones that llama.cpp sampled, and why not.
+
+Each reply carries both the parsed message and the sampled ids, so the two are of the very same sample.
+PROMPTS is JSON Lines with a `prompt` or `question`, and perhaps `tools`.
+"""
+
+import argparse
+import json
+import subprocess
+import urllib.error
+import urllib.request
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def sample(args: argparse.Namespace, seed: int, record: Json) -> Json:
+    body = {
+        "messages": [{"role": "user", "content": record.get("prompt") or record["question"]}],
+        "tools": record.get("tools", []),
+        "parallel_tool_calls": True,
+        "max_tokens": args.max_tokens,
+        "temperature": args.temperature,
+        "top_k": 0,
+        "top_p": 1,
+        "min_p": 0,
+        "seed": seed,
+        "verbose": True,
+        "return_tokens": True,
+    }
+    headers = {"content-type": "application/json"}
+    request = urllib.request.Request(f"{args.url}/v1/chat/completions", json.dumps(body).encode(), headers)
+    try:
+        with urllib.request.urlopen(request) as response:
+            reply = json.load(response)
+    except urllib.error.HTTPError as error:
+        return {"error": error.code}
+    return {**reply["choices"][0], "ids": reply["__verbose"]["tokens"]}
+
+
+def codec(args: argparse.Namespace, verb: str, lines: list[Json], field: str) -> list[Any]:
+    command = [args.truetoken, "codec", verb, "--model", args.model]
+    text = "".join(json.dumps(line) + "\n" for line in lines)
+    output = subprocess.run(command, input=text.encode(), stdout=subprocess.PIPE, check=True).stdout
+    return [json.loads(line)[field] for line in output.splitlines()]
+
+
+def cause(written: str, rebuilt: str) -> str:
+    if written == rebuilt:
+        return "broken UTF-8" if "\ufffd" in written else "another split of the same text"
+    if "".join(written.split()) == "".join(rebuilt.split()):
+        return "the server changed whitespace"
+    return "the server dropped or changed text"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("url", help="llama.cpp's address")
+    parser.add_argument("prompts", type=Path, metavar="PROMPTS")
+    parser.add_argument("--model", required=True, help="the folder of the model's tokenizer and template")
+    parser.add_argument("--temperature", type=float, required=True)
+    parser.add_argument("--limit", type=int, default=200)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--show", action="store_true", help="print the texts of each turn that differs")
+    parser.add_argument("--truetoken", default=Path(__file__).parents[2] / "target/release/truetoken")
+    args = parser.parse_args()
+
+    records = [json.loads(line) for line in args.prompts.read_text().splitlines()[: args.limit]]
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda numbered: sample(args, *numbered), enumerate(records)))
+    turns = [reply for reply in replies if "ids" in reply]
+    sampled, rebuilt = [turn["ids"] for turn in turns], codec(args, "rebuild", turns, "ids")
+    texts = [codec(args, "decode", [{"ids": ids} for ids in side], "text") for side in (sampled, rebuilt)]
+
+    causes: Counter[str] = Counter()
+    tokens_kept = noticed = 0
+    for theirs, ours, written, text in zip(sampled, rebuilt, *texts, strict=True):
+        tokens_kept += sum(
+            run.size for run in SequenceMatcher(None, theirs, ours, False).get_matching_blocks()
+        )
+        if theirs != ours:
+            causes[cause(written, text)] += 1
+            noticed += len(theirs) != len(ours)
+            if args.show:
+                print(f"{cause(written, text)}\n  sampled {written!r}\n  rebuilt {text!r}")
+    tokens = sum(map(len, sampled))
+    print(f"{len(turns) - causes.total()} of {len(turns)} are identical; {len(replies) - len(turns)} failed")
+    print(f"{tokens_kept / tokens:.2%} of {tokens:,} sampled tokens are kept")
+    print(f"the count differs in {noticed} of the {causes.total()} others: {dict(causes)}")
+
+
+if __name__ == "__main__":
+    main()
