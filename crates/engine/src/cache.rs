@@ -1,5 +1,6 @@
 //! The KV cache: pages that sequences share until one of them writes, drawn from a bounded pool.
 
+use std::iter::repeat_n;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,18 +16,29 @@ pub(crate) const PAGE_TOKENS: usize = LINE;
 
 /// The size of a model's pages, and how many more may exist.
 pub(crate) struct PagePool {
-    kv_heads: usize,
-    head_lines: usize,
+    layers: Vec<Layout>,
     page_bytes: usize,
     capacity: usize,
     used: AtomicUsize,
 }
 
+/// Where a layer's heads start in a page, and the lines in each.
+struct Layout {
+    start: usize,
+    head_lines: usize,
+}
+
 impl PagePool {
-    pub(crate) fn new(config: &ModelConfig, max_bytes: usize) -> Arc<Self> {
-        let (kv_heads, head_lines) = (config.kv_heads, config.head_dim.div_ceil(LINE));
-        let page_bytes = config.layers * kv_heads * 2 * head_lines * PAGE_TOKENS * size_of::<Line>();
-        Arc::new(Self { kv_heads, head_lines, page_bytes, capacity: max_bytes / page_bytes, used: 0.into() })
+    /// A pool whose pages hold the layers of these networks, one network after the other.
+    pub(crate) fn new<'a>(networks: impl Iterator<Item = &'a ModelConfig>, max_bytes: usize) -> Arc<Self> {
+        let (mut layers, mut lines) = (Vec::new(), 0);
+        for config in networks.flat_map(|config| repeat_n(config, config.layers)) {
+            let head_lines = config.head_dim.div_ceil(LINE);
+            layers.push(Layout { start: lines, head_lines });
+            lines += config.kv_heads * 2 * head_lines * PAGE_TOKENS;
+        }
+        let page_bytes = lines * size_of::<Line>();
+        Arc::new(Self { layers, page_bytes, capacity: max_bytes / page_bytes, used: 0.into() })
     }
 
     pub(crate) fn page_bytes(&self) -> usize {
@@ -48,8 +60,8 @@ impl PagePool {
 
     /// Where a head's keys are in a page: a line for each dimension, across the page's tokens.
     fn keys(&self, layer: usize, kv_head: usize) -> Range<usize> {
-        let length = self.head_lines * LINE;
-        let start = (layer * self.kv_heads + kv_head) * 2 * length;
+        let length = self.layers[layer].head_lines * LINE;
+        let start = self.layers[layer].start + kv_head * 2 * length;
         start..start + length
     }
 

@@ -60,23 +60,41 @@ impl Checkpoint {
         self.shards.iter().any(|shard| shard.tensors.info(name).is_some())
     }
 
-    /// The tensor called `name`, which must have this shape.
-    pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Values<'_>, Error> {
+    pub(crate) fn check_shape(&self, name: &str, shape: &[usize]) -> Result<(), Error> {
+        self.find(name, shape).map(drop)
+    }
+
+    fn find(&self, name: &str, shape: &[usize]) -> Result<(&Shard, Dtype, &[u8]), Error> {
         let found = self.shards.iter().find_map(|shard| Some((shard, shard.tensors.info(name)?)));
         let (shard, info) =
             found.ok_or_else(|| Error::damaged(&self.folder, format!("{name} is missing")))?;
+        if info.shape != shape {
+            let problem = format!("{name} has shape {:?}, but config.json implies {shape:?}", info.shape);
+            return Err(Error::damaged(&shard.path, problem));
+        }
         let (start, end) = info.data_offsets;
-        let bytes = &shard.bytes[shard.data_start..][start..end];
-        let values = match info.dtype {
+        Ok((shard, info.dtype, &shard.bytes[shard.data_start..][start..end]))
+    }
+
+    /// The list of integers called `name`, which must have this length.
+    pub(crate) fn integers(&self, name: &str, length: usize) -> Result<Vec<i64>, Error> {
+        match self.find(name, &[length])? {
+            (_, Dtype::I64, bytes) => {
+                Ok(bytes.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect())
+            }
+            (shard, other, _) => Err(Error::damaged(&shard.path, format!("{name} is {other:?}, not I64"))),
+        }
+    }
+
+    /// The tensor called `name`, which must have this shape.
+    pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Values<'_>, Error> {
+        let (shard, dtype, bytes) = self.find(name, shape)?;
+        let values = match dtype {
             Dtype::BF16 => Values::Bf16(bytes.as_chunks().0),
             Dtype::F16 => Values::F16(bytes.as_chunks().0),
             Dtype::F32 => Values::F32(bytes.as_chunks().0),
             other => return Err(Error::Unsupported(format!("{other:?} weights in {name}"))),
         };
-        if info.shape != shape {
-            let problem = format!("{name} has shape {:?}, but config.json implies {shape:?}", info.shape);
-            return Err(Error::damaged(&shard.path, problem));
-        }
         let mut finite = true;
         values.for_each(|_, value| finite &= value.is_finite());
         if !finite {

@@ -1,7 +1,7 @@
 //! The handle that callers share, and the threads behind it.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
@@ -10,10 +10,10 @@ use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::cache::PagePool;
-use crate::model::{Model, Taps};
+use crate::model::{Drafter, Model, Taps};
 use crate::request::check_prompt;
 use crate::scheduler::{Completion, Scheduler, Sequence};
-use crate::{Error, Generation, ModelConfig, Request, Simd};
+use crate::{DrafterConfig, Error, Generation, ModelConfig, Request, Simd};
 
 /// The resources that an engine may use. None of them changes a token, apart from [`Simd::Portable`]. Build
 /// it with `..Default::default()`, as it will gain fields.
@@ -27,6 +27,16 @@ pub struct Options {
     pub max_requests: usize,
     /// The kernels' instruction set; by default, the best that the CPU has.
     pub simd: Option<Simd>,
+    /// The folder of an EAGLE-3 drafter for the model, to decode faster with.
+    pub drafter: Option<PathBuf>,
+    /// The most tokens that the drafter guesses for one pass to check: 3 by default, and from 1 to
+    /// [`Options::MAX_DRAFT_TOKENS`]. The more requests are running, the fewer it guesses.
+    pub draft_tokens: usize,
+}
+
+impl Options {
+    /// The limit on [`draft_tokens`](Self::draft_tokens).
+    pub const MAX_DRAFT_TOKENS: usize = 16;
 }
 
 impl Default for Options {
@@ -36,6 +46,8 @@ impl Default for Options {
             cache_bytes: (1usize << 30).saturating_mul(4),
             max_requests: 16_384,
             simd: None,
+            drafter: None,
+            draft_tokens: 3,
         }
     }
 }
@@ -55,6 +67,13 @@ impl Engine {
     /// Loads `config.json` and the safetensors weights in `folder`. It blocks while it reads them.
     pub fn load(folder: &Path, options: Options) -> Result<Self, Error> {
         let config = ModelConfig::read(folder)?;
+        let drafter = options.drafter.as_deref().map(DrafterConfig::read).transpose()?;
+        if !(1..=Options::MAX_DRAFT_TOKENS).contains(&options.draft_tokens) {
+            return Err(Error::Start(format!(
+                "draft_tokens must be from 1 to {}",
+                Options::MAX_DRAFT_TOKENS
+            )));
+        }
         let arch = options.simd.map_or(Ok(Arch::new()), |simd| {
             simd.arch().ok_or_else(|| Error::Start(format!("this CPU lacks {simd:?}; leave simd unset")))
         })?;
@@ -65,8 +84,10 @@ impl Engine {
             .build()
             .map_err(|cause| Error::Start(cause.to_string()))?;
         let model = workers.install(|| Model::load(folder, config, arch))?;
+        let drafter = workers.install(|| drafter.map(|config| Drafter::load(&config, &model)).transpose())?;
 
-        let pool = PagePool::new(&model.config, options.cache_bytes);
+        let networks = [&model.config].into_iter().chain(drafter.as_ref().map(|drafter| &drafter.block));
+        let pool = PagePool::new(networks, options.cache_bytes);
         let context_length = model.config.context_length.min(pool.capacity_in_tokens());
         if context_length == 0 {
             return Err(Error::Start(format!(
@@ -76,11 +97,12 @@ impl Engine {
         }
         let config = model.config.clone();
         let (arrivals, receiver) = mpsc::channel();
+        let scheduler = Scheduler::new(model, drafter, options.draft_tokens, pool);
         // The scheduler runs as one of the workers, so a product starts without waking anyone, and a worker
         // that the system has paused is waited for only if it has already taken a share.
         let scheduler = thread::Builder::new()
             .name("engine".into())
-            .spawn(move || workers.install(|| Scheduler::new(model, pool).run(receiver)))
+            .spawn(move || workers.install(|| scheduler.run(receiver)))
             .map_err(|cause| Error::Start(cause.to_string()))?;
         let places = Arc::new(Semaphore::new(options.max_requests.min(Semaphore::MAX_PERMITS)));
         Ok(Self { config, context_length, places, arrivals, scheduler: JoinOnDrop(Some(scheduler)) })

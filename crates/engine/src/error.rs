@@ -25,6 +25,14 @@ pub enum Error {
     /// The model needs the named feature, which the engine lacks.
     #[error("the embedded engine runs plain Llama-architecture models only, and this one has {0}")]
     Unsupported(String),
+    /// The drafter is damaged, is of a kind that the engine lacks, or is for another model.
+    #[error("cannot use the drafter in {}: {problem}", folder.display())]
+    Drafter {
+        /// The drafter's folder.
+        folder: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
     /// The engine cannot start with these [`Options`](crate::Options).
     #[error("cannot start the engine: {0}")]
     Start(String),
@@ -46,5 +54,25 @@ impl Error {
 
     pub(crate) fn damaged(path: &Path, problem: impl Display) -> Self {
         Self::Damaged { path: path.to_owned(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn drafter(folder: &Path, problem: impl Display) -> Self {
+        Self::Drafter { folder: folder.to_owned(), problem: problem.to_string() }
+    }
+
+    /// Rewords an error from the readers that models and drafters share, whose advice is about models.
+    pub(crate) fn of_drafter(self, folder: &Path) -> Self {
+        match self {
+            Self::Damaged { path, problem } => {
+                let file =
+                    path.strip_prefix(folder).ok().and_then(Path::to_str).filter(|name| !name.is_empty());
+                let file = file.unwrap_or("it");
+                Self::drafter(folder, format!("{file} is damaged: {problem}; copy or train it again"))
+            }
+            Self::Unsupported(feature) => {
+                Self::drafter(folder, format!("it has {feature}, which truetoken cannot run"))
+            }
+            other => other,
+        }
     }
 }

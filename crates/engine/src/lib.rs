@@ -1,10 +1,10 @@
-//! Runs a Llama-architecture model on the CPU: the weights, the forward pass, the KV cache, batching and
-//! sampling.
+//! Runs a Llama-architecture model on the CPU: the weights, the forward pass, the KV cache, batching,
+//! sampling, hidden states, and speculation with an EAGLE-3 drafter.
 //!
 //! It deals in token ids only, and must not know about text, templates, model families or the network.
 //!
 //! A request's tokens depend on the model and the request alone. Batching, the number of threads, the way a
-//! prompt is cut into chunks and the reuse of cached prefixes change no bit of any sum.
+//! prompt is cut into chunks, the reuse of cached prefixes and a drafter change no bit of any sum.
 //!
 //! ```no_run
 //! use truetoken_engine::{Engine, Event, Options, Request};
@@ -30,7 +30,7 @@ mod request;
 mod sampler;
 mod scheduler;
 
-pub use config::ModelConfig;
+pub use config::{DrafterConfig, ModelConfig};
 pub use engine::{Engine, Options};
 pub use error::Error;
 pub use kernels::Simd;

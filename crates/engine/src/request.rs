@@ -21,6 +21,8 @@ pub struct Request {
     /// If set, no stop id can be sampled until a token has been for which this is true. It is called between
     /// passes on the engine's threads, so it must be quick and must not panic.
     pub bar_stop_until: Option<Arc<dyn Fn(u32) -> bool + Send + Sync>>,
+    /// Whether to send [`Event::Drafted`].
+    pub report_drafts: bool,
 }
 
 impl Default for Request {
@@ -31,6 +33,7 @@ impl Default for Request {
             sampling: Sampling::default(),
             stop_ids: Vec::new(),
             bar_stop_until: None,
+            report_drafts: false,
         }
     }
 }
@@ -139,7 +142,15 @@ fn refuse(reason: String) -> Result<(), Error> {
 
 /// A step in a [`Generation`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Event {
+    /// The drafter's guesses at the tokens of the next event. Only sent if [`Request::report_drafts`] is set.
+    Drafted {
+        /// The chain of guesses.
+        drafts: Vec<u32>,
+        /// How many of them, from the first, were right.
+        accepted: usize,
+    },
     /// One or more new tokens.
     Tokens(Vec<u32>),
     /// The last event.

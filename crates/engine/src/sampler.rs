@@ -115,7 +115,8 @@ fn peak(line: &Line) -> f32 {
     line.reduce(|a, b| if a > b { a } else { b })
 }
 
-fn likeliest(logits: &[Line]) -> usize {
+/// The place of the largest logit, and the first among equals.
+pub(crate) fn likeliest(logits: &[Line]) -> usize {
     let mut best = (0, f32::NEG_INFINITY);
     for (index, peak) in logits.iter().map(peak).enumerate() {
         if peak > best.1 {

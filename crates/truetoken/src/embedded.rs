@@ -47,11 +47,15 @@ impl Backend for Embedded {
             let mut generation = generation?;
             loop {
                 match generation.next().await.ok_or_else(|| turn_error(engine::Error::Stopped))? {
-                    Event::Tokens(ids) => yield Sampled::Ids(ids),
+                    // One at a time, so that a stop string ends a turn at the same id with a drafter as without.
+                    Event::Tokens(ids) => for id in ids {
+                        yield Sampled::Ids(vec![id]);
+                    },
                     Event::Finished { reason, cached_tokens } => {
                         yield Sampled::End { cut: reason == Finish::Length, cached_tokens: Some(cached_tokens) };
                         break;
                     }
+                    _ => {}
                 }
             }
         })

@@ -1,5 +1,7 @@
 //! The layout of activations.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use pulp::Simd;
 
@@ -92,6 +94,25 @@ impl Rows {
     pub(crate) fn row_mut(&mut self, row: usize) -> impl Iterator<Item = &mut Line> {
         let count = self.count;
         self.lines_mut()[row..].iter_mut().step_by(count)
+    }
+
+    pub(crate) fn set_row<'a>(&mut self, row: usize, lines: impl IntoIterator<Item = &'a Line>) {
+        self.row_mut(row).zip(lines).for_each(|(to, from)| *to = *from);
+    }
+
+    /// A copy of these panels of every row.
+    pub(crate) fn part(&self, panels: Range<usize>) -> Self {
+        let storage = self.lines()[panels.start * self.count..panels.end * self.count].to_vec();
+        Self { storage, count: self.count, panels: panels.len() }
+    }
+
+    /// Each row followed by the same row of `right`.
+    pub(crate) fn beside(mut self, right: &Self) -> Self {
+        assert_eq!(self.count, right.count);
+        self.storage.truncate(self.count * self.panels);
+        self.storage.extend_from_slice(right.lines());
+        self.panels += right.panels;
+        self
     }
 
     /// Fills `numbers` from the start of a row.

@@ -5,7 +5,6 @@ use std::ops::Range;
 use pulp::Arch;
 use rayon::prelude::*;
 
-use super::Segment;
 use super::rope::Rotations;
 use crate::ModelConfig;
 use crate::cache::{KvCache, PAGE_TOKENS};
@@ -16,6 +15,21 @@ use crate::kernels::{LINE, Line, Product, Rows, Write, exp_from_max, floats_mut}
 const TOKENS_PER_TASK: usize = 8;
 /// Tasks that a thread takes at once, with one buffer for their scores. With more, threads end far apart.
 const TASKS_PER_BATCH: usize = 3;
+
+/// The rows that one sequence has in a pass.
+pub(super) struct Span<'a> {
+    pub(super) cache: &'a mut KvCache,
+    pub(super) positions: Range<usize>,
+}
+
+/// The rows of the pass that each span has.
+pub(super) fn rows_of(spans: &[Span]) -> Vec<Range<usize>> {
+    let rows = spans.iter().scan(0, |end, span| {
+        *end += span.positions.len();
+        Some(*end - span.positions.len()..*end)
+    });
+    rows.collect()
+}
 
 /// One layer's attention in one pass.
 pub(super) struct Attention<'a> {
@@ -36,25 +50,22 @@ struct Task<'a> {
 }
 
 impl Attention<'_> {
-    /// Stores the rows' keys and values in their caches, and puts each head's result in `out`.
-    pub(super) fn run(&self, segments: &mut [Segment], out: &mut Rows) {
-        let mut first_row = 0;
-        let with_rows = segments.iter_mut().map(|segment| {
-            let rows = first_row..first_row + segment.tokens.len();
-            first_row = rows.end;
-            (&mut *segment.cache, rows)
-        });
-        let mut caches: Vec<_> = with_rows.collect();
-        caches.par_iter_mut().for_each(|(cache, rows)| self.store(cache, rows.clone()));
+    /// Stores the rows' keys and values in their caches.
+    pub(super) fn store(&self, spans: &mut [Span]) {
+        let rows = rows_of(spans);
+        spans.par_iter_mut().zip(rows).for_each(|(span, rows)| self.store_span(span, rows));
+    }
 
+    /// Puts each head's result in `out`. The rows' keys and values must have been stored.
+    pub(super) fn run(&self, spans: &[Span], out: &mut Rows) {
         let mut tasks = Vec::new();
-        for (cache, rows) in &caches {
+        for (Span { cache, positions }, rows) in spans.iter().zip(rows_of(spans)) {
             for kv_head in 0..self.config.kv_heads {
                 tasks.extend(rows.clone().step_by(TOKENS_PER_TASK).map(|first| Task {
                     cache,
                     kv_head,
                     rows: first..rows.end.min(first + TOKENS_PER_TASK),
-                    first_position: cache.len() + first - rows.start,
+                    first_position: positions.start + first - rows.start,
                 }));
             }
         }
@@ -72,11 +83,11 @@ impl Attention<'_> {
         }
     }
 
-    fn store(&self, cache: &mut KvCache, rows: Range<usize>) {
+    fn store_span(&self, Span { cache, positions }: &mut Span, rows: Range<usize>) {
         let &ModelConfig { heads, kv_heads, .. } = self.config;
         let (mut key, mut value) = (vec![Line::ZERO; self.head_lines()], vec![Line::ZERO; self.head_lines()]);
         for kv_head in 0..kv_heads {
-            for (row, position) in rows.clone().zip(cache.len()..) {
+            for (row, position) in rows.clone().zip(positions.clone()) {
                 self.copy_head(row, heads + kv_head, &mut key);
                 self.copy_head(row, heads + kv_heads + kv_head, &mut value);
                 self.rotations.rotate(row, floats_mut(&mut key));
@@ -94,7 +105,7 @@ impl Attention<'_> {
         for (index, (row, head)) in self.queries(task).enumerate() {
             self.copy_head(row, head, &mut query);
             self.rotations.rotate(row, floats_mut(&mut query));
-            heads.row_mut(index).zip(&query).for_each(|(to, from)| *to = *from);
+            heads.set_row(index, &query);
         }
 
         let positions = task.first_position + task.rows.len();
@@ -115,6 +126,11 @@ impl Attention<'_> {
             let visible = task.first_position + index / self.group() + 1;
             for page in visible / PAGE_TOKENS..pages {
                 scores.line_mut(index, page).0[visible.saturating_sub(page * PAGE_TOKENS)..]
+                    .fill(f32::NEG_INFINITY);
+            }
+            let forgotten = self.config.sliding_window.map_or(0, |window| visible.saturating_sub(window));
+            for page in 0..forgotten.div_ceil(PAGE_TOKENS) {
+                scores.line_mut(index, page).0[..PAGE_TOKENS.min(forgotten - page * PAGE_TOKENS)]
                     .fill(f32::NEG_INFINITY);
             }
             exp_from_max(self.arch, scores, index, scale)

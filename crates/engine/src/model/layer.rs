@@ -1,13 +1,13 @@
 //! One transformer block, in pieces that other networks can arrange differently.
 
+use half::bf16;
 use pulp::Arch;
 
-use super::Segment;
-use super::attention::Attention;
+use super::attention::{Attention, Span};
 use super::matrix::{Matrix, Padding, Unpacked};
 use super::rope::Rotations;
 use crate::checkpoint::Checkpoint;
-use crate::kernels::{LINE, Line, Rows, floats_mut, rms_norm};
+use crate::kernels::{LINE, Line, Rows, floats, floats_mut, rms_norm};
 use crate::{Error, ModelConfig};
 
 pub(super) struct Norm {
@@ -17,12 +17,31 @@ pub(super) struct Norm {
 }
 
 impl Norm {
-    pub(super) fn load(checkpoint: &Checkpoint, name: &str, config: &ModelConfig) -> Result<Self, Error> {
-        let width = config.hidden_size;
-        let tensor = checkpoint.tensor(&format!("{name}.weight"), &[width])?;
-        let mut weight = vec![Line::ZERO; width.div_ceil(LINE)];
-        tensor.for_each(|index, value| floats_mut(&mut weight)[index] = value);
-        Ok(Self { weight, width, epsilon: config.norm_epsilon })
+    pub(super) fn load(
+        checkpoint: &Checkpoint,
+        name: &str,
+        width: Padding,
+        epsilon: f32,
+    ) -> Result<Self, Error> {
+        let tensor = checkpoint.tensor(&format!("{name}.weight"), &[width.len()])?;
+        let mut weight = vec![Line::ZERO; width.count * width.padded_size() / LINE];
+        for (group, padded) in floats_mut(&mut weight).chunks_mut(width.padded_size()).enumerate() {
+            tensor.row(group, width.size).for_each(|index, value| padded[index] = value);
+        }
+        Ok(Self { weight, width: width.len(), epsilon })
+    }
+
+    /// FNV-1a of the weights as bf16, which is how a drafter's config names its model's final norm.
+    pub(super) fn fingerprint(&self) -> String {
+        let bytes = floats(&self.weight)[..self.width].iter().flat_map(|&x| bf16::from_f32(x).to_le_bytes());
+        let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
+        format!("{:016x}", bytes.fold(0xcbf2_9ce4_8422_2325, step))
+    }
+
+    pub(super) fn of(&self, arch: Arch, x: &Rows) -> Rows {
+        let mut out = Rows::default();
+        self.apply(arch, x, &mut out);
+        out
     }
 
     pub(super) fn apply(&self, arch: Arch, x: &Rows, out: &mut Rows) {
@@ -54,8 +73,9 @@ pub(crate) struct Pass {
 }
 
 pub(super) struct Layer {
+    /// Its place in the KV cache.
     index: usize,
-    input_norm: Norm,
+    pub(super) input_norm: Norm,
     qkv: Matrix,
     attention_out: Matrix,
     mlp_norm: Norm,
@@ -64,41 +84,56 @@ pub(super) struct Layer {
 }
 
 impl Layer {
-    pub(super) fn load(checkpoint: &Checkpoint, config: &ModelConfig, index: usize) -> Result<Self, Error> {
-        let name = |part: &str| format!("model.layers.{index}.{part}");
+    /// Loads the tensors under `prefix`. Queries, keys and values are made from rows as wide as `inputs`.
+    pub(super) fn load(
+        checkpoint: &Checkpoint,
+        config: &ModelConfig,
+        prefix: &str,
+        index: usize,
+        inputs: Padding,
+    ) -> Result<Self, Error> {
+        let name = |part: &str| format!("{prefix}.{part}");
         let read = |part: &str, outputs, inputs| linear(checkpoint, &name(part), outputs, inputs);
         let (hidden, inner) = (Padding::whole(config.hidden_size), Padding::whole(config.intermediate_size));
         let heads = Padding { count: config.heads, size: config.head_dim };
         let kv_heads = Padding { count: config.kv_heads, ..heads };
 
         let [qkv, attention_out, gate_up, down] = Matrix::pack([
-            read("self_attn.q_proj", heads, hidden)?
-                .chain(read("self_attn.k_proj", kv_heads, hidden)?)
-                .chain(read("self_attn.v_proj", kv_heads, hidden)?),
+            read("self_attn.q_proj", heads, inputs)?
+                .chain(read("self_attn.k_proj", kv_heads, inputs)?)
+                .chain(read("self_attn.v_proj", kv_heads, inputs)?),
             read("self_attn.o_proj", hidden, heads)?,
             read("mlp.gate_proj", inner, hidden)?.interleave(read("mlp.up_proj", inner, hidden)?),
             read("mlp.down_proj", hidden, inner)?,
         ]);
-        let input_norm = Norm::load(checkpoint, &name("input_layernorm"), config)?;
-        let mlp_norm = Norm::load(checkpoint, &name("post_attention_layernorm"), config)?;
+        let norm = |part| Norm::load(checkpoint, &name(part), hidden, config.norm_epsilon);
+        let (input_norm, mlp_norm) = (norm("input_layernorm")?, norm("post_attention_layernorm")?);
         Ok(Self { index, input_norm, qkv, attention_out, mlp_norm, gate_up, down })
     }
 
-    pub(super) fn run(&self, arch: Arch, config: &ModelConfig, segments: &mut [Segment], pass: &mut Pass) {
+    pub(super) fn run(&self, arch: Arch, config: &ModelConfig, spans: &mut [Span], pass: &mut Pass) {
         self.input_norm.apply(arch, &pass.hidden, &mut pass.normed);
-        self.add_attention(arch, config, segments, pass);
-        self.add_mlp(arch, pass);
+        self.project(arch, pass);
+        self.store(arch, config, spans, pass);
+        self.finish(arch, config, spans, pass);
     }
 
-    /// Adds attention over `pass.normed` to the residual stream.
-    fn add_attention(&self, arch: Arch, config: &ModelConfig, segments: &mut [Segment], pass: &mut Pass) {
+    /// Makes queries, keys and values from `pass.normed`.
+    pub(super) fn project(&self, arch: Arch, pass: &mut Pass) {
         self.qkv.multiply(arch, &pass.normed, &mut pass.qkv);
-        Attention { arch, config, layer: self.index, rotations: &pass.rotations, qkv: &pass.qkv }
-            .run(segments, &mut pass.heads);
-        self.attention_out.multiply_add(arch, &pass.heads, &mut pass.hidden);
     }
 
-    fn add_mlp(&self, arch: Arch, pass: &mut Pass) {
+    /// Puts the keys and values in their caches.
+    pub(super) fn store(&self, arch: Arch, config: &ModelConfig, spans: &mut [Span], pass: &Pass) {
+        Attention { arch, config, layer: self.index, rotations: &pass.rotations, qkv: &pass.qkv }
+            .store(spans);
+    }
+
+    /// Adds attention, and then the MLP, to the residual stream.
+    pub(super) fn finish(&self, arch: Arch, config: &ModelConfig, spans: &[Span], pass: &mut Pass) {
+        Attention { arch, config, layer: self.index, rotations: &pass.rotations, qkv: &pass.qkv }
+            .run(spans, &mut pass.heads);
+        self.attention_out.multiply_add(arch, &pass.heads, &mut pass.hidden);
         self.mlp_norm.apply(arch, &pass.hidden, &mut pass.normed);
         self.gate_up.swiglu(arch, &pass.normed, &mut pass.gated);
         self.down.multiply_add(arch, &pass.gated, &mut pass.hidden);

@@ -34,7 +34,7 @@ impl Padding {
         self.count * self.size
     }
 
-    fn padded_size(self) -> usize {
+    pub(super) fn padded_size(self) -> usize {
         self.size.next_multiple_of(LINE)
     }
 }
@@ -103,6 +103,11 @@ impl Matrix {
         places.map(|(bytes, inputs)| Self { memory: Arc::clone(&memory), bytes, inputs })
     }
 
+    pub(super) fn pack_one(source: Unpacked) -> Self {
+        let [matrix] = Self::pack([source]);
+        matrix
+    }
+
     /// `out = x W`
     pub(super) fn multiply(&self, arch: Arch, x: &Rows, out: &mut Rows) {
         out.reshape(x.count(), self.panels());
@@ -120,10 +125,15 @@ impl Matrix {
         self.run(arch, x, out, &[Write::Replace, Write::Gate]);
     }
 
-    /// Copies out the weights of one output, which is how a token's embedding is looked up.
-    pub(super) fn copy_output<'a>(&self, output: usize, into: impl Iterator<Item = &'a mut Line>) {
-        for (value, weights) in into.flat_map(|line| &mut line.0).zip(self.panel(output / LINE)) {
-            *value = weights.get(output % LINE);
+    /// Makes a row of each token's weights as an output, which is how embeddings are looked up.
+    pub(super) fn look_up(&self, tokens: &[u32], out: &mut Rows) {
+        out.reshape(tokens.len(), self.inputs / LINE);
+        for (row, output) in tokens.iter().map(|&token| token as usize).enumerate() {
+            for (value, weights) in
+                out.row_mut(row).flat_map(|line| &mut line.0).zip(self.panel(output / LINE))
+            {
+                *value = weights.get(output % LINE);
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! The network: its weights and its forward pass, which runs on the current rayon pool.
 
 mod attention;
+mod drafter;
 mod layer;
 mod matrix;
 mod rope;
@@ -10,6 +11,8 @@ use std::path::Path;
 
 use pulp::Arch;
 
+use self::attention::{Span, rows_of};
+pub(crate) use self::drafter::{Drafter, Drafting, Stream};
 pub(crate) use self::layer::Pass;
 use self::layer::{Layer, Norm, linear};
 use self::matrix::{Matrix, Padding};
@@ -17,14 +20,14 @@ use self::rope::Rope;
 pub(crate) use self::taps::Taps;
 use crate::cache::KvCache;
 use crate::checkpoint::Checkpoint;
-use crate::kernels::{LINE, Rows};
+use crate::kernels::Rows;
 use crate::{Error, ModelConfig};
 
 /// One sequence's part in a pass.
 pub(crate) struct Segment<'a> {
     /// What the sequence has read so far, with room reserved for `tokens`.
     pub(crate) cache: &'a mut KvCache,
-    pub(crate) tokens: &'a [u32],
+    pub(crate) tokens: Vec<u32>,
     /// How many of the last tokens need logits.
     pub(crate) logits: usize,
     /// Where the tokens' hidden states go, if they are wanted.
@@ -49,51 +52,48 @@ impl Model {
         if checkpoint.has(&surplus) {
             return Err(Error::damaged(folder, format!("{surplus} is past config.json's num_hidden_layers")));
         }
-        let table = |name| -> Result<Matrix, Error> {
-            let (vocabulary, hidden) =
-                (Padding::whole(config.vocab_size), Padding::whole(config.hidden_size));
-            let [matrix] = Matrix::pack([linear(&checkpoint, name, vocabulary, hidden)?]);
-            Ok(matrix)
-        };
-        let layer = |index| Layer::load(&checkpoint, &config, index);
+        let (vocabulary, hidden) = (Padding::whole(config.vocab_size), Padding::whole(config.hidden_size));
+        let table = |name| linear(&checkpoint, name, vocabulary, hidden).map(Matrix::pack_one);
+        let layer =
+            |index| Layer::load(&checkpoint, &config, &format!("model.layers.{index}"), index, hidden);
         Ok(Self {
             arch,
             embedding: table("model.embed_tokens")?,
             layers: (0..config.layers).map(layer).collect::<Result<_, _>>()?,
             rope: Rope::new(&config),
-            final_norm: Norm::load(&checkpoint, "model.norm", &config)?,
+            final_norm: Norm::load(&checkpoint, "model.norm", hidden, config.norm_epsilon)?,
             head: (!config.tied_head).then(|| table("lm_head")).transpose()?,
             config,
         })
     }
 
     /// Reads each segment's tokens into its cache, and returns the logits that were asked for, in order.
-    pub(crate) fn forward<'a>(&self, segments: &mut [Segment], pass: &'a mut Pass) -> &'a Rows {
-        let panels = self.config.hidden_size.div_ceil(LINE);
-        pass.hidden.reshape(segments.iter().map(|segment| segment.tokens.len()).sum(), panels);
-        for (row, &token) in segments.iter().flat_map(|segment| segment.tokens).enumerate() {
-            self.embedding.copy_output(token as usize, pass.hidden.row_mut(row));
-        }
-        let positions =
-            segments.iter().flat_map(|segment| (segment.cache.len()..).take(segment.tokens.len()));
-        pass.rotations = self.rope.at(positions);
-
-        for segment in segments.iter_mut() {
-            if let Some(taps) = &mut segment.taps {
-                taps.grow(segment.tokens.len());
+    pub(crate) fn forward<'a>(&self, segments: Vec<Segment>, pass: &'a mut Pass) -> &'a Rows {
+        let (mut spans, mut taps, mut tokens, mut wanted) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for Segment { cache, tokens: own, logits, taps: own_taps } in segments {
+            let rows = tokens.len()..tokens.len() + own.len();
+            tokens.extend(own);
+            wanted.extend(rows.end - logits..rows.end);
+            spans.push(Span { positions: cache.len()..cache.len() + rows.len(), cache });
+            if let Some(own_taps) = own_taps {
+                own_taps.grow(rows.len());
+                taps.push((own_taps, rows));
             }
         }
-        for (number, layer) in self.layers.iter().enumerate() {
-            record_tap(number, &pass.hidden, segments);
-            layer.run(self.arch, &self.config, segments, pass);
-        }
-        record_tap(self.layers.len(), &pass.hidden, segments);
+        let mut record = |number, hidden: &Rows| {
+            taps.iter_mut().for_each(|(taps, rows)| taps.record(number, hidden, rows.clone()));
+        };
 
-        let (mut wanted, mut end) = (Vec::new(), 0);
-        for segment in segments {
-            segment.cache.commit(segment.tokens);
-            end += segment.tokens.len();
-            wanted.extend(end - segment.logits..end);
+        self.embedding.look_up(&tokens, &mut pass.hidden);
+        pass.rotations = self.rope.at(spans.iter().flat_map(|span| span.positions.clone()));
+        for (number, layer) in self.layers.iter().enumerate() {
+            record(number, &pass.hidden);
+            layer.run(self.arch, &self.config, &mut spans, pass);
+        }
+        record(self.layers.len(), &pass.hidden);
+
+        for (rows, span) in rows_of(&spans).into_iter().zip(spans) {
+            span.cache.commit(&tokens[rows]);
         }
         self.logits(&wanted, pass)
     }
@@ -106,21 +106,10 @@ impl Model {
         let mut last = Rows::default();
         last.reshape(rows.len(), pass.hidden.panels());
         for (index, &row) in rows.iter().enumerate() {
-            last.row_mut(index).zip(pass.hidden.row(row)).for_each(|(to, from)| *to = *from);
+            last.set_row(index, pass.hidden.row(row));
         }
         self.final_norm.apply(self.arch, &last, &mut pass.normed);
         self.head.as_ref().unwrap_or(&self.embedding).multiply(self.arch, &pass.normed, &mut pass.logits);
         &pass.logits
-    }
-}
-
-fn record_tap(number: usize, hidden: &Rows, segments: &mut [Segment]) {
-    let mut first = 0;
-    for segment in segments {
-        let rows = first..first + segment.tokens.len();
-        first = rows.end;
-        if let Some(taps) = &mut segment.taps {
-            taps.record(number, hidden, rows);
-        }
     }
 }

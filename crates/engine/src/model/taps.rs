@@ -18,7 +18,7 @@ impl Taps {
     }
 
     /// The numbers that one token takes.
-    pub(crate) fn stride(&self) -> usize {
+    fn stride(&self) -> usize {
         self.numbers.len() * self.width
     }
 

@@ -14,10 +14,11 @@ pub(crate) struct Completion {
     /// How much of the prompt was found in the cache, once the sequence has first been admitted.
     cached_tokens: Option<usize>,
     /// The length of the sequence at which generation ends.
-    limit: usize,
+    pub(super) limit: usize,
     sampler: Sampler,
     stop_ids: Vec<u32>,
     bar_stop_until: Option<Arc<dyn Fn(u32) -> bool + Send + Sync>>,
+    report_drafts: bool,
     events: UnboundedSender<Event>,
     /// The sequence's place in the queue, given up when it finishes.
     place: Option<OwnedSemaphorePermit>,
@@ -36,6 +37,7 @@ impl Completion {
             cached_tokens: None,
             stop_ids: request.stop_ids.clone(),
             bar_stop_until: request.bar_stop_until.clone(),
+            report_drafts: request.report_drafts,
             events,
             place: Some(place),
         };
@@ -54,17 +56,42 @@ impl Completion {
         self.place.is_none() || self.events.is_closed()
     }
 
-    /// Samples and delivers the next token. `logits` has one row, and is used up.
-    pub(super) fn advance(&mut self, model: &Model, tokens: &mut Vec<u32>, logits: &mut Rows) {
-        let barred = if self.bar_stop_until.is_some() { &self.stop_ids[..] } else { &[] };
-        let token = self.sampler.sample(model.arch, logits, model.config.vocab_size, barred);
-        self.bar_stop_until.take_if(|lifts_bar| lifts_bar(token));
-        tokens.push(token);
-        self.send(Event::Tokens(vec![token]));
-        if self.stop_ids.contains(&token) {
-            self.finish(Finish::Stop);
-        } else if tokens.len() >= self.limit {
-            self.finish(Finish::Length);
+    /// Samples and delivers the next token, and one more for as long as the last was the draft in its place.
+    /// `logits(n, buffer)` fetches the row that follows the first `n` drafts.
+    ///
+    /// Each token is sampled just as it would be without drafts, from the same logits and random number. So a
+    /// draft is accepted with the model's own probability for it, and cannot change the output.
+    pub(super) fn advance(
+        &mut self,
+        model: &Model,
+        tokens: &mut Vec<u32>,
+        drafts: Vec<u32>,
+        buffer: &mut Rows,
+        logits: impl Fn(usize, &mut Rows),
+    ) {
+        let (start, mut accepted) = (tokens.len(), 0);
+        let end = loop {
+            logits(accepted, buffer);
+            let barred = if self.bar_stop_until.is_some() { &self.stop_ids[..] } else { &[] };
+            let token = self.sampler.sample(model.arch, buffer, model.config.vocab_size, barred);
+            self.bar_stop_until.take_if(|lifts_bar| lifts_bar(token));
+            tokens.push(token);
+            let was_drafted = drafts.get(accepted) == Some(&token);
+            accepted += usize::from(was_drafted);
+            if self.stop_ids.contains(&token) {
+                break Some(Finish::Stop);
+            } else if tokens.len() >= self.limit {
+                break Some(Finish::Length);
+            } else if !was_drafted {
+                break None;
+            }
+        };
+        if self.report_drafts && !drafts.is_empty() {
+            self.send(Event::Drafted { drafts, accepted });
+        }
+        self.send(Event::Tokens(tokens[start..].to_vec()));
+        if let Some(reason) = end {
+            self.finish(reason);
         }
     }
 

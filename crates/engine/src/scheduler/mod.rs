@@ -1,8 +1,9 @@
 //! Continuous batching. Each step is one forward pass over the next token of every sequence that is
-//! generating, and a bounded chunk of the prompts that are still being read.
+//! generating, with any drafts that follow it, and a bounded chunk of the prompts that are still being read.
 
 mod completion;
 mod prefixes;
+mod running;
 mod sequence;
 
 use std::collections::VecDeque;
@@ -13,38 +14,24 @@ use rayon::prelude::*;
 
 pub(crate) use self::completion::Completion;
 use self::prefixes::Prefixes;
-use self::sequence::Job;
+use self::running::Running;
 pub(crate) use self::sequence::Sequence;
-use crate::cache::{KvCache, PAGE_TOKENS, PagePool};
-use crate::kernels::Rows;
-use crate::model::{Model, Pass, Segment};
+use crate::cache::PagePool;
+use crate::kernels::{Rows, TILE_ROWS};
+use crate::model::{Drafter, Model, Pass};
 
 /// Well before this many rows a pass is bound by arithmetic, so more would only slow each stream.
 const MAX_RUNNING: usize = 64;
 /// Prompt tokens in one step, which bounds the pause that a long prompt causes in other streams.
 const PREFILL_CHUNK: usize = 96;
-
-struct Running {
-    sequence: Sequence,
-    cache: KvCache,
-}
-
-impl Running {
-    fn unread(&self) -> usize {
-        self.sequence.tokens.len() - self.cache.len()
-    }
-
-    /// Whether this sequence is about to read a page's worth of what `tokens` would have to read too.
-    fn will_read_for(&self, tokens: &[u32]) -> bool {
-        self.sequence
-            .tokens
-            .get(..self.cache.len() + PAGE_TOKENS)
-            .is_some_and(|start| tokens.starts_with(start))
-    }
-}
+/// Beyond one tile of rows a pass is bound by arithmetic. A draft then costs as much as a token, and may be wrong.
+const MAX_ROWS_WITH_DRAFTS: usize = TILE_ROWS;
 
 pub(crate) struct Scheduler {
     model: Model,
+    drafter: Option<Drafter>,
+    /// The longest chain of drafts.
+    draft_tokens: usize,
     pass: Pass,
     prefixes: Prefixes,
     waiting: VecDeque<Sequence>,
@@ -53,9 +40,15 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub(crate) fn new(model: Model, pool: Arc<PagePool>) -> Self {
-        let prefixes = Prefixes::new(pool);
-        Self { model, pass: Pass::default(), prefixes, waiting: VecDeque::new(), running: Vec::new() }
+    pub(crate) fn new(
+        model: Model,
+        drafter: Option<Drafter>,
+        draft_tokens: usize,
+        pool: Arc<PagePool>,
+    ) -> Self {
+        let prefixes = Prefixes::new(pool, usize::from(drafter.is_some()));
+        let (pass, waiting, running) = Default::default();
+        Self { model, drafter, draft_tokens, pass, prefixes, waiting, running }
     }
 
     /// Serves what arrives until the sender is dropped, and sleeps when there is nothing to do.
@@ -74,7 +67,8 @@ impl Scheduler {
 
     fn step(&mut self) {
         self.waiting.retain(|sequence| !sequence.is_over());
-        for over in self.running.extract_if(.., |running| running.sequence.is_over()) {
+        let over = self.running.extract_if(.., |running| running.sequence.is_over());
+        for over in over.filter(Running::shares_cache) {
             self.prefixes.keep(over.cache);
         }
         if self.grow_caches() {
@@ -89,11 +83,13 @@ impl Scheduler {
     /// wait, which costs time but changes none of their tokens. Returns whether all could stay.
     fn grow_caches(&mut self) -> bool {
         let (mut index, count) = (0, self.running.len());
-        while let Some(Running { sequence, cache }) = self.running.get_mut(index) {
+        while let Some(Running { sequence, cache, .. }) = self.running.get_mut(index) {
             if self.prefixes.reserve(cache, sequence.tokens.len(), 0) {
                 index += 1;
             } else if let Some(youngest) = self.running.pop() {
-                self.prefixes.keep(youngest.cache);
+                if youngest.shares_cache() {
+                    self.prefixes.keep(youngest.cache);
+                }
                 self.waiting.push_front(youngest.sequence);
             }
         }
@@ -110,7 +106,8 @@ impl Scheduler {
                 index += 1;
                 continue;
             }
-            let running = self.running.iter().map(|running| &running.cache);
+            let running =
+                self.running.iter().filter(|running| running.shares_cache()).map(|running| &running.cache);
             let mut cache = self.prefixes.longest(reusable, running);
             // A spare page for each running sequence, or the newcomer would soon be sent back.
             if !self.prefixes.reserve(&mut cache, tokens.len(), self.running.len()) {
@@ -118,38 +115,59 @@ impl Scheduler {
             }
             let Some(mut sequence) = self.waiting.remove(index) else { return };
             sequence.admit(cache.len());
-            self.running.push(Running { sequence, cache });
+            let mut running = Running { sequence, cache, drafting: None };
+            let drafter = self.drafter.as_ref().filter(|_| running.shares_cache());
+            running.drafting = drafter.map(|drafter| drafter.start(&self.model, running.cache.len()));
+            self.running.push(running);
         }
     }
 
     /// Runs one pass, and samples for each sequence that has then read all of its tokens.
     fn advance(&mut self) {
         let counts = share_rows(&self.running.iter().map(Running::unread).collect::<Vec<_>>());
-        let mut segments = Vec::new();
-        for (Running { sequence, cache }, count) in self.running.iter_mut().zip(counts) {
-            let unread = &sequence.tokens[cache.len()..];
-            if count > 0 {
-                let (logits, taps) = match &mut sequence.job {
-                    Job::Complete(_) => (usize::from(count == unread.len()), None),
-                    Job::Read(reading) => (0, Some(&mut reading.taps)),
-                };
-                segments.push(Segment { cache, tokens: &unread[..count], logits, taps });
-            }
-        }
-        let logits = self.model.forward(&mut segments, &mut self.pass);
+        self.draft(counts.iter().sum());
 
-        let mut ready = Vec::new();
-        for Running { sequence, .. } in self.running.iter_mut().filter(|running| running.unread() == 0) {
-            match &mut sequence.job {
-                Job::Complete(completion) => ready.push((completion, &mut sequence.tokens)),
-                Job::Read(reading) => reading.finish(),
+        let (mut segments, mut first_logits, mut next) = (Vec::new(), Vec::new(), 0);
+        for (running, count) in self.running.iter_mut().zip(counts) {
+            first_logits.push(next);
+            if count > 0 {
+                let segment = running.segment(count);
+                next += segment.logits;
+                segments.push(segment);
             }
         }
-        ready.into_par_iter().enumerate().for_each_init(Rows::default, |own, (row, (completion, tokens))| {
-            own.reshape(1, logits.panels());
-            own.row_mut(0).zip(logits.row(row)).for_each(|(to, from)| *to = *from);
-            completion.advance(&self.model, tokens, own);
+        let logits = self.model.forward(segments, &mut self.pass);
+
+        let with_logits = self.running.par_iter_mut().zip(first_logits);
+        with_logits.for_each_init(Rows::default, |buffer, (running, first)| {
+            running.conclude(&self.model, buffer, |row, buffer| {
+                buffer.reshape(1, logits.panels());
+                buffer.set_row(0, logits.row(first + row));
+            });
         });
+        if let Some(drafter) = &self.drafter {
+            let streams = self.running.iter_mut().filter_map(Running::stream).collect();
+            drafter.catch_up(&self.model, streams, &mut self.pass);
+        }
+    }
+
+    /// Adds as many drafts to a pass of this many `rows` as it can check almost for free, shared evenly.
+    fn draft(&mut self, rows: usize) {
+        let Some(drafter) = &self.drafter else { return };
+        let mut spare = MAX_ROWS_WITH_DRAFTS.max(1 + self.draft_tokens).saturating_sub(rows);
+        let able: Vec<_> = self.running.iter_mut().filter(|running| running.room_for_drafts() > 0).collect();
+        let mut streams = Vec::new();
+        for (left, running) in (1..=able.len()).rev().zip(able) {
+            let count = spare.div_ceil(left).min(self.draft_tokens).min(running.room_for_drafts());
+            // Drafts are never worth sending another sequence back to wait.
+            if count > 0
+                && self.prefixes.reserve(&mut running.cache, running.sequence.tokens.len() + count, 0)
+            {
+                spare -= count;
+                streams.extend(running.stream().map(|stream| (stream, count)));
+            }
+        }
+        drafter.draft(&self.model, streams, &mut self.pass);
     }
 }
 

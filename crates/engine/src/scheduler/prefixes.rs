@@ -10,13 +10,15 @@ const MAX_KEPT: usize = 128;
 
 pub(super) struct Prefixes {
     pool: Arc<PagePool>,
+    /// How many of the tokens after it a cache's entry depends on: one with a drafter, and else none.
+    lookahead: usize,
     /// The oldest first. Pages that a later sequence shares outlive their entry here.
     kept: VecDeque<KvCache>,
 }
 
 impl Prefixes {
-    pub(super) fn new(pool: Arc<PagePool>) -> Self {
-        Self { pool, kept: VecDeque::new() }
+    pub(super) fn new(pool: Arc<PagePool>, lookahead: usize) -> Self {
+        Self { pool, lookahead, kept: VecDeque::new() }
     }
 
     pub(super) fn keep(&mut self, mut cache: KvCache) {
@@ -37,7 +39,10 @@ impl Prefixes {
         let matches =
             self.kept.iter().chain(running).map(|cache| (cache, common_length(cache.tokens(), tokens)));
         let best = matches.max_by_key(|&(_, length)| length);
-        best.map_or_else(|| KvCache::new(&self.pool), |(cache, length)| cache.fork(length))
+        best.map_or_else(
+            || KvCache::new(&self.pool),
+            |(cache, length)| cache.fork(length.saturating_sub(self.lookahead)),
+        )
     }
 
     /// Lets `cache` grow to `length` tokens and leaves `spare` pages free, forgetting the oldest prefixes as

@@ -1,12 +1,15 @@
 //! The engine through its public interface, on tiny random models that the tests write.
 
 mod cache;
+mod drafters;
 mod forward;
 mod lifecycle;
 mod loading;
 mod reference;
 mod reproducibility;
 mod sampling;
+mod speculation;
+mod states;
 mod tiny;
 
 use std::num::NonZeroUsize;
@@ -18,14 +21,20 @@ struct Completion {
     tokens: Vec<u32>,
     reason: Finish,
     cached_tokens: usize,
+    /// The drafts of each pass that had any, and how many were accepted, if the request asked.
+    passes: Vec<(Vec<u32>, usize)>,
 }
 
 fn finish(mut generation: Generation) -> Completion {
-    let mut tokens = Vec::new();
+    let (mut tokens, mut passes) = (Vec::new(), Vec::new());
     loop {
         match generation.blocking_next().expect("a generation ends with Finished") {
             Event::Tokens(more) => tokens.extend(more),
-            Event::Finished { reason, cached_tokens } => return Completion { tokens, reason, cached_tokens },
+            Event::Finished { reason, cached_tokens } => {
+                return Completion { tokens, reason, cached_tokens, passes };
+            }
+            Event::Drafted { drafts, accepted } => passes.push((drafts, accepted)),
+            other => panic!("{other:?} is new"),
         }
     }
 }

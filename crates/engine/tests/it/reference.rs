@@ -1,4 +1,4 @@
-//! The Llama forward pass written plainly, in f64, a token at a time.
+//! Llama and EAGLE-3 written plainly, in f64, a token at a time.
 
 use std::f64::consts::TAU;
 
@@ -8,30 +8,102 @@ type Vector = Vec<f64>;
 
 /// The logits after each of the `tokens`.
 pub(crate) fn logits(model: &Tiny, tokens: &[u32]) -> Vec<Vector> {
-    let hidden = model.size("hidden_size");
-    let embedding = &model.tensors["model.embed_tokens.weight"].values;
-    let embed = |token: usize| embedding[token * hidden..][..hidden].iter().map(|&x| x.into()).collect();
-    let mut states: Vec<Vector> = tokens.iter().map(|&token| embed(token as usize)).collect();
-
-    for layer in 0..model.size("num_hidden_layers") {
-        let name = |part: &str| format!("model.layers.{layer}.{part}");
-        let linear = |part: &str, x: &[f64]| linear(model, &name(part), x);
-        let (mut keys, mut values) = (Vec::new(), Vec::new());
-        for (position, state) in states.iter_mut().enumerate() {
-            let x = norm(model, &name("input_layernorm"), state);
-            let query = rotate(model, linear("self_attn.q_proj", &x), position);
-            keys.push(rotate(model, linear("self_attn.k_proj", &x), position));
-            values.push(linear("self_attn.v_proj", &x));
-            add(state, 1.0, &linear("self_attn.o_proj", &attend(model, &query, &keys, &values)));
-
-            let x = norm(model, &name("post_attention_layernorm"), state);
-            let gated = linear("mlp.gate_proj", &x).into_iter().zip(linear("mlp.up_proj", &x));
-            let inner: Vector = gated.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
-            add(state, 1.0, &linear("mlp.down_proj", &inner));
-        }
-    }
     let head = if model.config["tie_word_embeddings"] == true { "model.embed_tokens" } else { "lm_head" };
+    let states = streams(model, tokens).pop().unwrap();
     states.iter().map(|state| linear(model, head, &norm(model, "model.norm", state))).collect()
+}
+
+/// Each token's residual stream before each block, and after the last.
+pub(crate) fn streams(model: &Tiny, tokens: &[u32]) -> Vec<Vec<Vector>> {
+    let mut streams: Vec<Vec<Vector>> =
+        vec![tokens.iter().map(|&token| embed(model, "model.embed_tokens", token)).collect()];
+    for layer in 0..model.size("num_hidden_layers") {
+        let prefix = format!("model.layers.{layer}");
+        let mut block = Block { model, prefix: &prefix, keys: Vec::new(), values: Vec::new() };
+        let input = |state| norm(model, &format!("{prefix}.input_layernorm"), state);
+        let next = streams[layer].iter().map(|state| block.step(&input(state), state.clone())).collect();
+        streams.push(next);
+    }
+    streams
+}
+
+/// The `count` tokens that `drafter` guesses after `tokens`, given the model's `streams` for all but the last.
+pub(crate) fn drafts(
+    model: &Tiny,
+    drafter: &Tiny,
+    streams: &[Vec<Vector>],
+    tokens: &[u32],
+    count: usize,
+) -> Vec<u32> {
+    let has = |flag: &str| drafter.config[flag] == true;
+    let fuse = |position: usize| {
+        let taps = (0..3).flat_map(|slot| {
+            let tap = drafter.config["eagle_aux_hidden_state_layer_ids"][slot].as_u64().unwrap();
+            let state = &streams[tap as usize][position];
+            if has("fc_norm") { norm(drafter, &format!("fc_norm.{slot}"), state) } else { state.clone() }
+        });
+        let taps: Vector = taps.collect();
+        linear(drafter, "fc", &if has("norm_before_fc") { norm(drafter, "input_norm", &taps) } else { taps })
+    };
+    let mut block = Block { model: drafter, prefix: "midlayer", keys: Vec::new(), values: Vec::new() };
+    let mut step = |feature: Vector, token: u32| {
+        let embedded = match drafter.tensors.contains_key("embed_tokens.weight") {
+            true => embed(drafter, "embed_tokens", token),
+            false => embed(model, "model.embed_tokens", token),
+        };
+        let normed = norm(drafter, "midlayer.hidden_norm", &feature);
+        let input = [norm(drafter, "midlayer.input_layernorm", &embedded), normed.clone()].concat();
+        block.step(&input, if has("norm_before_residual") { normed } else { feature })
+    };
+
+    let outputs = tokens[1..].iter().enumerate().map(|(position, &next)| step(fuse(position), next));
+    let mut output = outputs.collect::<Vec<_>>().pop().unwrap();
+    let guess = |_| {
+        let normed = norm(drafter, "norm", &output);
+        let index = ranked(&linear(drafter, "lm_head", &normed))[0];
+        let token = index as u32 + drafter.tensors["d2t"].values[index] as u32;
+        output = step(if has("norm_output") { normed } else { output.clone() }, token);
+        token
+    };
+    (0..count).map(guess).collect()
+}
+
+struct Block<'a> {
+    model: &'a Tiny,
+    prefix: &'a str,
+    keys: Vec<Vector>,
+    values: Vec<Vector>,
+}
+
+impl Block<'_> {
+    /// Adds attention over `input`, and then the MLP, to the next position's `state`.
+    fn step(&mut self, input: &[f64], mut state: Vector) -> Vector {
+        let Self { model, prefix, keys, values } = self;
+        let linear = |part: &str, x: &[f64]| linear(model, &format!("{prefix}.{part}"), x);
+        let position = keys.len();
+        let query = rotate(model, linear("self_attn.q_proj", input), position);
+        keys.push(rotate(model, linear("self_attn.k_proj", input), position));
+        values.push(linear("self_attn.v_proj", input));
+        let window = model.config["sliding_window"].as_u64().map_or(usize::MAX, |window| window as usize);
+        let first = keys.len().saturating_sub(window);
+        add(
+            &mut state,
+            1.0,
+            &linear("self_attn.o_proj", &attend(model, &query, &keys[first..], &values[first..])),
+        );
+
+        let x = norm(model, &format!("{prefix}.post_attention_layernorm"), &state);
+        let gated = linear("mlp.gate_proj", &x).into_iter().zip(linear("mlp.up_proj", &x));
+        let inner: Vector = gated.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
+        add(&mut state, 1.0, &linear("mlp.down_proj", &inner));
+        state
+    }
+}
+
+fn embed(model: &Tiny, table: &str, token: u32) -> Vector {
+    let hidden = model.size("hidden_size");
+    let row = &model.tensors[&format!("{table}.weight")].values[token as usize * hidden..][..hidden];
+    row.iter().map(|&x| x.into()).collect()
 }
 
 pub(crate) fn softmax(logits: &[f64]) -> Vector {

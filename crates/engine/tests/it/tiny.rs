@@ -48,9 +48,39 @@ impl Tiny {
             "num_key_value_heads": 2, "head_dim": 12, "max_position_embeddings": 1024, "rms_norm_eps": 0.01,
             "rope_theta": 10000, "tie_word_embeddings": false,
         });
-        let mut model = Self { config, tensors: BTreeMap::new() }.configured(changes);
-        let mut random = Pcg64::seed_from_u64(1);
-        for (name, shape) in model.shapes() {
+        let model = Self { config, tensors: BTreeMap::new() }.configured(changes);
+        let shapes = model.shapes();
+        model.filled(1, shapes)
+    }
+
+    /// A drafter for the default model that can propose these tokens, with these `changes` to its config.
+    pub(crate) fn drafter(vocabulary: &[u32], changes: Value) -> Self {
+        let eagle = json!({
+            "architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "intermediate_size": 90,
+            "draft_vocab_size": vocabulary.len(), "eagle_aux_hidden_state_layer_ids": [0, 2, 1],
+        });
+        let drafter = Self { tensors: BTreeMap::new(), ..Self::new() }.configured(eagle).configured(changes);
+        let mut shapes = drafter.block_shapes("midlayer", 2 * HIDDEN);
+        shapes.extend([
+            ("fc".into(), vec![HIDDEN, 3 * HIDDEN]),
+            ("lm_head".into(), vec![vocabulary.len(), HIDDEN]),
+        ]);
+        shapes.extend(["midlayer.hidden_norm", "norm"].map(|name| (name.into(), vec![HIDDEN])));
+        if drafter.config["norm_before_fc"] == true {
+            shapes.push(("input_norm".into(), vec![3 * HIDDEN]));
+        }
+        if drafter.config["fc_norm"] == true {
+            shapes.extend((0..3).map(|tap| (format!("fc_norm.{tap}"), vec![HIDDEN])));
+        }
+        let mut drafter = drafter.filled(2, shapes);
+        let values = (0..).zip(vocabulary).map(|(index, id)| (id - index) as f32).collect();
+        drafter.tensors.insert("d2t".into(), Tensor { shape: vec![vocabulary.len()], values });
+        drafter
+    }
+
+    fn filled(mut self, seed: u64, shapes: Vec<(String, Vec<usize>)>) -> Self {
+        let mut random = Pcg64::seed_from_u64(seed);
+        for (name, shape) in shapes {
             let (centre, spread) = match shape[..] {
                 [_, inputs] => (0.0, 3.0 / (inputs as f32).sqrt()),
                 _ => (1.0, 0.5),
@@ -61,9 +91,9 @@ impl Tiny {
                 bf16::from_f32((value * 4096.0).round() / 4096.0).to_f32()
             };
             let values = (0..shape.iter().product::<usize>()).map(|_| value()).collect();
-            model.tensors.insert(name, Tensor { shape, values });
+            self.tensors.insert(name + ".weight", Tensor { shape, values });
         }
-        model
+        self
     }
 
     /// A model whose greedy tokens change with the last bit of any sum.
@@ -98,29 +128,33 @@ impl Tiny {
     }
 
     fn shapes(&self) -> Vec<(String, Vec<usize>)> {
-        let inner = self.size("intermediate_size");
-        let queries = self.size("num_attention_heads") * self.size("head_dim");
-        let keys = self.size("num_key_value_heads") * self.size("head_dim");
         let mut shapes = vec![("model.norm".to_owned(), vec![HIDDEN])];
         shapes.push(("model.embed_tokens".into(), vec![VOCAB, HIDDEN]));
         if self.config["tie_word_embeddings"] == false {
             shapes.push(("lm_head".into(), vec![VOCAB, HIDDEN]));
         }
         for layer in 0..self.size("num_hidden_layers") {
-            let parts = [
-                ("input_layernorm", vec![HIDDEN]),
-                ("self_attn.q_proj", vec![queries, HIDDEN]),
-                ("self_attn.k_proj", vec![keys, HIDDEN]),
-                ("self_attn.v_proj", vec![keys, HIDDEN]),
-                ("self_attn.o_proj", vec![HIDDEN, queries]),
-                ("post_attention_layernorm", vec![HIDDEN]),
-                ("mlp.gate_proj", vec![inner, HIDDEN]),
-                ("mlp.up_proj", vec![inner, HIDDEN]),
-                ("mlp.down_proj", vec![HIDDEN, inner]),
-            ];
-            shapes.extend(parts.map(|(part, shape)| (format!("model.layers.{layer}.{part}"), shape)));
+            shapes.extend(self.block_shapes(&format!("model.layers.{layer}"), HIDDEN));
         }
-        shapes.into_iter().map(|(name, shape)| (name + ".weight", shape)).collect()
+        shapes
+    }
+
+    fn block_shapes(&self, prefix: &str, inputs: usize) -> Vec<(String, Vec<usize>)> {
+        let inner = self.size("intermediate_size");
+        let queries = self.size("num_attention_heads") * self.size("head_dim");
+        let keys = self.size("num_key_value_heads") * self.size("head_dim");
+        let parts = [
+            ("input_layernorm", vec![HIDDEN]),
+            ("self_attn.q_proj", vec![queries, inputs]),
+            ("self_attn.k_proj", vec![keys, inputs]),
+            ("self_attn.v_proj", vec![keys, inputs]),
+            ("self_attn.o_proj", vec![HIDDEN, queries]),
+            ("post_attention_layernorm", vec![HIDDEN]),
+            ("mlp.gate_proj", vec![inner, HIDDEN]),
+            ("mlp.up_proj", vec![inner, HIDDEN]),
+            ("mlp.down_proj", vec![HIDDEN, inner]),
+        ];
+        parts.map(|(part, shape)| (format!("{prefix}.{part}"), shape)).into()
     }
 
     pub(crate) fn save(&self) -> TempDir {
@@ -131,14 +165,15 @@ impl Tiny {
         let folder = TempDir::new().unwrap();
         let write = |name: &str, bytes: &[u8]| fs::write(folder.path().join(name), bytes).unwrap();
         write("config.json", self.config.to_string().as_bytes());
+        let dtype = |name: &str| if name == "d2t" { Dtype::I64 } else { dtype };
         let mut weight_map = BTreeMap::new();
         for shard in 0..shards {
             let file = if shards == 1 { "model.safetensors".into() } else { format!("{shard}.safetensors") };
             let tensors = self.tensors.iter().skip(shard).step_by(shards);
             let encoded: Vec<_> =
-                tensors.map(|(name, tensor)| (name, tensor, tensor.encode(dtype))).collect();
+                tensors.map(|(name, tensor)| (name, tensor, tensor.encode(dtype(name)))).collect();
             let views = encoded.iter().map(|(name, tensor, bytes)| {
-                (name.as_str(), TensorView::new(dtype, tensor.shape.clone(), bytes).unwrap())
+                (name.as_str(), TensorView::new(dtype(name), tensor.shape.clone(), bytes).unwrap())
             });
             write(&file, &safetensors::serialize(views, None).unwrap());
             weight_map.extend(encoded.iter().map(|&(name, ..)| (name, file.clone())));
@@ -152,6 +187,11 @@ impl Tiny {
     pub(crate) fn engine(&self, options: Options) -> Engine {
         Engine::load(self.save().path(), options).unwrap()
     }
+
+    pub(crate) fn speculating(&self, drafter: &Self, options: Options) -> Engine {
+        let folder = drafter.save();
+        self.engine(Options { drafter: Some(folder.path().into()), ..options })
+    }
 }
 
 impl Tensor {
@@ -161,6 +201,7 @@ impl Tensor {
             Dtype::BF16 => values.flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect(),
             Dtype::F16 => values.flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
             Dtype::F32 => values.flat_map(|value| value.to_le_bytes()).collect(),
+            Dtype::I64 => values.flat_map(|&value| (value as i64).to_le_bytes()).collect(),
             _ => vec![0; values.len() * dtype.bitsize() / 8],
         }
     }

@@ -1,5 +1,7 @@
 //! `config.json`: the model's shape, and whether the engine can run it.
 
+mod drafter;
+
 use std::fs;
 use std::num::NonZeroU32;
 use std::path::Path;
@@ -8,7 +10,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+pub use self::drafter::DrafterConfig;
 use crate::Error;
+
+const DEFAULT_ROPE_THETA: f64 = 10_000.0;
 
 /// The shape of a model that the engine can run.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +35,8 @@ pub struct ModelConfig {
     pub(crate) tied_head: bool,
     pub(crate) rope_theta: f64,
     pub(crate) rope_scaling: RopeScaling,
+    /// Only a drafter may have one.
+    pub(crate) sliding_window: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,10 +71,17 @@ impl ModelConfig {
         let path = folder.join("config.json");
         let file: Value = read_json(&path)?;
         refuse_other_architectures(&file)?;
-        let (rope_theta, rope_scaling) = read_rope(&file, &path)?;
+        Self::with_positions(&file, &path)
+    }
 
-        // The defaults are those of `transformers`' `LlamaConfig`.
-        let fields = Fields { file: &file, path: &path };
+    fn with_positions(file: &Value, path: &Path) -> Result<Self, Error> {
+        let (rope_scaling, rope_theta) = (rope_scaling(file, path)?, rope_theta(file, path)?);
+        Ok(Self { rope_theta, rope_scaling, ..Self::shape(file, path)? })
+    }
+
+    /// All but how positions are encoded. The defaults are those of `transformers`' `LlamaConfig`.
+    fn shape(file: &Value, path: &Path) -> Result<Self, Error> {
+        let fields = Fields { file, path };
         let hidden_size = fields.size("hidden_size", None)?;
         let heads = fields.size("num_attention_heads", None)?;
         let config = Self {
@@ -81,8 +95,9 @@ impl ModelConfig {
             head_dim: fields.size("head_dim", Some(hidden_size / heads))?,
             norm_epsilon: fields.optional("rms_norm_eps")?.unwrap_or(1e-6),
             tied_head: fields.optional("tie_word_embeddings")?.unwrap_or(false),
-            rope_theta,
-            rope_scaling,
+            rope_theta: DEFAULT_ROPE_THETA,
+            rope_scaling: RopeScaling::None,
+            sliding_window: None,
         };
         let problem = if !heads.is_multiple_of(config.kv_heads) {
             "num_attention_heads is not a multiple of num_key_value_heads"
@@ -93,7 +108,7 @@ impl ModelConfig {
         } else {
             return Ok(config);
         };
-        Err(Error::damaged(&path, problem))
+        Err(Error::damaged(path, problem))
     }
 }
 
@@ -115,31 +130,41 @@ fn refuse_other_architectures(file: &Value) -> Result<(), Error> {
         ("rope_interleaved", json!(false)),
         ("sliding_window", Value::Null),
     ];
-    for (name, value) in supported {
-        if !file[name].is_null() && file[name] != value {
-            return Err(Error::Unsupported(format!("{name} {}", file[name])));
-        }
-    }
+    refuse_other_values(file, &supported)?;
     if !file["quantization_config"].is_null() {
         return Err(Error::Unsupported("a quantization_config".into()));
     }
     Ok(())
 }
 
-/// `transformers` 4 writes `rope_theta` beside `rope_scaling`; version 5 puts both in `rope_parameters`.
-fn read_rope(file: &Value, path: &Path) -> Result<(f64, RopeScaling), Error> {
-    let places = [&file["rope_scaling"], &file["rope_parameters"], file];
-    let find = |name: &str| places.iter().map(|place| &place[name]).find(|value| !value.is_null());
-    let number = |name: &str| {
-        let value = find(name).and_then(Value::as_f64).filter(|&value| value > 0.0);
-        value.ok_or_else(|| Error::damaged(path, format!("the rope setting {name} is not a positive number")))
-    };
+fn refuse_other_values(file: &Value, supported: &[(&str, Value)]) -> Result<(), Error> {
+    let other = supported.iter().find(|(name, value)| !file[name].is_null() && file[name] != *value);
+    other.map_or(Ok(()), |(name, _)| Err(Error::Unsupported(format!("{name} {}", file[name]))))
+}
 
-    if let Some(part) = find("partial_rotary_factor").filter(|part| part.as_f64() != Some(1.0)) {
+/// `transformers` 4 writes `rope_theta` beside `rope_scaling`; version 5 puts both in `rope_parameters`.
+fn rope_setting<'a>(file: &'a Value, name: &str) -> Option<&'a Value> {
+    let places = [&file["rope_scaling"], &file["rope_parameters"], file];
+    places.iter().map(|place| &place[name]).find(|value| !value.is_null())
+}
+
+fn rope_number(file: &Value, path: &Path, name: &str) -> Result<f64, Error> {
+    let value = rope_setting(file, name).and_then(Value::as_f64).filter(|&value| value > 0.0);
+    value.ok_or_else(|| Error::damaged(path, format!("the rope setting {name} is not a positive number")))
+}
+
+fn rope_theta(file: &Value, path: &Path) -> Result<f64, Error> {
+    rope_setting(file, "rope_theta").map_or(Ok(DEFAULT_ROPE_THETA), |_| rope_number(file, path, "rope_theta"))
+}
+
+fn rope_scaling(file: &Value, path: &Path) -> Result<RopeScaling, Error> {
+    let number = |name| rope_number(file, path, name);
+    if let Some(part) = rope_setting(file, "partial_rotary_factor").filter(|part| part.as_f64() != Some(1.0))
+    {
         return Err(Error::Unsupported(format!("partial_rotary_factor {part}")));
     }
-    let theta = if find("rope_theta").is_some() { number("rope_theta")? } else { 10_000.0 };
-    let mut kinds = places[..2].iter().flat_map(|place| [&place["rope_type"], &place["type"]]);
+    let places = [&file["rope_scaling"], &file["rope_parameters"]];
+    let mut kinds = places.iter().flat_map(|place| [&place["rope_type"], &place["type"]]);
     let scaling = match kinds.find(|kind| !kind.is_null()) {
         None => RopeScaling::None,
         Some(kind) if kind == "default" => RopeScaling::None,
@@ -152,5 +177,5 @@ fn read_rope(file: &Value, path: &Path) -> Result<(f64, RopeScaling), Error> {
         },
         Some(kind) => return Err(Error::Unsupported(format!("rope_type {kind}"))),
     };
-    Ok((theta, scaling))
+    Ok(scaling)
 }

@@ -1,0 +1,227 @@
+//! The EAGLE-3 drafter: one block that guesses the model's next tokens from three of its hidden states.
+//!
+//! The drafter's row `t` is made from the model's taps at token `t` and from token `t + 1`. Its keys and values
+//! live in the sequence's own cache, as one more layer, so they are shared and freed with the model's.
+
+use super::attention::Span;
+use super::layer::{Layer, Norm, Pass, linear};
+use super::matrix::{Matrix, Padding};
+use super::rope::Rope;
+use super::{Model, Taps};
+use crate::cache::KvCache;
+use crate::checkpoint::Checkpoint;
+use crate::kernels::{LINE, Line, Rows, floats_mut};
+use crate::sampler::likeliest;
+use crate::{DrafterConfig, Error, ModelConfig};
+
+const TAPS: usize = 3;
+
+pub(crate) struct Drafter {
+    pub(crate) block: ModelConfig,
+    taps: [usize; TAPS],
+    /// `None` when the model's serves.
+    embedding: Option<Matrix>,
+    joint_tap_norm: Option<Norm>,
+    /// Empty, or one for each tap.
+    tap_norms: Vec<Norm>,
+    fuse: Matrix,
+    feature_norm: Norm,
+    rope: Rope,
+    layer: Layer,
+    final_norm: Norm,
+    head: Matrix,
+    /// The model's id for each of the head's outputs.
+    vocabulary: Vec<u32>,
+    norm_before_residual: bool,
+    norm_output: bool,
+}
+
+/// What the drafter keeps for one sequence, beside its cache.
+pub(crate) struct Drafting {
+    /// The model's states for the rows that the drafter has yet to make.
+    pub(crate) taps: Taps,
+    /// How many rows it has made.
+    rows: usize,
+    /// The input of its next step. Empty until it has made a row.
+    feature: Vec<Line>,
+    /// The guesses that the model's next pass will check.
+    pub(crate) drafts: Vec<u32>,
+}
+
+impl Drafting {
+    pub(crate) fn is_ready(&self) -> bool {
+        !self.feature.is_empty()
+    }
+}
+
+/// One sequence's part in the drafter's work.
+pub(crate) struct Stream<'a> {
+    pub(crate) cache: &'a mut KvCache,
+    /// The tokens in the cache, and at least one more.
+    pub(crate) tokens: &'a [u32],
+    pub(crate) drafting: &'a mut Drafting,
+}
+
+impl Drafter {
+    pub(crate) fn load(config: &DrafterConfig, model: &Model) -> Result<Self, Error> {
+        let target = &model.config;
+        let theirs = [config.vocab_size, config.target_hidden_size];
+        if theirs != [target.vocab_size, target.hidden_size] {
+            return Err(config.mismatch(&format!(
+                "expects {} token ids and a hidden size of {}, not {} and {}",
+                theirs[0], theirs[1], target.vocab_size, target.hidden_size
+            )));
+        }
+        if config.target_fingerprint.as_ref().is_some_and(|hash| *hash != model.final_norm.fingerprint()) {
+            return Err(config.mismatch("was trained on other weights"));
+        }
+        Self::read(config, target).map_err(|error| error.of_drafter(config.folder()))
+    }
+
+    fn read(config: &DrafterConfig, target: &ModelConfig) -> Result<Self, Error> {
+        let (block, taps, vocabulary) = (config.block()?, config.taps(target.layers)?, config.vocabulary()?);
+        let checkpoint = Checkpoint::open(config.folder())?;
+        let prefix = if checkpoint.has("layers.0.hidden_norm.weight") { "layers.0" } else { "midlayer" };
+        let (hidden, tap) = (Padding::whole(block.hidden_size), Padding::whole(target.hidden_size));
+        let all_taps = Padding { count: TAPS, ..tap };
+        let norm = |name: &str, width| Norm::load(&checkpoint, name, width, block.norm_epsilon);
+        let matrix = |name, outputs, inputs| linear(&checkpoint, name, outputs, inputs);
+
+        let has_embedding = checkpoint.has("embed_tokens.weight") || block.hidden_size != target.hidden_size;
+        let embedding = has_embedding
+            .then(|| matrix("embed_tokens", Padding::whole(block.vocab_size), hidden))
+            .transpose()?;
+        let [fuse, head] = Matrix::pack([
+            matrix("fc", hidden, all_taps)?,
+            matrix("lm_head", Padding::whole(vocabulary.len()), hidden)?,
+        ]);
+        let tap_norms =
+            (0..TAPS).filter(|_| config.fc_norm).map(|index| norm(&format!("fc_norm.{index}"), tap));
+        Ok(Self {
+            taps,
+            embedding: embedding.map(Matrix::pack_one),
+            joint_tap_norm: config.norm_before_fc.then(|| norm("input_norm", all_taps)).transpose()?,
+            tap_norms: tap_norms.collect::<Result<_, _>>()?,
+            fuse,
+            feature_norm: norm(&format!("{prefix}.hidden_norm"), hidden)?,
+            layer: Layer::load(&checkpoint, &block, prefix, target.layers, Padding { count: 2, ..hidden })?,
+            rope: Rope::new(&block),
+            final_norm: norm("norm", hidden)?,
+            head,
+            vocabulary,
+            norm_before_residual: config.norm_before_residual,
+            norm_output: config.norm_output,
+            block,
+        })
+    }
+
+    /// The state for a sequence whose cache already holds the drafter's first `rows`.
+    pub(crate) fn start(&self, model: &Model, rows: usize) -> Drafting {
+        let taps = Taps::new(&self.taps, model.config.hidden_size);
+        Drafting { taps, rows, feature: Vec::new(), drafts: Vec::new() }
+    }
+
+    /// Makes a row for each token that the model has newly read and kept, from the model's true states. These
+    /// replace the rows that were guessed while drafting.
+    ///
+    /// Only keys and values outlast a row, and with one block they need neither attention nor the MLP.
+    pub(crate) fn catch_up(&self, model: &Model, mut streams: Vec<Stream>, pass: &mut Pass) {
+        streams.retain(|stream| stream.drafting.rows < stream.cache.len());
+        if streams.is_empty() {
+            return;
+        }
+        self.fuse_taps(model, &streams, pass);
+
+        let (mut spans, mut tokens) = (Vec::new(), Vec::new());
+        for Stream { cache, tokens: all, drafting } in streams {
+            tokens.extend(&all[drafting.rows + 1..=cache.len()]);
+            let positions = drafting.rows..cache.len();
+            drafting.rows = positions.end;
+            drafting.taps.states.clear();
+            drafting.feature = pass.hidden.row(tokens.len() - 1).copied().collect();
+            spans.push(Span { cache, positions });
+        }
+        self.project(model, &tokens, &spans, pass);
+        self.layer.store(model.arch, &self.block, &mut spans, pass);
+    }
+
+    /// Guesses a chain of tokens for each stream, as long as its number says. Its cache must have room.
+    pub(crate) fn draft(&self, model: &Model, mut streams: Vec<(Stream, usize)>, pass: &mut Pass) {
+        let (arch, mut logits) = (model.arch, Vec::new());
+        for step in 0.. {
+            streams.retain(|&(_, wanted)| step < wanted);
+            if streams.is_empty() {
+                return;
+            }
+            pass.hidden.reshape(streams.len(), self.block.hidden_size.div_ceil(LINE));
+            let (mut spans, mut tokens) = (Vec::new(), Vec::new());
+            for (row, (Stream { cache, tokens: all, drafting }, _)) in streams.iter_mut().enumerate() {
+                pass.hidden.set_row(row, &drafting.feature);
+                tokens.push(*drafting.drafts.last().unwrap_or(&all[cache.len()]));
+                let position = cache.len() - 1 + step;
+                spans.push(Span { cache, positions: position..position + 1 });
+            }
+            self.project(model, &tokens, &spans, pass);
+            // The first step's row was stored while catching up, and its page may have been shared since.
+            if step > 0 {
+                self.layer.store(arch, &self.block, &mut spans, pass);
+            }
+            self.layer.finish(arch, &self.block, &spans, pass);
+            self.final_norm.apply(arch, &pass.hidden, &mut pass.normed);
+            self.head.multiply(arch, &pass.normed, &mut pass.logits);
+
+            let output = if self.norm_output { &pass.normed } else { &pass.hidden };
+            for (row, (Stream { drafting, .. }, _)) in streams.iter_mut().enumerate() {
+                logits.clear();
+                logits.extend(pass.logits.row(row));
+                floats_mut(&mut logits)[self.vocabulary.len()..].fill(f32::NEG_INFINITY);
+                drafting.drafts.push(self.vocabulary[likeliest(&logits)]);
+                drafting.feature = output.row(row).copied().collect();
+            }
+        }
+    }
+
+    /// Turns the streams' new taps into features, in `pass.hidden`.
+    fn fuse_taps(&self, model: &Model, streams: &[Stream], pass: &mut Pass) {
+        let (arch, width) = (model.arch, model.config.hidden_size);
+        let panels = width.div_ceil(LINE);
+        // The states of rejected drafts come last, and are left out.
+        let kept = streams.iter().flat_map(|Stream { cache, drafting, .. }| {
+            drafting.taps.states.chunks(TAPS * width).take(cache.len() - drafting.rows)
+        });
+        let kept: Vec<&[f32]> = kept.collect();
+        let (mut taps, mut padded) = (Rows::default(), vec![Line::ZERO; TAPS * panels]);
+        taps.reshape(kept.len(), padded.len());
+        for (row, states) in kept.into_iter().enumerate() {
+            for (lines, state) in padded.chunks_mut(panels).zip(states.chunks(width)) {
+                floats_mut(lines)[..width].copy_from_slice(state);
+            }
+            taps.set_row(row, &padded);
+        }
+
+        if let Some(norm) = &self.joint_tap_norm {
+            taps = norm.of(arch, &taps);
+        }
+        if !self.tap_norms.is_empty() {
+            let normed = (0..)
+                .step_by(panels)
+                .zip(&self.tap_norms)
+                .map(|(first, norm)| norm.of(arch, &taps.part(first..first + panels)));
+            taps = normed.reduce(|left, right| left.beside(&right)).unwrap_or_default();
+        }
+        self.fuse.multiply(arch, &taps, &mut pass.hidden);
+    }
+
+    /// Computes the queries, keys and values of `tokens` and the features in `pass.hidden`.
+    fn project(&self, model: &Model, tokens: &[u32], spans: &[Span], pass: &mut Pass) {
+        let (arch, mut embedded) = (model.arch, Rows::default());
+        self.embedding.as_ref().unwrap_or(&model.embedding).look_up(tokens, &mut embedded);
+        let features = self.feature_norm.of(arch, &pass.hidden);
+        pass.normed = self.layer.input_norm.of(arch, &embedded).beside(&features);
+        if self.norm_before_residual {
+            pass.hidden = features;
+        }
+        pass.rotations = self.rope.at(spans.iter().flat_map(|span| span.positions.clone()));
+        self.layer.project(arch, pass);
+    }
+}
