@@ -2,9 +2,40 @@
 //!
 //! This crate owns a run's hidden states, the trainer, the checkpoint's formats and evaluation. It knows
 //! nothing of terminals, the model hub or any client's API, and decoding with a drafter is the engine's job.
+//!
+//! ```no_run
+//! use std::{ops::ControlFlow, path::Path};
+//!
+//! use truetoken_drafter::{Extraction, Options, Source, Target, Training};
+//!
+//! # async fn example() -> Result<(), truetoken_drafter::Error> {
+//! let model = Path::new("SmolLM2-135M-Instruct");
+//! let (target, codec) = (Target::open("smol", model)?, truetoken_codec::Codec::open(model, None)?);
+//! let training = Training::prepare("run".as_ref(), target, &codec, "drafter".as_ref(), &Options::default())?;
+//!
+//! let engine = truetoken_engine::Engine::load(model, Default::default())?;
+//! Extraction::plan(training.corpus())?.run(Source::Engine(&engine), |_| {}).await?;
+//! println!("{:?}", training.run(|_| ControlFlow::Continue(()))?.after);
+//! # Ok(())
+//! # }
+//! ```
 
-#![expect(dead_code, reason = "the jobs are the remaining users")]
-
+mod checkpoint;
+mod corpus;
 mod error;
+mod extract;
+mod files;
+mod kernels;
+mod model;
+mod states;
+mod target;
+mod tensors;
+mod train;
 
+pub use checkpoint::{Launch, convert};
+pub use corpus::{Corpus, Selection};
 pub use error::Error;
+pub use extract::{Extraction, Source};
+pub use model::unroll;
+pub use target::{Taps, Target};
+pub use train::{Curve, Device, Options, Plan, Point, Report, Settings, Training, Validation};

@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use truetoken_drafter::Target;
 use truetoken_engine::ModelConfig;
 
 pub(crate) use self::dataset::Dataset;
@@ -58,6 +59,8 @@ pub(crate) enum Need {
     Codec,
     /// Those and the weights, if the embedded engine can run them.
     Weights,
+    /// Those and the shards that training a drafter reads, whatever the architecture.
+    Teacher,
 }
 
 /// The folder that holds `model`, which is a folder already or a Hugging Face id.
@@ -99,12 +102,14 @@ pub(crate) async fn model_folder(model: &str, need: Need) -> Result<PathBuf> {
     };
     let first_of = |names: [&'static str; 2]| names.into_iter().find(|name| revision.has(name));
     let mut weights = None;
-    if need == Need::Weights {
-        let unusable =
-            || format!("{model} has no {CONFIG} and safetensors weights, which the embedded engine needs");
+    if need != Need::Codec {
+        let user = if need == Need::Weights { "the embedded engine" } else { "training" };
+        let unusable = || format!("{model} has no {CONFIG} and safetensors weights, which {user} needs");
         ensure!(revision.has(CONFIG), unusable());
         fetch(CONFIG).await?;
-        ModelConfig::read(&folder)?;
+        if need == Need::Weights {
+            ModelConfig::read(&folder)?;
+        }
         weights = Some(first_of([WEIGHTS, WEIGHTS_INDEX]).with_context(unusable)?);
     }
     let vocabulary = first_of(VOCABULARIES).with_context(|| {
@@ -114,7 +119,7 @@ pub(crate) async fn model_folder(model: &str, need: Need) -> Result<PathBuf> {
         fetch(name).await?;
     }
     if weights == Some(WEIGHTS_INDEX) {
-        for shard in shards(&folder)? {
+        for shard in shards(&folder, need)? {
             fetch(&shard).await?;
         }
     }
@@ -127,12 +132,12 @@ fn cached(cache: &Cache, need: Need) -> Option<PathBuf> {
     let folder = cache.latest()?;
     let has = |name: &str| folder.join(name).is_file();
     let has_weights =
-        || has(WEIGHTS) || shards(&folder).is_ok_and(|shards| shards.iter().all(|shard| has(shard)));
+        || has(WEIGHTS) || shards(&folder, need).is_ok_and(|shards| shards.iter().all(|shard| has(shard)));
     (VOCABULARIES.into_iter().any(has) && (need == Need::Codec || has_weights())).then_some(folder)
 }
 
-/// The files that a sharded model's index names.
-fn shards(folder: &Path) -> Result<BTreeSet<String>> {
+/// The needed files among those that a sharded model's index names.
+fn shards(folder: &Path, need: Need) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
@@ -140,7 +145,9 @@ fn shards(folder: &Path) -> Result<BTreeSet<String>> {
     let path = folder.join(WEIGHTS_INDEX);
     let read = || Ok::<Index, anyhow::Error>(serde_json::from_slice(&fs::read(&path)?)?);
     let index = read().with_context(|| format!("cannot read {}", path.display()))?;
-    let shards: BTreeSet<String> = index.weight_map.into_values().collect();
+    let is_needed = |tensor: &str| need != Need::Teacher || Target::reads_tensor(tensor);
+    let places = index.weight_map.into_iter().filter(|(tensor, _)| is_needed(tensor));
+    let shards: BTreeSet<String> = places.map(|(_, shard)| shard).collect();
     if let Some(shard) = shards.iter().find(|shard| !is_plain_name(shard)) {
         bail!("{} names {shard:?}, which is not a file beside it", path.display());
     }

@@ -3,6 +3,7 @@
 mod capture;
 mod codec;
 mod connect;
+mod drafter;
 mod embedded;
 mod export;
 mod generate;
@@ -43,6 +44,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Write runs as one file for a trainer
     Export(export::Args),
+    /// Train, evaluate and export an EAGLE-3 drafter
+    Drafter(Box<drafter::Args>),
     /// Render, encode, decode, parse or rebuild, as a JSON Lines filter
     Codec(codec::Args),
 }
@@ -60,6 +63,7 @@ async fn main() -> ExitCode {
         Command::Generate(args) => generate::run(*args).await,
         Command::Inspect(args) => inspect::run(args).await,
         Command::Export(args) => export::run(args),
+        Command::Drafter(args) => drafter::run(*args).await,
         Command::Codec(args) => codec::run(args).await,
     };
     match result {

@@ -1,0 +1,66 @@
+//! Small files, and writes that a crash cannot tear.
+
+use std::{
+    fs::{self, File, OpenOptions, TryLockError},
+    io::{self, BufWriter, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
+use serde::de::DeserializeOwned;
+
+use crate::{Error, error::Result};
+
+/// The mode of a file that the umask alone restricts.
+pub(crate) const ORDINARY: u32 = 0o666;
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let text = fs::read_to_string(path).map_err(|error| Error::read(path, error))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| Error::read(path, error))
+}
+
+/// Puts what `fill` writes in the place of `path`, so that a failure leaves the old file. The caller holds the
+/// folder's [`lock`], which lets the draft have a fixed name: one that a crash left behind is written over.
+pub(crate) fn replace(
+    path: &Path,
+    mode: u32,
+    fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<()> {
+    let draft = path.with_added_extension("partial");
+    let write = || {
+        let file = OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
+        let mut writer = BufWriter::new(file);
+        fill(&mut writer)?;
+        writer.into_inner()?.sync_all()?;
+        fs::rename(&draft, path)
+    };
+    write().inspect_err(|_| _ = fs::remove_file(&draft)).map_err(Error::writing(path))
+}
+
+/// Creates a folder if need be, and keeps other jobs from writing there while the result lives.
+pub(crate) fn lock(folder: &Path) -> Result<File> {
+    fs::create_dir_all(folder).map_err(Error::writing(folder))?;
+    // NFS locks only what is open for writing, which a folder cannot be.
+    let file = File::create(folder.join(".lock")).map_err(Error::writing(folder))?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => {
+            Err(Error::Refused(format!("another job is writing to {}; let it finish", folder.display())))
+        }
+        Err(TryLockError::Error(cause)) => Err(Error::writing(folder)(cause)),
+    }
+}
+
+/// Fails if the disk that holds `folder` has no room for `bytes` more.
+pub(crate) fn check_room(folder: &Path, bytes: u64, advice: &str) -> Result<()> {
+    let disk = rustix::fs::statvfs(folder).map_err(|error| Error::read(folder, error))?;
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+    if bytes <= free {
+        return Ok(());
+    }
+    let [needed, free] = [bytes, free].map(|bytes| bytes as f64 / 1e9);
+    let folder = folder.display();
+    Err(Error::Refused(format!(
+        "{folder} needs {needed:.2} GB, and its disk has {free:.2} GB free; {advice}"
+    )))
+}

@@ -1,0 +1,99 @@
+//! The weights that training starts from, and the scales that it reads the taps at.
+
+use rand_pcg::{
+    Pcg64Mcg,
+    rand_core::{Rng, SeedableRng},
+};
+
+use crate::{
+    Target,
+    checkpoint::{Config, Parameter, PerParameter},
+    error::Result,
+    model::{Batch, Model, widen},
+};
+
+fn knob(name: &str, default: f32) -> f32 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
+/// A fresh drafter. Its head and final norm are the target's, so that it starts by knowing which tokens are alike.
+pub(super) fn fresh(model: &Model, target: &Target, seed: u64) -> Result<PerParameter<Vec<f32>>> {
+    let (config, mut random) = (&model.config, Pcg64Mcg::seed_from_u64(seed));
+    let mut values = PerParameter::new();
+    for parameter in Parameter::all(config) {
+        let initial = match (parameter, &parameter.shape(config)[..]) {
+            (Parameter::Head, _) => target.head_rows(&model.vocabulary)?.into_iter().map(widen).collect(),
+            (Parameter::FinalNorm, _) => target.norm.iter().map(|w| w * knob("X_NORM", 1.0)).collect(),
+            (_, &[outputs, inputs]) => {
+                let mut uniform =
+                    || random.next_u32() as i32 as f32 / i32::MAX as f32 / (inputs as f32).sqrt();
+                (0..outputs * inputs).map(|_| uniform()).collect()
+            }
+            (_, shape) => vec![1.0; shape[0]],
+        };
+        values.insert(parameter, initial);
+    }
+    if knob("X_SELF", 2.0) > 0.0 {
+        attend_to_self(config, &mut values);
+    }
+    Ok(values)
+}
+
+/// Makes the queries of half the heads equal to their keys, so that a row attends mostly to itself there.
+///
+/// The token that a row reads is not on its residual path, and reaches its output only in that way. From random
+/// queries, finding that out takes a good part of a short run.
+fn attend_to_self(config: &Config, values: &mut PerParameter<Vec<f32>>) {
+    let gain = knob("X_SELF", 2.0);
+    let (head, group) = (config.head_dim * 2 * config.hidden, config.heads / config.kv_heads);
+    let keys =
+        &mut values.get_mut(&Parameter::KeyValue).expect("it has keys")[..config.kv_heads.div_ceil(2) * head];
+    keys.iter_mut().for_each(|weight| *weight *= gain);
+    let keys = keys.to_vec();
+    let queries = values.get_mut(&Parameter::Query).expect("it has queries");
+    for (queries, key) in queries.chunks_mut(group * head).zip(keys.chunks(head)) {
+        queries.chunks_mut(head).for_each(|query| query.copy_from_slice(key));
+    }
+}
+
+/// For each column of the taps, the power of two that brings it nearest to unit size.
+///
+/// Taps differ in size by orders of magnitude, between layers and between channels, so without this a few columns
+/// would drown the rest and decide the learning rate. A checkpoint has the scales folded into `fc`, exactly.
+pub(super) struct TapScales(pub(super) Vec<f32>);
+
+impl TapScales {
+    pub(super) fn measure(config: &Config, batches: impl Iterator<Item = Result<Batch>>) -> Result<Self> {
+        let width = 3 * config.hidden;
+        // A norm before `fc` does this job, and could not be folded.
+        if config.variant.norm_before_fc || config.variant.fc_norm || knob("X_SCALE", 1.0) == 0.0 {
+            return Ok(Self(vec![1.0; width]));
+        }
+        let (mut sums, mut rows) = (vec![0.0; width], 0.0);
+        for batch in batches {
+            for row in batch?.drafting_taps().chunks(width) {
+                sums.iter_mut().zip(row).for_each(|(sum, &tap)| *sum += f64::from(widen(tap)).powi(2));
+                rows += 1.0;
+            }
+        }
+        let exponent =
+            |sum: f64| if sum > 0.0 { (-0.5 * (sum / rows).log2()).round().clamp(-20.0, 12.0) } else { 0.0 };
+        Ok(Self(sums.into_iter().map(|sum| 2f32.powi(exponent(sum) as i32)).collect()))
+    }
+
+    /// Turns weights for scaled taps into weights for raw ones.
+    pub(super) fn fold(&self, values: &mut PerParameter<Vec<f32>>) {
+        self.apply(values, |weight, scale| weight * scale);
+    }
+
+    pub(super) fn unfold(&self, values: &mut PerParameter<Vec<f32>>) {
+        self.apply(values, |weight, scale| weight / scale);
+    }
+
+    fn apply(&self, values: &mut PerParameter<Vec<f32>>, change: fn(f32, f32) -> f32) {
+        let fc = values.get_mut(&Parameter::Fc).expect("every drafter has fc");
+        fc.iter_mut()
+            .zip(self.0.iter().cycle())
+            .for_each(|(weight, &scale)| *weight = change(*weight, scale));
+    }
+}

@@ -1,0 +1,38 @@
+//! `truetoken drafter convert`
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::Result;
+use serde_json::json;
+use truetoken_drafter::Launch;
+
+use super::launch;
+use crate::terminal::{print_json, printable};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The drafter's folder
+    #[arg(value_name = "DIR")]
+    drafter: PathBuf,
+
+    /// The folder to write
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(args: &Args) -> Result<()> {
+    truetoken_drafter::convert(&args.drafter, &args.out)?;
+    let (launch, name) = (Launch::new("MODEL", &args.out)?, args.out.to_string_lossy());
+    if args.json {
+        return print_json(&json!({"out": name, "launch": launch}));
+    }
+    writeln!(io::stdout(), "Wrote {}", printable(&name))?;
+    Ok(launch::print(&mut io::stdout(), &launch)?)
+}

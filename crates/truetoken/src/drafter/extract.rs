@@ -1,0 +1,156 @@
+//! `truetoken drafter extract`, and the flags that `train` shares with it.
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use indicatif::DecimalBytes;
+use serde::Serialize;
+use truetoken_codec::Codec;
+use truetoken_drafter::{Corpus, Extraction, Selection, Source, Taps, Target};
+use truetoken_engine::{Engine, ModelConfig};
+use truetoken_turn::{Dialect, Server};
+
+use super::progress::Progress;
+use crate::{
+    connect,
+    hub::{self, Need},
+    terminal::{counted, print_json, printable},
+};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// A folder that `generate` or `serve --capture` wrote
+    pub(super) run: PathBuf,
+
+    /// The model that wrote the run: a Hugging Face id or a folder
+    #[arg(long)]
+    pub(super) model: String,
+
+    /// Print the result as JSON
+    #[arg(long)]
+    pub(super) json: bool,
+
+    /// A vLLM or SGLang server that returns hidden states [default: the embedded engine]
+    #[arg(long, value_name = "URL", help_heading = "States")]
+    upstream: Option<String>,
+
+    /// The name that the upstream knows the model by, if it lists several
+    #[arg(long, value_name = "NAME", requires = "upstream", help_heading = "States")]
+    served_model: Option<String>,
+
+    /// The kind of server, if it is not recognised: vllm or sglang
+    #[arg(long, requires = "upstream", help_heading = "States")]
+    dialect: Option<Dialect>,
+
+    /// Cut rows to this many tokens
+    #[arg(long, value_name = "N", default_value_t = 8192, help_heading = "States")]
+    #[arg(value_parser = clap::value_parser!(u32).range(3..))]
+    max_length: u32,
+
+    /// Use only as many rows as have states that fit in this much disk, such as 500GB or 2TiB
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "States")]
+    max_disk: Option<u64>,
+
+    /// The three blocks whose inputs the drafter reads [default: 2, the middle one, and the third from the end]
+    #[arg(long, value_name = "A,B,C", value_parser = taps, help_heading = "States")]
+    taps: Option<Taps>,
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    parse_size::parse_size(text).map_err(|_| "give a size, such as 500GB or 2TiB")
+}
+
+fn taps(text: &str) -> Result<Taps, &'static str> {
+    let numbers: Option<Vec<usize>> = text.split(',').map(|number| number.trim().parse().ok()).collect();
+    numbers.and_then(|numbers| numbers.try_into().ok()).ok_or("give three numbers, such as 2,30,58")
+}
+
+/// What one call to [`Args::extract`] added.
+#[derive(Serialize)]
+pub(super) struct Extracted {
+    rows: usize,
+    new_rows: usize,
+    new_tokens: u64,
+    new_bytes: u64,
+}
+
+pub(super) async fn run(args: Args) -> Result<()> {
+    let (target, codec) = args.open_model().await?;
+    let corpus = Corpus::open(&args.run, target, &codec, &args.selection())?;
+    let extracted = args.extract(&corpus, &codec).await?;
+    if args.json {
+        return print_json(&extracted);
+    }
+    let (folder, rows) =
+        (printable(&corpus.states_folder().to_string_lossy()), counted(extracted.rows, "row"));
+    let (new_rows, new_bytes) = (counted(extracted.new_rows, "row"), DecimalBytes(extracted.new_bytes));
+    Ok(writeln!(io::stdout(), "{folder} has the states of {rows}\nNew: {new_rows}, {new_bytes}")?)
+}
+
+impl Args {
+    pub(super) fn selection(&self) -> Selection {
+        let mut selection = Selection::default();
+        (selection.max_length, selection.max_disk, selection.taps) =
+            (self.max_length as usize, self.max_disk, self.taps);
+        selection
+    }
+
+    pub(super) async fn open_model(&self) -> Result<(Target, Codec)> {
+        // Mistakes in these show before gigabytes are fetched.
+        self.upstream.as_deref().map(connect::endpoint).transpose()?;
+        truetoken_dataset::Run::open(&self.run)?;
+        let folder = hub::model_folder(&self.model, Need::Teacher).await?;
+        Ok((Target::open(&self.model, &folder)?, Codec::open(&folder, None)?))
+    }
+
+    /// Fills in the states that `corpus` lacks. If it lacks none, no model is loaded and no server is asked.
+    pub(super) async fn extract(&self, corpus: &Corpus, codec: &Codec) -> Result<Extracted> {
+        let job = Extraction::plan(corpus)?;
+        let extracted = Extracted {
+            rows: corpus.rows(),
+            new_rows: job.rows(),
+            new_tokens: job.tokens(),
+            new_bytes: job.bytes(),
+        };
+        if job.rows() == 0 {
+            return Ok(extracted);
+        }
+        let (rows, disk) = (counted(job.rows(), "row"), DecimalBytes(job.bytes()));
+        tracing::info!("extracting the states of {rows}, which need {disk} of disk");
+
+        let (engine, server, name);
+        let source = if let Some(url) = &self.upstream {
+            server = Server::detect(connect::endpoint(url)?, self.dialect).await?;
+            name = self.served_name(&server)?;
+            let is_same = server.shares_vocabulary(&name, codec.tokenizer()?).await != Some(false);
+            ensure!(is_same, "the upstream serves a model with another vocabulary than {}", self.model);
+            Source::Server(&server, &name)
+        } else {
+            engine = self.load_engine().await?;
+            Source::Engine(&engine)
+        };
+        let (mut progress, mut done) = (Progress::new("tokens", 0, job.tokens()), 0);
+        let finished = job.run(source, |tokens| {
+            done += tokens as u64;
+            progress.show(done, "");
+        });
+        finished.await.map(|()| extracted).map_err(Into::into)
+    }
+
+    fn served_name(&self, server: &Server) -> Result<String> {
+        let is_ours = |name: &String| name.eq_ignore_ascii_case(&self.model);
+        let listed = server.models.iter().find(|model| server.models.len() == 1 || is_ours(&model.name));
+        let name = self.served_model.as_ref().or(listed.map(|model| &model.name));
+        name.cloned().context("the upstream does not list exactly one model; choose one with --served-model")
+    }
+
+    async fn load_engine(&self) -> Result<Engine> {
+        ModelConfig::read(&hub::model_folder(&self.model, Need::Codec).await?)
+            .map_err(|error| anyhow!("{error}; take its states from vLLM or SGLang, with --upstream"))?;
+        let folder = hub::model_folder(&self.model, Need::Weights).await?;
+        Ok(tokio::task::block_in_place(|| Engine::load(&folder, Default::default()))?)
+    }
+}

@@ -1,0 +1,41 @@
+//! `truetoken drafter`: from a run's rows to an EAGLE-3 drafter. Each verb has a module.
+
+mod convert;
+mod extract;
+mod launch;
+mod progress;
+mod train;
+
+use anyhow::{Result, anyhow};
+use clap::Subcommand;
+
+use crate::terminal::printable;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    /// Store the hidden states of a run's rows
+    Extract(extract::Args),
+    /// Train a drafter on a run, or resume its training
+    Train(train::Args),
+    /// Rewrite a drafter from speculators so that SGLang loads it too
+    Convert(convert::Args),
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    let result = match args.verb {
+        Verb::Extract(args) => extract::run(args).await,
+        Verb::Train(args) => train::run(args).await,
+        Verb::Convert(args) => convert::run(&args),
+    };
+    // These may quote a file or a server.
+    result.map_err(|error| match error.downcast_ref::<truetoken_drafter::Error>() {
+        Some(_) => anyhow!(printable(&format!("{error:#}"))),
+        None => error,
+    })
+}
