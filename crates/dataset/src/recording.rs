@@ -54,8 +54,9 @@ impl Model {
     }
 
     pub(crate) fn row(&self, record: Record, label: Label) -> Result<Row, truetoken_codec::Error> {
-        let finish_reason = if record.hit_stop_string { "stop_string" } else { record.finish.name() };
-        let stopped = matches!(record.finish, Finish::Stop | Finish::ToolCalls) && !record.hit_stop_string;
+        let finish_reason = if record.stop_string.is_some() { "stop_string" } else { record.finish.name() };
+        let stopped =
+            matches!(record.finish, Finish::Stop | Finish::ToolCalls) && record.stop_string.is_none();
         let ids = self.ids(&record, stopped)?;
         let output = Output::read(&self.codec, ids.start, &record.conversation.tools, &ids.output, !stopped)?;
 

@@ -48,6 +48,7 @@ pub(crate) async fn read_json<T: Send + 'static>(
     let parse = move || {
         // Windows editors begin a file with a byte order mark, and `curl -d @file` sends it.
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let json = &without_half_characters(json);
         let wrong = |problem| {
             Failure::new(StatusCode::BAD_REQUEST, "invalid_request", format!("the body is {problem}"))
         };
@@ -60,6 +61,26 @@ pub(crate) async fn read_json<T: Send + 'static>(
         Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", "reading the request failed; see the log")
     };
     tokio::task::spawn_blocking(parse).await.map_err(crashed)?
+}
+
+/// JavaScript agents cut a tool's output in the middle of an emoji, and the half stays in every later request. JSON
+/// can spell it and text cannot hold it, so it becomes U+FFFD, as in Kimi's own tokenizer.
+fn without_half_characters(json: &[u8]) -> Vec<u8> {
+    let mut json = json.to_vec();
+    let unit = |json: &[u8], at: usize| {
+        u16::from_str_radix(str::from_utf8(json.get(at..at + 6)?.strip_prefix(b"\\u")?).ok()?, 16).ok()
+    };
+    let mut at = 0;
+    while let Some(distance) = json.get(at..).and_then(|rest| rest.iter().position(|&byte| byte == b'\\')) {
+        at += distance;
+        match (unit(&json, at), unit(&json, at + 6)) {
+            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => at += 6,
+            (Some(0xD800..0xE000), _) => json[at..at + 6].copy_from_slice(b"\\ufffd"),
+            _ => {}
+        }
+        at += 2;
+    }
+    json
 }
 
 /// The fields of a request that have not been read yet. Null counts as absent.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::{
     Json,
-    http::{Method, StatusCode, Uri, header},
+    http::{HeaderValue, Method, StatusCode, Uri, header},
     response::{IntoResponse, Response},
 };
 use serde_json::Value;
@@ -20,11 +20,13 @@ pub(crate) struct Failure {
     pub(crate) message: String,
     pub(crate) param: Option<String>,
     retry_after: Option<Duration>,
+    /// Whether we have already tried again, so that a client's own retries would multiply ours.
+    is_final: bool,
 }
 
 impl Failure {
     pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into(), param: None, retry_after: None }
+        Self { status, code, message: message.into(), param: None, retry_after: None, is_final: false }
     }
 
     /// A field of the request is wrong. `problem` goes on from its name.
@@ -50,6 +52,10 @@ impl Failure {
         if let Some(wait) = self.retry_after {
             response.headers_mut().insert(header::RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).into());
         }
+        if self.is_final {
+            // OpenAI's and Anthropic's SDKs obey this.
+            response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+        }
         response
     }
 }
@@ -73,7 +79,15 @@ impl From<Error> for Failure {
         } else {
             error.kind.name()
         };
-        Self { status, code, message: error.message, param: error.param, retry_after: error.retry_after }
+        let is_final = matches!(error.kind, ErrorKind::Unrecovered(_));
+        Self {
+            status,
+            code,
+            message: error.message,
+            param: error.param,
+            retry_after: error.retry_after,
+            is_final,
+        }
     }
 }
 

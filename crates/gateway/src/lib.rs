@@ -62,7 +62,7 @@ struct Gateway {
     turns: Arc<Semaphore>,
 }
 
-/// Serves on `listener` until the future is dropped.
+/// Serves on `listener` until `shutdown`, and then until the requests in progress have ended.
 ///
 /// `connect` is called until it gives a driver, and again whenever the upstream has been away, since it may come
 /// back as another. Requests meanwhile get its error. If the first upstream to answer does not fit the settings,
@@ -71,6 +71,7 @@ pub async fn serve<F>(
     listener: TcpListener,
     settings: Settings,
     connect: impl Fn() -> F + Send + Sync + 'static,
+    shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> io::Result<()>
 where
     F: Future<Output = Result<Driver, Error>> + Send + 'static,
@@ -86,12 +87,14 @@ where
     });
     let router = Router::new()
         .route("/v1/chat/completions", post(api::chat::complete))
+        .route("/v1/chat/completions/", post(api::chat::complete))
         .route("/v1/messages", post(api::blocks::answer::<api::Messages>))
         .route("/v1/messages/count_tokens", post(api::blocks::count::<api::Messages>))
         .route("/v1/responses", post(api::blocks::answer::<api::Responses>))
         .route("/v1/responses/input_tokens", post(api::blocks::count::<api::Responses>))
         .route("/v1/responses/{*stored}", any(api::responses::not_stored))
         .route("/v1/models", get(status::models))
+        .route("/v1/models/{*name}", get(status::models))
         .route("/v1/{*rest}", any(pass_through::forward))
         .method_not_allowed_fallback(failure::wrong_method)
         .layer(middleware::from_fn_with_state(Arc::clone(&gateway), access::admit))
@@ -102,6 +105,8 @@ where
 
     // A stream is many small writes, which Nagle's algorithm would delay.
     let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-    let first_contact = async { gateway.link.wait_for_upstream().await.map_err(io::Error::other) };
-    tokio::try_join!(axum::serve(listener, router).into_future(), first_contact).map(drop)
+    tokio::select! {
+        served = axum::serve(listener, router).with_graceful_shutdown(shutdown) => served,
+        Err(misfit) = gateway.link.wait_for_upstream() => Err(io::Error::other(misfit)),
+    }
 }

@@ -47,9 +47,15 @@ async fn try_forward(gateway: &Gateway, request: Request) -> Result<Response, Fa
 
     let request = endpoint.request(head.method.clone(), route).headers(forwarded(&head.headers));
     let sent = endpoint.send(request.body(body::read(body).await?)).await;
-    let response = sent.inspect_err(|error| gateway.link.observe(&driver, Some(error)))?;
-    Ok((response.status(), forwarded(response.headers()), Body::from_stream(response.bytes_stream()))
-        .into_response())
+    let response = sent.inspect_err(|error| gateway.link.observe(Some(error)))?;
+    let (status, headers) = (response.status(), forwarded(response.headers()));
+    let body = Body::from_stream(response.bytes_stream());
+    if status.is_success() {
+        return Ok((status, headers, body).into_response());
+    }
+    // Some servers quote the key that they refuse.
+    let report = body::read(body).await.unwrap_or_default();
+    Ok((status, headers, endpoint.without_key(&String::from_utf8_lossy(&report))).into_response())
 }
 
 fn forwarded(headers: &HeaderMap) -> HeaderMap {

@@ -17,7 +17,7 @@ pub(crate) async fn health(State(gateway): State<Arc<Gateway>>) -> Response {
     let check = async {
         let driver = gateway.link.driver().await?;
         let health = driver.check_health().await;
-        gateway.link.observe(&driver, health.as_ref().err());
+        gateway.link.observe(health.as_ref().err());
         health.map(|()| driver.mode())
     };
     match check.await {
@@ -35,7 +35,7 @@ pub(crate) async fn metrics(State(gateway): State<Arc<Gateway>>) -> impl IntoRes
     )
 }
 
-/// The one model that every request goes to, or else the upstream's own list.
+/// The one model that every request goes to, by whatever name, or else the upstream's own list.
 pub(crate) async fn models(State(gateway): State<Arc<Gateway>>, request: Request) -> Response {
     let driver = match gateway.link.driver().await {
         Ok(driver) => driver,
@@ -48,5 +48,6 @@ pub(crate) async fn models(State(gateway): State<Arc<Gateway>>, request: Request
     }
     // Tools tell servers apart by this, and we have none of the upstream's own routes.
     card["owned_by"] = "truetoken".into();
-    Json(json!({"object": "list", "data": [card]})).into_response()
+    let is_list = request.uri().path().trim_end_matches('/') == "/v1/models";
+    Json(if is_list { json!({"object": "list", "data": [card]}) } else { card }).into_response()
 }

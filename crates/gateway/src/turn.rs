@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream::BoxStream};
 use rand::distr::{Alphanumeric, SampleString};
 use tokio::sync::OwnedSemaphorePermit;
 use truetoken_codec::{Fault, FaultKind, ToolCall};
-use truetoken_turn::{Driver, Error, ErrorKind, Event, Mode, Record, Request};
+use truetoken_turn::{Error, ErrorKind, Event, Mode, Record, Request};
 
 use crate::{Gateway, MAX_TURNS, failure::Failure};
 
@@ -64,7 +64,8 @@ impl Ticket {
         let driver = gateway.link.driver().await.map_err(|error| self.fail(error))?;
         let mode = driver.mode_for(&request).map_err(|error| self.fail(error))?;
         self.mode = Some(mode);
-        if mode != driver.mode() {
+        if let Some(field) = driver.beyond_token_mode(&request) {
+            tracing::info!(field = format!("{field:.64}"), "going by chat mode");
             gateway.metrics.chat_fallbacks.inc();
         }
         gateway.metrics.attempts.inc();
@@ -73,7 +74,6 @@ impl Ticket {
             model: driver.model().or(request.model.as_deref()).unwrap_or_default().into(),
             events: driver.run(request),
             ticket: self,
-            driver,
             caller,
             restored,
             attempts: 1,
@@ -98,17 +98,10 @@ impl Ticket {
             ErrorKind::Refused | ErrorKind::ContextOverflow => "refused",
             _ => "error",
         };
-        // Only our own words are logged, since a server's may quote the prompt.
-        let cause = match error.kind {
-            ErrorKind::Unrecovered(fault) => {
-                self.gateway.metrics.defects.get_or_create(&[("kind", fault.kind.name())]).inc();
-                Some(fault.detail)
-            }
-            ErrorKind::Unavailable | ErrorKind::Stalled if error.status.is_none() => {
-                Some(error.message.as_str())
-            }
-            _ => None,
-        };
+        if let ErrorKind::Unrecovered(fault) = error.kind {
+            self.gateway.metrics.defects.get_or_create(&[("kind", fault.kind.name())]).inc();
+        }
+        let cause = error.loggable();
         let (api, mode) = (self.api, self.mode.map(Mode::name));
         tracing::warn!(
             api,
@@ -138,7 +131,6 @@ pub(crate) struct Turn {
     pub(crate) model: String,
     events: BoxStream<'static, Result<Event, Error>>,
     ticket: Ticket,
-    driver: Driver,
     caller: u64,
     restored: bool,
     attempts: u32,
@@ -187,7 +179,7 @@ impl Turn {
                 }
                 Ok(_) => {}
                 Err(error) => {
-                    self.ticket.gateway.link.observe(&self.driver, Some(&error));
+                    self.ticket.gateway.link.observe(Some(&error));
                     return Err(self.ticket.fail(error));
                 }
             }
@@ -210,7 +202,7 @@ impl Turn {
 
     fn finish(&mut self, record: &mut Record) {
         let gateway = &self.ticket.gateway;
-        gateway.link.observe(&self.driver, None);
+        gateway.link.observe(None);
         record.repairs.extend(self.restored.then_some(RESTORED));
         if let Some(observer) = &gateway.settings.observer {
             observer(record);

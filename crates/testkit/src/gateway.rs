@@ -41,6 +41,17 @@ impl Gateway {
         &self.url
     }
 
+    /// Sends it SIGTERM.
+    pub fn terminate(&self) {
+        let kill = format!("kill -TERM {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().expect("a shell").success());
+    }
+
+    /// Its exit code, if it has ended by itself.
+    pub fn exit_code(&mut self) -> Option<i32> {
+        self.child.try_wait().expect("a child process")?.code()
+    }
+
     /// What has been read of its stderr so far.
     pub fn log(&self) -> String {
         self.log.lock().expect("a sound lock").clone()

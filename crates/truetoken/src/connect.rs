@@ -143,7 +143,19 @@ pub(crate) struct Connector {
 impl Connector {
     pub(crate) async fn connect(&self, endpoint: Endpoint) -> Result<Driver, Error> {
         let endpoint = endpoint.with_stall_timeout(self.args.stall_timeout);
-        let server = Server::detect(endpoint, self.args.dialect).await?;
+        let ModelArgs { dialect, served_model, .. } = &self.args;
+        let server = match Server::detect(endpoint.clone(), *dialect).await {
+            // With the model's name given, a list that is broken, or closed to our key, can be done without.
+            Err(error)
+                if served_model.is_some()
+                    && ((error.kind == ErrorKind::Broken && matches!(error.status, Some(200 | 500)))
+                        || (error.kind == ErrorKind::Unauthorized && dialect.is_some())) =>
+            {
+                tracing::warn!("going on without the upstream's list of models: {error}");
+                Server::unlisted(endpoint, dialect.unwrap_or(Dialect::OpenAi))
+            }
+            detected => detected?,
+        };
         let driver = self.driver_for(server).await;
         driver.map_err(|error| Error::new(ErrorKind::Misconfigured, format!("{error:#}")))
     }
@@ -155,7 +167,7 @@ impl Connector {
         let mut codec = self.codec.clone();
         let has_token_mode = match self.args.mode {
             ModeChoice::Chat => false,
-            mode => match self.prepare_token_mode(&server, listed, &mut codec).await {
+            mode => match self.prepare_token_mode(&server, model.as_deref(), &mut codec).await {
                 Ok(()) => true,
                 Err(reason) if mode == ModeChoice::Tokens => {
                     return Err(reason.context("cannot use token mode"));
@@ -178,6 +190,11 @@ impl Connector {
             }
             (model, _) => Driver::chat(server, model, family, self.policy),
         };
+        if family.is_none() {
+            tracing::warn!(
+                "each model's family is read from its name, and an unknown one is `plain`; --family sets it"
+            );
+        }
         let (model, family, mode) = (driver.model(), family.map(Family::name), driver.mode().name());
         tracing::info!(upstream, %dialect, model, family, mode, "connected");
         Ok(driver)
@@ -227,20 +244,20 @@ impl Connector {
     async fn prepare_token_mode(
         &self,
         server: &Server,
-        model: Option<&ServedModel>,
+        model: Option<&str>,
         codec: &mut Option<Arc<Codec>>,
     ) -> Result<()> {
         ensure!(
             server.dialect.has_token_mode(),
-            "it needs vLLM, SGLang or llama.cpp, and the upstream is none of them"
+            "it needs vLLM, SGLang or llama.cpp, and the upstream seems to be none of them; if it is, say so with --dialect"
         );
         let model =
             model.context("the upstream does not list exactly one model; choose one with --served-model")?;
         let codec = match codec {
             Some(codec) => codec,
-            None => codec.insert(self.find_codec(model).await?),
+            None => codec.insert(self.find_codec(server.model(model)).await?),
         };
-        let shares_vocabulary = server.shares_vocabulary(&model.name, codec.tokenizer()?).await;
+        let shares_vocabulary = server.shares_vocabulary(model, codec.tokenizer()?).await;
         ensure!(
             shares_vocabulary != Some(false),
             "the upstream's vocabulary is another; name its model with --model"
@@ -254,8 +271,8 @@ impl Connector {
         Ok(())
     }
 
-    async fn find_codec(&self, model: &ServedModel) -> Result<Arc<Codec>> {
-        let source = findable_source(model);
+    async fn find_codec(&self, model: Option<&ServedModel>) -> Result<Arc<Codec>> {
+        let source = model.and_then(findable_source);
         let advice = "name the model's tokenizer and template with --model";
         let source =
             source.with_context(|| format!("the upstream does not say where its files are; {advice}"))?;

@@ -37,7 +37,7 @@ pub(crate) struct Args {
     port: u16,
 
     /// The most tries for one turn, the first included
-    #[arg(long, value_name = "N", default_value_t = Policy::default().attempts)]
+    #[arg(long, value_name = "N", default_value_t = Policy::default().attempts, value_parser = attempts)]
     attempts: NonZeroU32,
 
     /// When a turn of reasoning alone becomes content: stop, stop,length or never
@@ -64,6 +64,10 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     model: ModelArgs,
+}
+
+fn attempts(text: &str) -> Result<NonZeroU32, &'static str> {
+    text.parse().map_err(|_| "give a whole number of at least 1, which means no retries")
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
@@ -94,6 +98,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     if let Some(endpoint) = endpoint {
         let connector = Arc::new(args.model.connector(policy).await?);
+        let stop = stop_signal()?;
         announce();
         let connect = move || {
             let (connector, endpoint, recorder) =
@@ -104,11 +109,25 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 Ok(driver)
             }
         };
-        Ok(truetoken_gateway::serve(listener, settings, connect).await?)
+        Ok(truetoken_gateway::serve(listener, settings, connect, stop).await?)
     } else {
         let driver = args.model.embed(policy).await?;
         recorder.open(async { args.model.embedded_model(&driver) }).await?;
+        let stop = stop_signal()?;
         announce();
-        Ok(truetoken_gateway::serve(listener, settings, move || future::ready(Ok(driver.clone()))).await?)
+        Ok(truetoken_gateway::serve(listener, settings, move || future::ready(Ok(driver.clone())), stop)
+            .await?)
     }
+}
+
+/// Resolves at SIGTERM, with which a service manager asks us to finish. Ctrl-C still ends the program at once.
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    #[cfg(unix)]
+    let mut signal = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
+    #[cfg(windows)]
+    let mut signal = tokio::signal::windows::ctrl_shutdown()?;
+    Ok(async move {
+        signal.recv().await;
+        tracing::info!("stopping once the turns in progress have ended");
+    })
 }

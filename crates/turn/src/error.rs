@@ -6,7 +6,7 @@ use truetoken_codec::Fault;
 
 /// A turn that could not be delivered.
 ///
-/// The message may quote the server, and so a prompt: show it to the caller, and log the kind.
+/// The message may quote the server, and so a prompt: show it to the caller, and log [`Error::loggable`].
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 #[non_exhaustive]
@@ -21,6 +21,7 @@ pub struct Error {
     pub status: Option<u16>,
     /// How long the server asked us to wait.
     pub retry_after: Option<Duration>,
+    pub(crate) quotes_server: bool,
 }
 
 /// The kinds of [`Error`].
@@ -70,12 +71,24 @@ impl ErrorKind {
 impl Error {
     /// An error of our own, rather than a server's.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), param: None, status: None, retry_after: None }
+        Self {
+            kind,
+            message: message.into(),
+            param: None,
+            status: None,
+            retry_after: None,
+            quotes_server: false,
+        }
     }
 
     /// A refusal that names the request's field.
     pub fn refused(param: impl Into<String>, message: impl Into<String>) -> Self {
         Self { param: Some(param.into()), ..Self::new(ErrorKind::Refused, message) }
+    }
+
+    /// The message, unless it could hold a user's text.
+    pub fn loggable(&self) -> Option<&str> {
+        (!self.quotes_server && self.kind != ErrorKind::Refused).then_some(&self.message)
     }
 
     pub(crate) fn broken(message: impl Into<String>) -> Self {
@@ -87,7 +100,7 @@ impl Error {
     }
 
     pub(crate) fn aborted() -> Self {
-        Self::broken("the upstream aborted the request; try again, and see its log")
+        Self::broken("the upstream aborted the turn; try again, and see its log")
     }
 }
 

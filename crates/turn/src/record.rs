@@ -38,8 +38,6 @@ pub struct Record {
     pub finish: Finish,
     /// The caller's stop string that ended it.
     pub stop_string: Option<String>,
-    /// Whether one of the caller's stop strings ended it, rather than the model.
-    pub hit_stop_string: bool,
     /// How many tries it took.
     pub attempts: u32,
     /// The sum over all attempts, unless the server gave no count.
@@ -115,6 +113,14 @@ pub struct Extras {
     pub choice: Map<String, Value>,
     /// In the message, such as `annotations`.
     pub message: Map<String, Value>,
+}
+
+impl Extras {
+    /// Whether the message answers in a field that is neither content nor calls.
+    pub(crate) fn is_answer(&self) -> bool {
+        let answers = ["refusal", "function_call", "audio", "images"].map(|field| self.message.get(field));
+        answers.into_iter().flatten().any(|answer| answer != "" && *answer != json!([]))
+    }
 }
 
 /// What a turn cost.

@@ -131,18 +131,28 @@ impl Request {
         if self.conversation.messages.iter().any(Message::has_media) {
             return Some(("messages".into(), "has an image or other attachment"));
         }
+        let is_prefill = |last: &Message| {
+            ["partial", "prefix"].iter().any(|&flag| last.extra.get(flag) == Some(&true.into()))
+        };
+        if self.conversation.messages.last().is_some_and(is_prefill) {
+            return Some(("messages".into(), "ends with a turn to be continued"));
+        }
         if self.allows_calls() && !family.has_calls() {
             return Some(("tools".into(), "asks for calls from a model that has no known markup for them"));
         }
         let unknown = self.extra.iter().find(|(name, value)| !leaves_output_alone(name, value));
-        let unknown = unknown.map(|(name, _)| name.clone()).or_else(|| {
-            let switches = [("thinking", ["type", "keep"]), ("reasoning", ["enabled", "effort"])];
-            switches.into_iter().find_map(|(name, known)| {
-                let mut keys = self.as_written.get(name)?.as_object()?.keys();
-                keys.find(|key| !known.contains(&key.as_str())).map(|key| format!("{name}.{key}"))
-            })
-        });
+        let switch = || self.unknown_switch().map(|(switch, key)| format!("{switch}.{key}"));
+        let unknown = unknown.map(|(name, _)| name.clone()).or_else(switch);
         unknown.map(|name| (name, "is a parameter that token mode cannot honour"))
+    }
+
+    /// A switch for thinking that has a setting we don't know, and that setting.
+    pub(crate) fn unknown_switch(&self) -> Option<(&'static str, &str)> {
+        let switches = [("thinking", ["type", "keep"]), ("reasoning", ["enabled", "effort"])];
+        switches.into_iter().find_map(|(switch, known)| {
+            let mut keys = self.as_written.get(switch)?.as_object()?.keys();
+            keys.find(|key| !known.contains(&key.as_str())).map(|key| (switch, key.as_str()))
+        })
     }
 }
 

@@ -24,7 +24,7 @@ impl Body<'_> {
         body["messages"] =
             self.request.conversation.messages.iter().map(|message| self.message(message)).collect();
         body["stream"] = self.allowance.stream.into();
-        if self.allowance.stream {
+        if self.allowance.stream && !self.habit.refuses_stream_options {
             body["stream_options"] = json!({"include_usage": true});
         }
         self.write_sampling(&mut body);
@@ -140,7 +140,11 @@ impl Body<'_> {
                 let mut reasoning = as_written("reasoning");
                 reasoning.extend(conversation.thinking.map(|thinks| ("enabled".into(), thinks.into())));
                 reasoning.extend(effort.map(|effort| ("effort".into(), effort.clone())));
+                if let Some(budget) = as_written("thinking").remove("budget_tokens") {
+                    reasoning.entry("max_tokens").or_insert(budget);
+                }
                 write("reasoning", reasoning);
+                write("chat_template_kwargs", as_written("chat_template_kwargs"));
             }
             Dialect::Moonshot => {
                 let mut thinking = as_written("thinking");
@@ -157,6 +161,10 @@ impl Body<'_> {
                         .extend(["thinking", "enable_thinking"].map(|name| (name.into(), thinks.into())));
                 }
                 write("chat_template_kwargs", variables);
+                // Like any other field that we don't know, they are the server's to honour or refuse.
+                if let Some((switch, _)) = self.request.unknown_switch() {
+                    write(switch, as_written(switch));
+                }
                 let budget = [
                     as_written("thinking").remove("budget_tokens"),
                     as_written("reasoning").remove("max_tokens"),

@@ -19,8 +19,7 @@ pub(super) struct Habit {
     pub(super) reasoning_field: Option<&'static str>,
     /// vLLM without its parser flags refuses tools unless `tool_choice` is `none`, and then leaks the calls.
     pub(super) lacks_call_parser: bool,
-    /// It has refused `tool_choice: required` or a named tool.
-    pub(super) refuses_forcing: bool,
+    pub(super) refuses_stream_options: bool,
 }
 
 #[derive(Debug, Default)]

@@ -66,12 +66,13 @@ impl Reply {
         if choice.extra.get("error").is_some_and(|error| !error.is_null()) {
             return Err(upstream::from_report(None, None, &choice.extra.into()));
         }
-        self.has_choice = true;
+        let is_first = !std::mem::replace(&mut self.has_choice, true);
         self.finish_reason =
             self.finish_reason.take().or(choice.finish_reason.filter(|reason| !reason.is_empty()));
         gather(&mut self.extras.choice, choice.extra, Repeats::Append);
+        // Some servers end a stream with the whole message again.
         let is_whole = choice.delta.is_none();
-        self.add_fields(choice.delta.or(choice.message).unwrap_or_default(), is_whole)
+        self.add_fields(choice.delta.or(choice.message.filter(|_| is_first)).unwrap_or_default(), is_whole)
     }
 
     fn add_fields(&mut self, mut fields: Map<String, Value>, is_whole: bool) -> Result<Delta, Error> {

@@ -18,9 +18,13 @@ pub(crate) struct ChatTurn {
     model: String,
     family: Family,
     habit: Habit,
+    /// The habit as it was last shared, so that a turn that learns nothing undoes nothing.
+    known: Habit,
     allowance: Allowance,
     /// Whether to require a call that the caller only allowed.
     forces_call: bool,
+    /// Whether the server takes a `tool_choice` that forces a call, which can depend on the request.
+    can_force: bool,
     /// Absent until the attempt's request has been accepted.
     replies: Option<Replies>,
     reply: Reply,
@@ -37,10 +41,13 @@ impl ChatTurn {
         model: String,
         family: Family,
     ) -> Self {
+        let known = habits.of(&model);
         let mut turn = Self {
-            habit: habits.of(&model),
+            habit: known,
+            known,
             allowance: Allowance::first(&request),
             forces_call: false,
+            can_force: server.dialect != Dialect::Moonshot,
             replies: None,
             reply: Reply::default(),
             parser: Parser::new(family, Start::Unknown, &[]),
@@ -75,11 +82,10 @@ impl ChatTurn {
 
     /// What the server is asked for. The driver enforces the caller's own choice whatever the server does.
     fn tool_choice(&self) -> &ToolChoice {
-        let can_force = !self.habit.refuses_forcing && self.server.dialect != Dialect::Moonshot;
         match &self.request.tool_choice {
             _ if self.habit.lacks_call_parser => &ToolChoice::None,
-            ToolChoice::Auto if self.forces_call && can_force => &ToolChoice::Required,
-            ToolChoice::Required | ToolChoice::Named(_) if !can_force => &ToolChoice::Auto,
+            ToolChoice::Auto if self.forces_call && self.can_force => &ToolChoice::Required,
+            ToolChoice::Required | ToolChoice::Named(_) if !self.can_force => &ToolChoice::Auto,
             choice => choice,
         }
     }
@@ -108,8 +114,11 @@ impl ChatTurn {
             self.habit.lacks_call_parser = true;
             "the server has no parser for calls"
         } else if forced && (self.forces_call || refusal.contains("tool_choice")) {
-            self.habit.refuses_forcing = true;
+            self.can_force = false;
             "the server cannot force a call"
+        } else if refusal.contains("stream_options") && !self.habit.refuses_stream_options {
+            self.habit.refuses_stream_options = true;
+            "the server refused `stream_options`"
         } else if refusal.contains("reasoning") && self.habit.reasoning_field.is_none() && has_reasoning() {
             let field = if refusal.contains("reasoning_content") { "reasoning" } else { "reasoning_content" };
             self.habit.reasoning_field = Some(field);
@@ -144,14 +153,26 @@ impl ChatTurn {
 
     fn ending(&mut self, is_complete: bool) -> Result<Ending, Error> {
         let ending = match self.reply.finish_reason.as_deref().map(str::to_lowercase).as_deref() {
-            Some("abort" | "error") => return Err(Error::aborted()),
-            None if !(is_complete && self.reply.has_choice) => return Err(Error::broke_off()),
             Some("stop" | "tool_calls") => Ending::Stop,
             Some("length" | "max_tokens" | "model_length") => Ending::Length,
-            Some("content_filter") => Ending::Filtered,
+            Some("content_filter" | "sensitive" | "safety") => Ending::Filtered,
             Some("repetition") => Ending::Runaway,
-            _ => {
-                self.repairs.note(FaultKind::WireShape, "the finish reason was missing or unknown");
+            Some(
+                "eos" | "eos_token" | "end_turn" | "stop_sequence" | "tool_call" | "tool_use"
+                | "function_call",
+            ) => {
+                self.repairs.note(FaultKind::WireShape, "the finish reason was not the standard one");
+                Ending::Stop
+            }
+            Some(_) => return Err(Error::aborted()),
+            // The servers that we know always give one, and a call with no arguments may have lost them.
+            None if !(is_complete && self.reply.has_choice && self.server.dialect == Dialect::OpenAi)
+                || self.reply.calls().any(|call| call.arguments.is_empty()) =>
+            {
+                return Err(Error::broke_off());
+            }
+            None => {
+                self.repairs.note(FaultKind::WireShape, "the finish reason was missing");
                 Ending::Stop
             }
         };
@@ -168,16 +189,22 @@ impl ChatTurn {
 
     /// Learns where `content` begins from a marker or a reasoning field, and forgets it on contradiction.
     fn learn(&mut self, reading: &Reading, has_reasoning_field: bool, ending: Ending) {
-        if self.thinks() {
-            if has_reasoning_field {
-                self.habit.start = Some(Start::LikelyContent);
-            } else if reading.saw_reasoning_marker {
-                self.habit.start = Some(Start::Reasoning);
-            } else if reading.in_reasoning && ending == Ending::Stop {
-                self.habit.start = None;
-            }
+        let shown = match (has_reasoning_field, reading.saw_reasoning_marker) {
+            (true, _) => Some(Start::LikelyContent),
+            (false, true) => Some(Start::Reasoning),
+            (false, false) => None,
+        };
+        // OpenRouter may send the next turn to another provider.
+        if self.thinks() && self.server.dialect != Dialect::OpenRouter {
+            self.habit.start = match (self.habit.start, shown) {
+                (Some(known), Some(shown)) => Some(known).filter(|&known| known == shown),
+                (Some(_), None) if reading.in_reasoning && ending == Ending::Stop => None,
+                (known, shown) => known.or(shown),
+            };
         }
-        self.habits.learn(&self.model, self.habit);
+        if std::mem::replace(&mut self.known, self.habit) != self.habit {
+            self.habits.learn(&self.model, self.habit);
+        }
     }
 }
 
@@ -218,9 +245,15 @@ impl Attempts for ChatTurn {
         let reading = parser.finish_with_calls(ending != Ending::Stop, message.tool_calls.iter().cloned());
         self.learn(&reading, message.reasoning.is_some(), ending);
 
-        let mut repairs = std::mem::take(&mut self.repairs);
+        let (mut repairs, mut defects) = (std::mem::take(&mut self.repairs), Faults::default());
         if reading.saw_reasoning_marker {
             repairs.note(FaultKind::MarkersLeak, "the server left reasoning markers in the text");
+        }
+        if self.family == Family::PLAIN && Family::of_template(&reading.content) != Family::PLAIN {
+            defects.note(
+                FaultKind::MarkersLeak,
+                "a `plain` model wrote a family's markup; name it with --family",
+            );
         }
         if reading.calls.len() > message.tool_calls.len() {
             repairs.note(FaultKind::MarkersLeak, "the server left calls in the text");
@@ -229,7 +262,7 @@ impl Attempts for ChatTurn {
         {
             repairs.note(FaultKind::WireShape, "the finish reason did not agree with the calls");
         }
-        Attempt { reading, ending, usage, output: Output::Chat(message), extras, repairs }
+        Attempt { reading, ending, usage, output: Output::Chat(message), extras, repairs, defects }
     }
 
     fn retry(&mut self, remedy: Remedy, allowance: Allowance) -> Result<(), Error> {

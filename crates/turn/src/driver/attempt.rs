@@ -57,6 +57,8 @@ pub(crate) struct Attempt {
     pub(crate) extras: Extras,
     /// What the mode put right, beside what the parser did.
     pub(crate) repairs: Faults,
+    /// What the mode saw and no retry could mend.
+    pub(crate) defects: Faults,
 }
 
 /// What differs between the requests of a turn's attempts.

@@ -1,8 +1,11 @@
 //! Judges a finished attempt against what the caller asked for.
 
-use truetoken_codec::{CallReading, Fault, FaultKind, Faults, Reading, ToolCall};
+use truetoken_codec::{CallReading, Fault, FaultKind, Faults, ToolCall};
 
-use super::{Ending, schema};
+use super::{
+    Attempt, Ending,
+    schema::{self, Fit},
+};
 use crate::Request;
 
 /// What keeps an attempt from being delivered as it is.
@@ -59,7 +62,9 @@ pub(super) struct Sent {
     pub(super) arguments: bool,
 }
 
-pub(super) fn check(request: &Request, reading: &Reading, ending: Ending, sent: Sent) -> Verdict {
+/// It blocks while it checks any calls.
+pub(super) fn check(request: &Request, attempt: &Attempt, sent: Sent) -> Verdict {
+    let (reading, ending) = (&attempt.reading, attempt.ending);
     let mut verdict = Verdict::default();
     if ending != Ending::Stop {
         verdict.problem = (ending == Ending::Runaway).then_some(Problem::Runaway);
@@ -70,22 +75,27 @@ pub(super) fn check(request: &Request, reading: &Reading, ending: Ending, sent: 
         return verdict;
     }
 
-    let (mut broken, mut off_schema) = (None, None);
-    let mut schemas = schema::Schemas::default();
-    for reading in wanted_calls(request, &reading.calls, &mut verdict.repairs) {
-        if let Some(fault) = reading.defect {
-            broken.get_or_insert_with(|| Problem::BrokenCall(reading.clone(), fault));
-            continue;
-        }
+    let wanted = wanted_calls(request, &reading.calls, &mut verdict.repairs);
+    let broken =
+        wanted.iter().find_map(|&reading| Some(Problem::BrokenCall(reading.clone(), reading.defect?)));
+    let sound: Vec<_> = wanted.into_iter().filter(|reading| reading.defect.is_none()).collect();
+    let calls: Vec<_> = sound.iter().map(|reading| &reading.call).collect();
+    let fits =
+        if calls.is_empty() { Vec::new() } else { schema::fit_all(&calls, &request.conversation.tools) };
+    let mut off_schema = None;
+    for (reading, fit) in sound.into_iter().zip(fits) {
         let mut call = reading.call.clone();
-        let schema = request.tool(&call.name).and_then(|tool| tool.parameters());
-        if let Some(schema) = schema.filter(|schema| !schemas.accept(&call, schema)) {
-            match schemas.decoded(&call, schema).filter(|_| !sent.arguments) {
-                Some(arguments) => {
-                    call.arguments = arguments;
-                    verdict.repairs.note(FaultKind::BadArguments, "an argument was encoded twice");
-                }
-                None => _ = off_schema.get_or_insert_with(|| Problem::OffSchema(reading.clone())),
+        match fit {
+            Fit::Fits => {}
+            Fit::Unknown => {
+                verdict.repairs.note(FaultKind::RequestRejected, "a tool's schema could not be checked")
+            }
+            Fit::Decoded(arguments) if !sent.arguments => {
+                call.arguments = arguments;
+                verdict.repairs.note(FaultKind::BadArguments, "an argument was encoded twice");
+            }
+            Fit::Decoded(_) | Fit::Breaks => {
+                _ = off_schema.get_or_insert_with(|| Problem::OffSchema(reading.clone()))
             }
         }
         verdict.calls.push(call);
@@ -94,7 +104,7 @@ pub(super) fn check(request: &Request, reading: &Reading, ending: Ending, sent: 
     verdict.problem = broken.or(off_schema).or_else(|| {
         if verdict.calls.is_empty() && (sent.other_answer || request.requires_call()) {
             Some(Problem::MissingCall { other_calls_at: reading.calls.first().map(|call| call.restart_at) })
-        } else if reading.calls.is_empty() && reading.content.is_empty() {
+        } else if reading.calls.is_empty() && reading.content.is_empty() && !attempt.extras.is_answer() {
             Some(Problem::Blank {
                 has_reasoning: !reading.reasoning.is_empty(),
                 in_reasoning: reading.in_reasoning,

@@ -121,6 +121,11 @@ impl Driver {
         }
     }
 
+    /// The field that sends this request by chat mode, though the driver has token mode.
+    pub fn beyond_token_mode(&self, request: &Request) -> Option<String> {
+        request.beyond_token_mode(self.codec()?.family()).map(|(field, _)| field)
+    }
+
     /// Fails unless a turn could be run now.
     pub async fn check_health(&self) -> Result<(), Error> {
         match (self.server(), &self.tokens) {

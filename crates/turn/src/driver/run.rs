@@ -69,12 +69,15 @@ impl Turn {
     pub(super) fn run<M: Attempts>(mut self, mut mode: M) -> BoxStream<'static, Result<Event, Error>> {
         Box::pin(try_stream! {
             let request = Arc::clone(&self.request);
-            let chosen = loop {
+            let chosen = 'attempts: loop {
                 self.attempts += 1;
                 let is_first = self.attempts == 1;
                 let mut stops = StopWatch::new(&request.stop);
                 let ending = loop {
-                    let ending = mode.advance().await?;
+                    let ending = match mode.advance().await {
+                        Ok(ending) => ending,
+                        Err(error) => break 'attempts self.fall_back(error)?,
+                    };
                     let content = stops.clear_part(&mode.reading().content, false);
                     if let Some(ending) = stops.found().map(|_| Ending::StopString).or(ending) {
                         break ending;
@@ -96,7 +99,8 @@ impl Turn {
                 if self.stop_string.is_some() {
                     attempt.ending = Ending::StopString;
                 }
-                match self.decide(attempt, is_first || M::CONTINUES)? {
+                let judged = self.judge(attempt, is_first || M::CONTINUES).await?;
+                match self.decide(judged)? {
                     Next::Deliver(chosen) => break chosen,
                     Next::Retry(problem, remedy, allowance) => {
                         yield Event::Retrying(problem.fault());
@@ -123,7 +127,7 @@ impl Turn {
         self.outlet.follow_calls(declared.filter(|call| request.allows_call_to(&call.name)).take(most))
     }
 
-    fn decide(&mut self, mut attempt: Attempt, continues: bool) -> Result<Next, Error> {
+    async fn judge(&mut self, mut attempt: Attempt, continues: bool) -> Result<Judged, Error> {
         if let Some(usage) = attempt.usage.take() {
             self.usage.get_or_insert_default().add(usage);
         }
@@ -132,15 +136,29 @@ impl Turn {
             other_answer: !continues && !self.outlet.content.is_empty(),
             arguments: self.outlet.has_begun_calls(),
         };
-        let verdict = check(&self.request, &attempt.reading, attempt.ending, sent);
-        let judged = Judged { attempt, verdict, continues };
+        let (request, has_calls) = (Arc::clone(&self.request), !attempt.reading.calls.is_empty());
+        let judge = move || Judged { verdict: check(&request, &attempt, sent), attempt, continues };
+        if !has_calls {
+            return Ok(judge());
+        }
+        let judged = tokio::task::spawn_blocking(judge).await;
+        judged.map_err(|_| Error::new(ErrorKind::Misconfigured, "checking the calls failed; see the log"))
+    }
+
+    /// A server that will not take a retry has not broken the attempt before it.
+    fn fall_back(&mut self, error: Error) -> Result<Box<Judged>, Error> {
+        let is_declined = matches!(error.kind, ErrorKind::Refused | ErrorKind::Overloaded);
+        self.last_resort.take().filter(|_| is_declined).map(Box::new).ok_or(error)
+    }
+
+    fn decide(&mut self, judged: Judged) -> Result<Next, Error> {
         let Some(problem) = judged.verdict.problem.clone().filter(|_| self.policy.recover) else {
             return Ok(Next::Deliver(judged.into()));
         };
 
         let spent = self.usage.as_ref().map_or(0, |usage| usage.completion_tokens);
         let allowance = Allowance::next(&self.request, self.attempts, spent);
-        let can_retry = allowance.tokens != Some(0) && !sent.arguments;
+        let can_retry = allowance.tokens != Some(0) && !self.outlet.has_begun_calls();
         let situation = Situation {
             request: &self.request,
             reasoning: &judged.attempt.reading.reasoning,
@@ -171,8 +189,7 @@ impl Turn {
     /// The rest of the turn's text, then its record.
     fn deliver(mut self, chosen: Judged) -> Result<impl Iterator<Item = Event>, Error> {
         let Judged { attempt, verdict, continues } = chosen;
-        let Attempt { mut reading, ending, .. } = attempt;
-        let mut defects = Faults::default();
+        let Attempt { mut reading, ending, mut defects, .. } = attempt;
         defects.extend(verdict.problem.as_ref().map(Problem::fault));
         // A fault that is delivered after all was not repaired.
         let found = [&self.repairs, &attempt.repairs, &reading.repairs, &verdict.repairs];
@@ -197,6 +214,12 @@ impl Turn {
         }
 
         let text = self.outlet.close(&reading.reasoning, &reading.content, continues);
+        if continues && self.outlet.reasoning.len() < reading.reasoning.len() {
+            repairs.note(
+                FaultKind::ThinkingMode,
+                "reasoning that followed the answer was left out of the stream",
+            );
+        }
         let arguments =
             if ending == Ending::Stop { self.outlet.close_calls(&verdict.calls)? } else { Vec::new() };
         let record = Record {
@@ -215,7 +238,6 @@ impl Turn {
             model: self.model,
             family: self.family,
             conversation: Arc::unwrap_or_clone(self.request).conversation,
-            hit_stop_string: ending == Ending::StopString,
             attempts: self.attempts,
             usage: self.usage,
             output: attempt.output,

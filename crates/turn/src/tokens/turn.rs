@@ -286,6 +286,7 @@ impl Attempts for TokenTurn {
             output: Output::Tokens(output),
             extras: Extras::default(),
             repairs: Faults::default(),
+            defects: Faults::default(),
         }
     }
 

@@ -60,14 +60,26 @@ pub(crate) fn from_report(status: Option<u16>, retry_after: Option<Duration>, re
     } else if matches!(status, Some(300..400)) {
         message += " (give the URL that it redirects to)";
     }
-    Error { kind, message, param: error["param"].as_str().map(Into::into), status, retry_after }
+    Error {
+        kind,
+        message,
+        param: error["param"].as_str().map(Into::into),
+        status,
+        retry_after,
+        quotes_server: true,
+    }
 }
 
 pub(super) fn from_transport(error: &reqwest::Error, endpoint: &Endpoint) -> Error {
     let cause = root_cause(error);
     if error.is_connect() {
-        let message =
-            format!("cannot reach the upstream at {endpoint}: {cause}; check that it is running there");
+        // This is how TLS reads the answer of a server that speaks plain HTTP.
+        let advice = if cause.contains("InvalidContentType") {
+            "try http://"
+        } else {
+            "check that it is running there"
+        };
+        let message = format!("cannot reach the upstream at {endpoint}: {cause}; {advice}");
         Error::new(ErrorKind::Unavailable, message)
     } else {
         Error::broken(format!("the upstream at {endpoint} broke off: {cause}; try again, and see its log"))

@@ -60,9 +60,12 @@ impl Replies {
         let seconds = header(&self.response, RETRY_AFTER).parse().ok();
         let retry_after = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let body = self.whole().await.unwrap_or_default();
-        let body = without_key(&body, self.key.as_deref());
-        let report = serde_json::from_str(&body).unwrap_or(Value::String(body));
-        Err(failure::from_report(Some(status.as_u16()), retry_after, &report))
+        let report = self.report(&body);
+        let mut error = failure::from_report(Some(status.as_u16()), retry_after, &report);
+        if matches!(status.as_u16(), 404 | 405) || self.response.url().path().ends_with("/models") {
+            error.message += &format!(" (at {})", self.response.url());
+        }
+        Err(error)
     }
 
     pub(crate) fn status(&self) -> u16 {
@@ -78,7 +81,7 @@ impl Replies {
         let Some(text) = self.next_text().await? else { return Ok(None) };
         // Quotes inside strings are escaped, so this spares nearly every event a second parse.
         if text.contains("\"error\"")
-            && let Ok(report) = serde_json::from_str::<Value>(&without_key(&text, self.key.as_deref()))
+            && let report = self.report(&text)
             && (!report["error"].is_null() || report["object"] == "error")
         {
             return Err(failure::from_report(None, None, &report));
@@ -86,7 +89,8 @@ impl Replies {
         serde_json::from_str(&text).map(Some).map_err(|error| {
             let problem =
                 if error.is_data() { "JSON of an unexpected shape" } else { "something that is not JSON" };
-            let message = format!("the upstream sent {problem}; check that its URL is a model server's");
+            let message =
+                format!("{} sent {problem}; check that it is a model server's URL", self.response.url());
             Error { status: Some(self.status()), ..Error::broken(message) }
         })
     }
@@ -108,6 +112,9 @@ impl Replies {
                     (self.is_over, self.is_complete) = (true, true);
                     let _ = timeout(CLOSING_GRACE, self.response.chunk()).await;
                 }
+                Some(SseEvent::Message(message)) if message.event == "error" => {
+                    return Err(failure::from_report(None, None, &self.report(&message.data)));
+                }
                 Some(SseEvent::Message(message))
                     if message.event != "ping" && !message.data.trim().is_empty() =>
                 {
@@ -121,6 +128,12 @@ impl Replies {
             }
         }
         Ok(None)
+    }
+
+    /// A server's account of a failure, in JSON or not.
+    fn report(&self, text: &str) -> Value {
+        let text = without_key(text, self.key.as_deref());
+        serde_json::from_str(&text).unwrap_or(Value::String(text))
     }
 
     async fn whole(&mut self) -> Result<String, Error> {

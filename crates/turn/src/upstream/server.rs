@@ -156,6 +156,27 @@ impl Server {
         Ok(Self { endpoint, dialect, models })
     }
 
+    /// A server that cannot be asked about itself.
+    pub fn unlisted(endpoint: Endpoint, dialect: Dialect) -> Self {
+        Self { endpoint, dialect, models: Vec::new() }
+    }
+
+    /// Whether the server now serves other models than it did, or the same with another context. One that does
+    /// not answer has not changed yet.
+    pub async fn has_changed(&self) -> bool {
+        let facts = |model: &ServedModel| {
+            (
+                model.name.clone(),
+                model.source.clone(),
+                model.context,
+                model.family,
+                model.card["meta"].clone(),
+            )
+        };
+        let now = Self::detect(self.endpoint.clone(), Some(self.dialect)).await;
+        now.is_ok_and(|now| !now.models.iter().map(facts).eq(self.models.iter().map(facts)))
+    }
+
     /// The listed model of this name.
     pub fn model(&self, name: &str) -> Option<&ServedModel> {
         self.models.iter().find(|model| model.name == name)

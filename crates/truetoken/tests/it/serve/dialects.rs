@@ -200,3 +200,37 @@ fn what_clients_send_by_habit_stays_in_token_mode() {
         );
     }
 }
+
+#[test]
+fn a_refusal_is_an_answer() {
+    let choice = json!({"message": {"content": null, "refusal": "No."}, "finish_reason": "stop"});
+    let refusal = Reply::json(200, &json!({"choices": [choice]}));
+    let answer = Rig::new(Mode::Chat, Server::OpenAi, &[]).ask(&question(), always(refusal));
+    assert!(answer.body.contains(r#""refusal":"No.""#) && answer.sent.len() == 1);
+}
+
+#[test]
+fn one_refusal_of_a_forced_call_does_not_decide_the_next() {
+    let rig = Rig::new(Mode::Chat, Server::OpenAi, &[]);
+    let script = |request: &Request| match request.body["tool_choice"].is_object() {
+        true => Reply::error(400, "a named tool_choice is incompatible with thinking"),
+        false => reply(CALL),
+    };
+    for (choice, last) in [(json!({"function": {"name": "glob"}}), "auto"), (json!("required"), "required")] {
+        let answer = rig.ask(&with(&task(), json!({"tool_choice": choice})), script);
+        assert_eq!(answer.outcome(), ["", GLOB, "tool_calls"]);
+        assert_eq!(answer.sent.last().unwrap().body["tool_choice"], last);
+    }
+}
+
+#[test]
+fn what_leaves_token_mode_reaches_the_server() {
+    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
+    let prefill = json!([question()["messages"][0], {"role": "assistant", "content": "So", "partial": true}]);
+    for (field, value) in
+        [("thinking", json!({"type": "enabled", "budget_tokens": 9})), ("messages", prefill)]
+    {
+        let answer = rig.ask(&with(&question(), json!({field: value})), writes(GREETING));
+        assert_eq!(answer.sent[0].body[field], value);
+    }
+}

@@ -13,6 +13,7 @@ mod replay;
 mod reported;
 mod requests;
 mod rig;
+mod schemas;
 mod script;
 mod streams;
 mod tool_choice;

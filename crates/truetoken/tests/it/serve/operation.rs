@@ -130,3 +130,28 @@ fn repairs_are_logged_without_anyones_text_or_key() {
         assert!(["secret", CLIENT_KEY, UPSTREAM_KEY].iter().all(|private| !log.contains(private)));
     }
 }
+
+#[test]
+fn the_upstreams_key_is_not_passed_on_when_it_quotes_it() {
+    let env = [("TRUETOKEN_UPSTREAM_KEY", "upstream-secret")];
+    let rig = Rig::start(Upstream::of(Server::OpenAi).start(), &[], &env);
+    rig.upstream.replies([Reply::error(401, "upstream-secret has expired")]);
+    for route in [CHAT_ROUTE, "/v1/embeddings"] {
+        let body = fetch(rig.post(route, &question())).body;
+        assert!(body.contains("[key] has expired"), "{body}");
+    }
+}
+
+#[test]
+fn sdks_are_told_not_to_multiply_our_retries() {
+    let answer = Rig::new(Mode::Chat, Server::Vllm, &[]).ask(&task(), writes(""));
+    assert_eq!((answer.status, answer.headers["x-should-retry"].as_bytes()), (502, &b"false"[..]));
+}
+
+#[test]
+fn half_an_emoji_in_the_history_is_replaced() {
+    let rig = Rig::new(Mode::Chat, Server::Vllm, &[]);
+    let body = r#"{"messages": [{"role": "user", "content": "\ud83e\udd80 \ud83e \\ud83e \udd80"}]}"#;
+    let answer = rig.send(rig.post(CHAT_ROUTE, &json!({})).body(body), false, writes(GREETING));
+    assert_eq!(answer.sent[0].body["messages"][0]["content"], "🦀 \u{fffd} \\ud83e \u{fffd}");
+}

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use serde_json::json;
-use truetoken_testkit::{Fault, Reply, Server, Upstream, eventually};
+use truetoken_testkit::{Fault, Reply, Request, Server, Upstream, eventually};
 
-use super::rig::{Mode, Rig};
+use super::rig::{Mode, Rig, fetch};
 use super::script::*;
 
 fn assert_down(rig: &Rig) {
@@ -146,4 +146,44 @@ fn an_id_outside_the_vocabulary_is_an_error() {
     Rig::new(Mode::Tokens, Server::Vllm, &[])
         .ask(&question(), always(Reply::json(200, &body)))
         .assert_fails(502, "");
+}
+
+#[test]
+fn done_does_not_make_a_failed_stream_whole() {
+    let event = |choice| format!("data: {}\n\n", json!({"choices": [choice]}));
+    let text = event(json!({"delta": {"content": "The answer is"}}));
+    let name_only = event(json!({"delta": {"tool_calls": [{"function": {"name": "clock.now"}}]}}));
+    for (server, ending) in [
+        (Server::OpenAi, "event: error\ndata: {\"message\": \"Out of memory\"}\n\n".into()),
+        (Server::OpenAi, event(json!({"delta": {}, "finish_reason": "insufficient_system_resource"}))),
+        (Server::OpenAi, name_only),
+        (Server::LlamaCpp, "error: {}\n\n".into()),
+    ] {
+        let events = Reply::events(format!("{text}{ending}data: [DONE]\n\n"));
+        Rig::new(Mode::Chat, server, &[]).stream(&task(), always(events)).assert_fails(502, "upstream");
+    }
+}
+
+#[test]
+fn a_restart_that_no_request_saw_is_noticed() {
+    let mut rig = Rig::new(Mode::Tokens, Server::Vllm, &[]);
+    assert_eq!(rig.ask(&question(), writes(GREETING)).content, "Hi.");
+    let first = rig.upstream;
+    rig.upstream = Upstream::of(Server::Vllm).context(4096).start_in_place_of(&first);
+    eventually("the gateway connects again", || {
+        fetch(rig.get("/v1/models")).body.contains(r#""max_model_len":4096"#)
+    });
+    assert_eq!(rig.ask(&question(), writes(GREETING)).content, "Hi.");
+}
+
+#[test]
+fn a_refused_retry_leaves_the_attempt_before_it() {
+    let off_schema = reply(r#"PLAN</think>«‹functions.glob:0¦{"pattern": 7}›»"#);
+    for rig in Rig::each_mode(&[]) {
+        let off_schema = off_schema.clone();
+        let script = move |request: &Request| {
+            if request.number == 0 { off_schema.clone() } else { Reply::error(429, "Slow") }
+        };
+        assert_eq!(rig.ask(&task(), script).outcome(), ["", r#"glob{"pattern": 7}"#, "tool_calls"]);
+    }
 }

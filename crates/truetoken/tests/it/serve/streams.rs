@@ -184,3 +184,24 @@ fn streams_do_not_disturb_each_other() {
         });
     }
 }
+
+#[test]
+fn sigterm_lets_open_streams_finish() {
+    let mut rig = Rig::new(Mode::Chat, Server::Vllm, &[]);
+    rig.upstream.replies([reply(GREETING).paced(Duration::from_millis(50))]);
+    let request = rig.post(CHAT_ROUTE, &with(&question(), json!({"stream": true})));
+    let response = block_on(async { request.send().await }).unwrap();
+    rig.gateway.terminate();
+    let body = block_on(response.text()).unwrap();
+    assert!(body.contains(r#""finish_reason":"stop""#) && body.ends_with("data: [DONE]\n\n"), "{body}");
+    eventually("the gateway exits", || rig.gateway.exit_code() == Some(0));
+}
+
+#[test]
+fn a_stream_that_repeats_its_message_at_the_end_is_read_once() {
+    let delta = json!({"choices": [{"delta": {"content": "Hi."}}]});
+    let whole = json!({"choices": [{"message": {"content": "Hi."}, "finish_reason": "eos"}]});
+    let events = Reply::events(format!("data: {delta}\n\ndata: {whole}\n\n"));
+    let answer = Rig::new(Mode::Chat, Server::OpenAi, &[]).stream(&question(), always(events));
+    assert_eq!(answer.outcome(), ["Hi.", "", "stop"]);
+}
