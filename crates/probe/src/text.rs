@@ -29,7 +29,7 @@ pub(crate) fn excerpt(text: &str, longest: usize) -> String {
 
 /// A piece of a reply, as evidence.
 pub(crate) fn quoted(text: &str) -> String {
-    format!("`{}`", excerpt(text, 200))
+    format!("`{}`", excerpt(text, 240))
 }
 
 /// `text` as one word of a POSIX shell's command.

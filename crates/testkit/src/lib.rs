@@ -5,10 +5,12 @@
 
 mod data;
 mod gateway;
+mod obedient;
 mod toy;
 mod upstream;
 
 pub use data::shared_data;
 pub use gateway::{Gateway, eventually};
+pub use obedient::Turn;
 pub use toy::{toy_kimi, toy_plain};
 pub use upstream::{Fault, Field, Reply, Request, Server, Setup, Upstream};

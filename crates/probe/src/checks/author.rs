@@ -76,6 +76,10 @@ pub(super) fn web_search() -> Tool {
     tool("web-search", "Search the web", "string", &["query"])
 }
 
+pub(super) fn get_weather() -> Tool {
+    tool("get_weather", "Get the weather in a city", "string", &["city"])
+}
+
 pub(super) fn add() -> Tool {
     tool("add", "Add two numbers", "integer", &["a", "b"])
 }

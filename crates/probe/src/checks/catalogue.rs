@@ -5,13 +5,13 @@ use truetoken_codec::{Conversation, FaultKind, Message, Role, Tool};
 
 use super::{
     Author, Check, Contrast, Expect, Script,
-    author::{GREETING, LIST_FILES, add, glob, read_file, web_search, write_file},
+    author::{GREETING, LIST_FILES, add, get_weather, glob, read_file, web_search, write_file},
 };
 
 const COUNT: &str = "Count to 20";
 const TWO_STEPS: &str = "List all .rs files. Then read the file src/main.rs";
 /// No model needs a tool for this, so a call shows that the server forced it.
-const NEEDS_NO_TOOL: &str = r#"Say "rust parsers""#;
+const NEEDS_NO_TOOL: &str = r#"Say "Paris""#;
 const LONG_TEXT: &str = "the quick brown fox jumps over the lazy dog and runs far away into the green forest where \
     the old river turns north past the small stone house and the tall trees grow close together under the open sky";
 const AGENT_PROMPT: &str = "You are a coding agent in a terminal. Use the tools to look at the project before you \
@@ -71,11 +71,11 @@ const CATALOGUE: &[Entry] = &[
         call(author, LIST_FILES, glob(), "glob", json!({}))
     }),
     check("call-required", "tool_choice required forces a call", Needs::Tools, |author| {
-        choosing(author, NEEDS_NO_TOOL, &[web_search()], "required".into())
+        choosing(author, NEEDS_NO_TOOL, &[get_weather()], "required".into())
     }),
     check("call-named", "A named tool is the one called", Needs::Tools, |author| {
-        let choice = json!({"type": "function", "function": {"name": "web-search"}});
-        choosing(author, NEEDS_NO_TOOL, &[web_search(), glob()], choice)
+        let choice = json!({"type": "function", "function": {"name": "get_weather"}});
+        choosing(author, NEEDS_NO_TOOL, &[get_weather(), glob()], choice)
     }),
     check("call-none", "tool_choice none gives no call", Needs::Tools, |author| {
         choosing(author, LIST_FILES, &[glob()], "none".into())

@@ -133,8 +133,11 @@ impl Page {
 
     fn labelled(&mut self, label: &str, text: &str) {
         let text = inert(text);
-        // A quoted flag or command is never broken, so that it can be copied.
-        let words = textwrap::WordSeparator::Custom(words_outside_quotes);
+        // A fix's flags are never broken, so that they can be copied.
+        let words = match label {
+            "Fix" => textwrap::WordSeparator::Custom(words_outside_quotes),
+            _ => textwrap::WordSeparator::AsciiSpace,
+        };
         let options =
             textwrap::Options::new(WIDTH - LABEL_WIDTH - 2).word_separator(words).break_words(false);
         let lines = textwrap::wrap(&text, options.word_splitter(textwrap::WordSplitter::NoHyphenation));

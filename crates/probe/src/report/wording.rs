@@ -132,7 +132,7 @@ impl TargetReport {
     fn speed(&self) -> Option<String> {
         let first = self.speed.first_token_seconds?;
         let rate =
-            self.speed.tokens_per_second.map(|rate| format!(", then {rate:.0} tokens/s")).unwrap_or_default();
+            self.speed.tokens_per_second.map(|rate| format!(", then {rate:.1} tokens/s")).unwrap_or_default();
         Some(format!("first token in {first:.2} s{rate} (medians, {} at once)", self.speed.concurrency))
     }
 

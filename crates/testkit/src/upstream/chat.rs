@@ -48,7 +48,8 @@ pub(super) fn answer(
         _ => "stop",
     });
     let count = reply.completion_tokens.or(sampled.map(|sampled| sampled.ids.len())).unwrap_or(fields.len());
-    let usage = usage(server, request.body["messages"].to_string().len() / 4, count);
+    let prompt = reply.prompt_tokens.unwrap_or_else(|| request.body["messages"].to_string().len() / 4);
+    let usage = usage(server, prompt, count);
     let wrap = |object: &str, choices: Value| {
         let mut body =
             json!({"id": "chatcmpl-1", "object": object, "created": 1, "model": request.body["model"]});

@@ -41,6 +41,8 @@ pub use reply::{Fault, Field, Reply};
 pub use request::Request;
 pub use server::Server;
 
+type Lookup = Box<dyn Fn(&Request) -> String + Send + Sync>;
+
 /// How a scripted server is started. Made by [`Upstream::of`].
 pub struct Setup {
     server: Server,
@@ -51,6 +53,7 @@ pub struct Setup {
     context: usize,
     key: Option<String>,
     tokenizes: bool,
+    lookups: Vec<(&'static str, Lookup)>,
 }
 
 impl Setup {
@@ -83,6 +86,16 @@ impl Setup {
     /// Has no `/tokenize`.
     pub fn without_tokenize(self) -> Self {
         Self { tokenizes: false, ..self }
+    }
+
+    /// Answers a route that does not generate, such as `/metrics`, with this body.
+    pub fn answering(
+        mut self,
+        route: &'static str,
+        body: impl Fn(&Request) -> String + Send + Sync + 'static,
+    ) -> Self {
+        self.lookups.push((route, Box::new(body)));
+        self
     }
 
     /// Starts the server.
@@ -179,6 +192,7 @@ impl Upstream {
             context: 262_144,
             key: None,
             tokenizes: true,
+            lookups: Vec::new(),
         }
     }
 

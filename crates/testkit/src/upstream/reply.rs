@@ -12,6 +12,7 @@ pub struct Reply {
     pub(super) end_token: &'static str,
     pub(super) finish: Option<String>,
     pub(super) completion_tokens: Option<usize>,
+    pub(super) prompt_tokens: Option<usize>,
     pub(super) delay: Duration,
     pub(super) pace: Duration,
     pub(super) fault: Option<Fault>,
@@ -65,6 +66,7 @@ impl Reply {
             end_token: "<|im_end|>",
             finish: None,
             completion_tokens: None,
+            prompt_tokens: None,
             delay: Duration::ZERO,
             pace: Duration::ZERO,
             fault: None,
@@ -122,6 +124,11 @@ impl Reply {
     /// Chat mode only: reports this many completion tokens, true or not.
     pub fn counted_as(self, completion_tokens: usize) -> Self {
         Self { completion_tokens: Some(completion_tokens), ..self }
+    }
+
+    /// Chat mode only: reports this many prompt tokens, in place of a quarter of the messages' bytes.
+    pub fn prompted_with(self, prompt_tokens: usize) -> Self {
+        Self { prompt_tokens: Some(prompt_tokens), ..self }
     }
 
     /// Waits before the response's head.

@@ -60,6 +60,8 @@ fn without_script(shared: &Shared, request: &Request) -> Option<Delivery> {
         error(503, "Loading model")
     } else if route != "/health" && setup.key.as_ref().is_some_and(lacks) {
         error(401, "Invalid API key")
+    } else if let Some((_, body)) = setup.lookups.iter().find(|(known, _)| *known == route) {
+        Some(Delivery::bytes(200, "text/plain", vec![body(request).into()]))
     } else if let Some(description) = server::describe(setup, route) {
         Some(Delivery::json(200, &description))
     } else if route == "/tokenize" && setup.tokenizes && setup.server.token_route().is_some() {

@@ -1,0 +1,85 @@
+//! A scripted Kimi that does as it is told, for tests that need many sound turns to plant one fault among.
+
+use serde_json::{Value, json};
+
+use crate::{Field, Reply, Request};
+
+/// A turn before any server has parsed it. Change its fields to plant a fault.
+#[derive(Clone, Debug, Default)]
+pub struct Turn {
+    /// Absent with thinking off.
+    pub reasoning: Option<String>,
+    /// The answer.
+    pub content: String,
+    /// Each call's tool, and its arguments' text.
+    pub calls: Vec<(String, String)>,
+}
+
+impl Turn {
+    /// The right turn for a chat request in the stand-in model's words. In token mode, it is always a `glob`.
+    pub fn for_request(request: &Request) -> Self {
+        let mut turn = Self { reasoning: request.thinks().then(|| "I see.".into()), ..Self::default() };
+        let messages = request.messages();
+        let asked = messages.iter().rposition(|message| message["role"] == "user");
+        let question = asked.and_then(|place| messages[place]["content"].as_str()).unwrap_or("What files");
+        let results: Vec<_> =
+            messages.iter().skip(asked.unwrap_or(0)).filter(|message| message["role"] == "tool").collect();
+        let Some(step) = question.split(". Then ").nth(results.len()) else {
+            turn.content = format!("The result is: {}", results[results.len() - 1]["content"]);
+            return turn;
+        };
+        let quotes: Vec<_> = step.split('"').skip(1).step_by(2).collect();
+        let choice = &request.body["tool_choice"];
+        let calls: Vec<(&str, Value)> = match step.split(' ').next().unwrap_or_default() {
+            _ if choice == "none" => Vec::new(),
+            "Search" => vec![("web-search", json!({"query": quotes[0]}))],
+            "Say" if choice == "required" || choice.is_object() => {
+                vec![("get_weather", json!({"city": quotes[0]}))]
+            }
+            "What" | "List" => vec![("glob", json!({"pattern": "*"}))],
+            "Read" | "read" if quotes.is_empty() => {
+                vec![("read_file", json!({"path": step.rsplit(' ').next()}))]
+            }
+            "Read" => quotes.iter().map(|path| ("read_file", json!({"path": path}))).collect(),
+            "Write" => vec![("write_file", json!({"path": "notes.txt", "content": quotes[0]}))],
+            "Add" => vec![("add", json!({"a": 12, "b": 30}))],
+            _ => Vec::new(),
+        };
+        turn.calls =
+            calls.into_iter().map(|(name, arguments)| (name.into(), arguments.to_string())).collect();
+        turn.content = match quotes[..] {
+            _ if !turn.calls.is_empty() => String::new(),
+            _ if step.starts_with("Count") => (1..=20).map(|number| format!("{number},")).collect(),
+            [words] => words.into(),
+            _ => "I cannot.".into(),
+        };
+        turn
+    }
+
+    /// The turn in Kimi's markup.
+    pub fn text(&self) -> String {
+        let reasoning = self.reasoning.as_ref().map(|text| format!("{text}</think>")).unwrap_or_default();
+        let calls = self.calls.iter().enumerate().map(|(index, (name, arguments))| {
+            format!("<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>{arguments}<|tool_call_end|>")
+        });
+        match calls.collect::<String>() {
+            calls if calls.is_empty() => reasoning + &self.content,
+            calls => format!(
+                "{reasoning}{}<|tool_calls_section_begin|>{calls}<|tool_calls_section_end|>",
+                self.content
+            ),
+        }
+    }
+
+    /// The model writes it, within the request's limit, and the server parses it.
+    pub fn written(&self) -> Reply {
+        Reply::writes(self.text()).in_chunks_of(usize::MAX)
+    }
+
+    /// The server delivers exactly its fields.
+    pub fn delivered(self) -> Reply {
+        let calls = self.calls.into_iter().map(|(name, arguments)| Field::Call { name, arguments });
+        let text = [Field::Reasoning(self.reasoning.unwrap_or_default()), Field::Content(self.content)];
+        Reply::fields(text.into_iter().chain(calls)).in_chunks_of(usize::MAX)
+    }
+}
