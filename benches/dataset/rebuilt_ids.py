@@ -1,4 +1,4 @@
-"""Measures how often ids rebuilt from a chat reply are the ones that llama.cpp sampled, and why not.
+"""Measures how often ids rebuilt from a chat reply are the ones that vLLM sampled, and why not.
 
 Each reply carries both the parsed message and the sampled ids, so the two are of the very same sample.
 PROMPTS is JSON Lines with a `prompt` or `question`, and perhaps `tools`.
@@ -7,7 +7,6 @@ PROMPTS is JSON Lines with a `prompt` or `question`, and perhaps `tools`.
 import argparse
 import json
 import subprocess
-import urllib.error
 import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -21,25 +20,18 @@ Json = dict[str, Any]
 def sample(args: argparse.Namespace, seed: int, record: Json) -> Json:
     body = {
         "messages": [{"role": "user", "content": record.get("prompt") or record["question"]}],
-        "tools": record.get("tools", []),
-        "parallel_tool_calls": True,
         "max_tokens": args.max_tokens,
         "temperature": args.temperature,
-        "top_k": 0,
-        "top_p": 1,
-        "min_p": 0,
         "seed": seed,
-        "verbose": True,
-        "return_tokens": True,
+        "return_token_ids": True,
     }
+    if "tools" in record:
+        body["tools"] = record["tools"]
     headers = {"content-type": "application/json"}
     request = urllib.request.Request(f"{args.url}/v1/chat/completions", json.dumps(body).encode(), headers)
-    try:
-        with urllib.request.urlopen(request) as response:
-            reply = json.load(response)
-    except urllib.error.HTTPError as error:
-        return {"error": error.code}
-    return {**reply["choices"][0], "ids": reply["__verbose"]["tokens"]}
+    with urllib.request.urlopen(request) as response:
+        choice: Json = json.load(response)["choices"][0]
+    return choice
 
 
 def codec(args: argparse.Namespace, verb: str, lines: list[Json], field: str) -> list[Any]:
@@ -59,7 +51,7 @@ def cause(written: str, rebuilt: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("url", help="llama.cpp's address")
+    parser.add_argument("url", help="vLLM's address")
     parser.add_argument("prompts", type=Path, metavar="PROMPTS")
     parser.add_argument("--model", required=True, help="the folder of the model's tokenizer and template")
     parser.add_argument("--temperature", type=float, required=True)
@@ -70,10 +62,9 @@ def main() -> None:
     args = parser.parse_args()
 
     records = [json.loads(line) for line in args.prompts.read_text().splitlines()[: args.limit]]
-    with ThreadPoolExecutor(8) as pool:
-        replies = list(pool.map(lambda numbered: sample(args, *numbered), enumerate(records)))
-    turns = [reply for reply in replies if "ids" in reply]
-    sampled, rebuilt = [turn["ids"] for turn in turns], codec(args, "rebuild", turns, "ids")
+    with ThreadPoolExecutor(64) as pool:
+        turns = list(pool.map(lambda numbered: sample(args, *numbered), enumerate(records)))
+    sampled, rebuilt = [turn["token_ids"] for turn in turns], codec(args, "rebuild", turns, "ids")
     texts = [codec(args, "decode", [{"ids": ids} for ids in side], "text") for side in (sampled, rebuilt)]
 
     causes: Counter[str] = Counter()
@@ -88,7 +79,7 @@ def main() -> None:
             if args.show:
                 print(f"{cause(written, text)}\n  sampled {written!r}\n  rebuilt {text!r}")
     tokens = sum(map(len, sampled))
-    print(f"{len(turns) - causes.total()} of {len(turns)} are identical; {len(replies) - len(turns)} failed")
+    print(f"{len(turns) - causes.total()} of {len(turns)} are identical")
     print(f"{tokens_kept / tokens:.2%} of {tokens:,} sampled tokens are kept")
     print(f"the count differs in {noticed} of the {causes.total()} others: {dict(causes)}")
 

@@ -14,7 +14,7 @@ use truetoken_codec::{Message, Role};
 use truetoken_turn::Record;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Error, Model, folder::Writer, prompts::Shard, recording::Label};
+use crate::{Error, Model, folder::Writer, prompts::Shard, recording::Label, row::nests_too_deep};
 
 const SOURCE: &str = "capture";
 /// How many turns may wait for the disk. Past that they are dropped, since a client must never wait for it.
@@ -89,6 +89,9 @@ fn write(writer: &mut Writer, model: &Model, record: Record) -> Result<(), Strin
     let id = format!("{conversation}-{turn}-{:016x}", rand::random::<u64>());
     let row = model.row(record, Label { id, conversation, turn, source: SOURCE.into() });
     let row = row.map_err(|_| "the model's template or tokenizer does not accept it")?;
+    if row.tools.iter().chain(&row.messages).chain(row.options.values()).any(nests_too_deep) {
+        return Err("its JSON nests too deep to be read back".into());
+    }
     writer.rows.append(&row).map_err(|error| error.to_string())
 }
 

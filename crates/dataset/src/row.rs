@@ -132,3 +132,16 @@ pub struct Defect {
     /// What exactly happened.
     pub detail: String,
 }
+
+/// Whether a row that held this value could not be read back, since JSON readers stop at 128 levels.
+pub(crate) fn nests_too_deep(value: &Value) -> bool {
+    fn exceeds(value: &Value, levels: usize) -> bool {
+        let is_deeper = |inner| levels == 0 || exceeds(inner, levels - 1);
+        match value {
+            Value::Array(items) => items.iter().any(is_deeper),
+            Value::Object(fields) => fields.values().any(is_deeper),
+            _ => false,
+        }
+    }
+    exceeds(value, 120)
+}

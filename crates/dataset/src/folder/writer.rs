@@ -1,9 +1,9 @@
 //! Appends to a run, as the only writer of its shard.
 
 use std::{
-    fs::{DirBuilder, File, TryLockError},
+    fs::{DirBuilder, File, Permissions, TryLockError},
     io::{self, Write},
-    os::unix::fs::{DirBuilderExt, FileExt},
+    os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -80,6 +80,10 @@ impl Log {
     fn open(path: &Path, is_private: bool) -> io::Result<Self> {
         let file = file_options(is_private).create(true).open(path)?;
         file.try_lock()?;
+        if is_private {
+            // It may be left from a run that was not.
+            file.set_permissions(Permissions::from_mode(0o600))?;
+        }
         let committed = committed_length(&file)?;
         file.set_len(committed)?;
         Ok(Self { path: path.into(), file, committed, line: Vec::new() })

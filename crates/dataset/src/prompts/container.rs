@@ -18,6 +18,8 @@ pub(super) const TOO_LARGE: &str = "it is larger than 64 MiB";
 pub(super) const NOT_UTF8: &str = "it is not UTF-8; save the file as UTF-8";
 /// How much of a text is looked at to tell its kind.
 const HEAD_BYTES: u64 = 1 << 18;
+/// Fixed-width exports leave a NUL here and there, and binary files have many.
+const STRAY_NULS: usize = 2;
 
 /// Files that people mistake for ones that we read, by their first bytes.
 const UNREADABLE: [(&[u8], &str); 6] = [
@@ -46,7 +48,7 @@ pub(super) fn read(path: &Path, layouts: &Layouts, sink: &mut Sink) -> io::Resul
     let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
     let (head, text) = peek(UnixLines { text, after_return: false }, HEAD_BYTES)?;
     let (head, text) = (String::from_utf8_lossy(&head), BufReader::with_capacity(1 << 16, text));
-    if head.bytes().take(256).any(|byte| byte == 0) {
+    if head.bytes().take(256).filter(|&byte| byte == 0).count() > STRAY_NULS {
         return Err(io::Error::other("it is neither Parquet nor text; if it is UTF-16, save it as UTF-8"));
     }
 

@@ -42,6 +42,8 @@ impl Shape {
 
 pub(super) fn read(text: impl BufRead, shape: Shape, sink: &mut Sink) -> io::Result<()> {
     if shape == Shape::Lines {
+        // Lines that were cut from an array still have their commas.
+        let parse = |line: &str| parse(line.trim_end_matches(','));
         return container::lines(text, &mut |number, line| sink(number, line.and_then(parse)));
     }
     let mut splitter = Splitter { floor: usize::from(shape == Shape::Array), line: 1, ..Splitter::default() };

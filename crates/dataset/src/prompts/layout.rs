@@ -75,6 +75,12 @@ impl Layouts {
         };
         let prompt = record.at(&field).map(Value::take).unwrap_or_default();
         match prompt {
+            // In a file of single messages, an answer must not pass for a prompt.
+            _ if field == "content"
+                && record.text("role").is_some_and(|role| !role.eq_ignore_ascii_case("user")) =>
+            {
+                Err("it is one message, and not a user's; put a conversation's messages in `messages`".into())
+            }
             // A line of an OpenAI batch file, or another record that holds a whole request.
             Value::Object(_) if !dialogue::is_message(&prompt) => {
                 Ok((Self::new(&[]).read(prompt)?.0, chosen))

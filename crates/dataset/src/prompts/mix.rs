@@ -156,7 +156,7 @@ impl Mix {
             let mut intake = Intake { index, room, lowest: BinaryHeap::new(), count };
             source.files.iter().try_for_each(|file| reader.read_file(file, &mut intake))?;
             if intake.count.read == intake.count.bad {
-                let first = intake.count.problems.first().map_or("it is empty", String::as_str);
+                let first = intake.count.problems.first().map_or("it has no records", String::as_str);
                 return Err(Error::Refused(format!("{} holds no prompts: {first}", source.name)));
             }
             picks.extend(intake.lowest);

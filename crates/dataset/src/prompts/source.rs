@@ -1,7 +1,7 @@
 //! Finds the prompt files behind paths, and names them.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     path::{Path, PathBuf},
 };
 
@@ -36,20 +36,24 @@ impl Source {
         files.retain(|file| seen.insert(file.canonicalize().unwrap_or_else(|_| file.clone())));
         let wholes: Vec<String> =
             files.iter().map(|file| without_part_number(&file.to_string_lossy())).collect();
-        let distinct: HashSet<&str> = wholes.iter().map(String::as_str).collect();
-        let names = wholes.iter().map(|whole| shortest_name(whole, &distinct));
+        let mut sharing = HashMap::<&str, usize>::new();
+        for tail in wholes.iter().collect::<HashSet<_>>().into_iter().flat_map(|whole| tails(whole)) {
+            *sharing.entry(tail).or_default() += 1;
+        }
+        let names =
+            wholes.iter().map(|whole| tails(whole).find(|tail| sharing[tail] == 1).unwrap_or(whole).into());
         Ok(Self::named(names.zip(files)))
     }
 
     /// Sources from files that have names already. Parts such as `train-00001-of-00006.parquet` become one.
     pub fn named(files: impl IntoIterator<Item = (String, PathBuf)>) -> Vec<Self> {
-        let mut sources: Vec<Self> = Vec::new();
+        let (mut sources, mut places) = (Vec::new(), HashMap::new());
         for (name, file) in files {
-            let name = without_part_number(&name);
-            match sources.iter_mut().rfind(|source| source.name == name) {
-                Some(source) => source.files.push(file),
-                None => sources.push(Self { name, cap: None, files: vec![file] }),
-            }
+            let place = *places.entry(without_part_number(&name)).or_insert_with_key(|name| {
+                sources.push(Self { name: name.clone(), cap: None, files: Vec::new() });
+                sources.len() - 1
+            });
+            sources[place].files.push(file);
         }
         sources
     }
@@ -104,8 +108,7 @@ fn without_part_number(name: &str) -> String {
     whole().unwrap_or_else(|| name.into())
 }
 
-fn shortest_name(path: &str, all: &HashSet<&str>) -> String {
-    let is_unique = |tail: &&str| all.iter().all(|other| *other == path || !Path::new(other).ends_with(tail));
-    let mut tails = path.rmatch_indices(std::path::is_separator).map(|(at, _)| &path[at + 1..]);
-    tails.find(is_unique).unwrap_or(path).into()
+/// `c`, `b/c` and `a/b/c`.
+fn tails(path: &str) -> impl Iterator<Item = &str> {
+    path.rmatch_indices(std::path::is_separator).map(|(at, _)| &path[at + 1..]).chain([path])
 }

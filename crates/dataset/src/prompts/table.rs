@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use csv::{ByteRecord, ReaderBuilder};
+use csv::{ByteRecord, ReaderBuilder, StringRecord};
 use serde_json::{Map, Value};
 
 use super::{
@@ -29,14 +29,8 @@ pub(super) struct Header {
 impl Header {
     /// The header of a text that begins with `head`, if it is a table. One that is `named` as a table must be.
     pub(super) fn find(head: &str, named: bool, layouts: &Layouts) -> io::Result<Option<Self>> {
-        let candidates = DELIMITERS.into_iter().flat_map(|delimiter| {
-            let rows = reader(head.as_bytes(), delimiter).into_records().map_while(Result::ok);
-            rows.take(if named { TITLE_ROWS } else { 1 }).enumerate().map(move |(row, cells)| Self {
-                delimiter: if cells.len() > 1 { delimiter } else { NO_DELIMITER },
-                row,
-                names: cells.iter().map(|name| name.trim().into()).collect(),
-            })
-        });
+        let candidates =
+            DELIMITERS.into_iter().flat_map(|delimiter| Self::candidates(head, delimiter, named));
         let (known, unknown): (Vec<_>, Vec<_>) =
             candidates.partition(|header| header.names.iter().any(|name| layouts.may_hold_prompt(name)));
         let widest = |headers: Vec<Self>| {
@@ -52,6 +46,27 @@ impl Header {
             ))),
             (header, _) => Ok(header),
         }
+    }
+
+    /// The rows that have a header's place, whatever their words.
+    fn candidates(head: &str, delimiter: u8, named: bool) -> Vec<Self> {
+        let rows: Vec<_> =
+            reader(head.as_bytes(), delimiter).into_records().take(TITLE_ROWS).flatten().collect();
+        let filled = |row: &StringRecord| row.iter().filter(|cell| !cell.trim().is_empty()).count();
+        let is_placed = |(row, cells): &(usize, &StringRecord)| match named {
+            // A title is narrower than its table. Under a row as wide, a cell that says `text` is only data.
+            true => rows[..*row].iter().all(|above| filled(above) < filled(cells).max(2)),
+            // Prose may open with `Question, `, but its lines do not all have as many commas.
+            false => {
+                *row == 0 && (cells.len() == 1 || rows.iter().take(4).all(|below| below.len() == cells.len()))
+            }
+        };
+        let headers = rows.iter().enumerate().filter(is_placed).map(|(row, cells)| Self {
+            delimiter: if cells.len() > 1 { delimiter } else { NO_DELIMITER },
+            row,
+            names: cells.iter().map(|name| name.trim().into()).collect(),
+        });
+        headers.collect()
     }
 
     /// A row as a record, or `None` if it is blank or repeats the header.

@@ -3,6 +3,8 @@
 use serde_json::{Value, json};
 use truetoken_codec::Tool;
 
+use crate::row::nests_too_deep;
+
 /// The type names of BFCL's Python and Java sets, and JSON Schema's for them.
 const TYPE_NAMES: [(&str, &str); 12] = [
     ("dict", "object"),
@@ -25,6 +27,7 @@ pub(super) fn read(declared: Value) -> Result<Vec<Value>, String> {
         Value::Null => Ok(Vec::new()),
         Value::String(text) => read(serde_json::from_str(&text).map_err(|_| "its tools are not JSON")?),
         Value::Array(tools) => Ok(tools.into_iter().map(read).collect::<Result<Vec<_>, _>>()?.concat()),
+        tool if nests_too_deep(&tool) => Err("one of its tools nests more than 120 levels deep".into()),
         tool => {
             let is_wrapped = tool["function"].is_object();
             let mut tool = if is_wrapped { tool } else { json!({"type": "function", "function": tool}) };

@@ -36,6 +36,7 @@ fn every_container_gives_the_same_prompts() {
     let files: Vec<(&str, Vec<u8>)> = vec![
         ("lines.jsonl", format!("{one}\n{two}").into()),
         ("lines.json", format!("\u{feff}{one}\r\n\r\n\u{feff}{two}\r\n").into()),
+        ("commas.jsonl", format!("{one},\n{two},\n").into()),
         ("no-extension", format!("{one}\n{two}\n").into()),
         ("array.jsonl", format!("[{one},{two}]").into()),
         ("array.json", format!("[\n  {one},\n  {two},\n]\n").into()),
@@ -63,7 +64,9 @@ fn every_container_gives_the_same_prompts() {
 }
 
 #[test]
-fn prose_that_opens_with_a_bracket_is_prose() {
+fn prose_that_opens_like_data_is_prose() {
+    let lines = ["Question, for you: why?", "Red, green, or blue?"];
+    assert_eq!(sorted(openings(&read("notes.txt", lines.join("\n")))), lines);
     assert_eq!(openings(&read("notes.txt", "[draft] Name a colour.\n")), ["[draft] Name a colour."]);
 }
 
@@ -180,7 +183,9 @@ fn python_type_names_become_json_schema() {
 #[test]
 fn a_bad_row_is_reported_by_line_and_the_rest_go_on() {
     let image = r#"{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}"#;
-    let files: [(&str, Vec<u8>, &str); 9] = [
+    let deep = json!({"prompt": "C", "tools": format!(r#"{{"name": "f", "x": {}1{}}}"#, "[".repeat(125), "]".repeat(125))});
+    let files: [(&str, Vec<u8>, &str); 11] = [
+        ("a.jsonl", format!("{deep}\n\"A\"\n\"B\"").into(), "a.jsonl:1: one of its tools nests more"),
         (
             "a.jsonl",
             "{\"prompt\": \"A\"}\n{\"prompt\": \"cut\n{\"prompt\": \"B\"}".into(),
@@ -209,6 +214,11 @@ fn a_bad_row_is_reported_by_line_and_the_rest_go_on() {
         ("a.csv", "id,prompt\r\n1,A\r\n2,x, y\r\n3,B\r\n".into(), "a.csv:3: it has 3 cells under 2 columns"),
         ("a.csv", "id,prompt\r\n1,A\r\n2,B\r\n\r\n3,\"open\r\n4,C\r\n".into(), "a.csv:5: a quote opens here"),
         ("a.csv", "id,prompt\n1,A\n2, \n3,B\n".into(), "a.csv:3: `prompt` is empty"),
+        (
+            "a.json",
+            r#"["A", {"role": "assistant", "content": "C"}, "B"]"#.into(),
+            "a.json:1: it is one message",
+        ),
         ("a.txt", b"A\nZo\xeb\nB\n".into(), "a.txt:2: it is not UTF-8"),
     ];
     for (name, bytes, problem) in files {
@@ -226,6 +236,7 @@ fn an_unclear_file_asks_for_a_field() {
         refusal("a.jsonl", record).contains("`prompt`, `question` could be the prompt; choose with --field")
     );
     assert!(refusal("a.csv", "id;frage\n1;A\n").contains("among `id`, `frage`; name its field with --field"));
+    assert!(refusal("a.csv", "kind,frage\ntext,A\ncode,B\n").contains("among `kind`, `frage`"));
 
     let with_field = |name: &str, bytes: &str, field: &str| {
         let mut selection = Selection::default();
@@ -242,7 +253,7 @@ fn an_unclear_file_asks_for_a_field() {
 fn a_file_of_another_kind_is_refused_with_the_next_step() {
     assert!(refusal("a.xlsx", "PK\x03\x04…").contains("save the sheet as CSV"));
     assert!(refusal("a.parquet", "version https://git-lfs.github.com/spec/v1\n").contains("git lfs pull"));
-    assert!(refusal("a.jsonl", "").contains("it is empty"));
+    assert!(refusal("a.jsonl", "").contains("it has no records"));
     assert!(refusal("a.jsonl.gz", &gzip(&"\"A\"\n".repeat(9))[..20]).contains("cannot read"));
 }
 
