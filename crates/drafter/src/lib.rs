@@ -23,6 +23,7 @@
 mod checkpoint;
 mod corpus;
 mod error;
+pub mod eval;
 mod extract;
 mod files;
 mod kernels;

@@ -2,12 +2,18 @@
 
 mod recorded;
 
-use std::{env, num::NonZeroUsize, path::Path, sync::Arc, time::Duration};
+use std::{
+    env,
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::{ValueEnum, error::ErrorKind as Usage};
+use clap::{ValueEnum, builder::RangedU64ValueParser, error::ErrorKind as Usage};
 use truetoken_codec::{Codec, Family};
-use truetoken_engine::Engine;
+use truetoken_engine::{DrafterConfig, Engine, Options};
 use truetoken_turn::{Dialect, Driver, Endpoint, Error, ErrorKind, Policy, ServedModel, Server};
 
 use crate::{
@@ -49,6 +55,15 @@ pub(crate) struct ModelArgs {
     /// The embedded engine's threads [default: one for each CPU]
     #[arg(long, value_name = "N", conflicts_with = "upstream")]
     threads: Option<NonZeroUsize>,
+
+    /// An EAGLE-3 drafter for the embedded engine's model. It speeds up a few streams, and changes no token
+    #[arg(long, value_name = "DIR", conflicts_with = "upstream")]
+    drafter: Option<PathBuf>,
+
+    /// The longest chain of drafts
+    #[arg(long, value_name = "N", requires = "drafter", value_parser = draft_tokens())]
+    #[arg(default_value_t = Options::default().draft_tokens)]
+    draft_tokens: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -66,6 +81,10 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     const YEAR: f64 = 365.0 * 24.0 * 3600.0;
     let seconds = text.parse().ok().filter(|seconds| (0.001..=YEAR).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("give a positive number of seconds, such as 30 or 0.5")
+}
+
+pub(crate) fn draft_tokens() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=Options::MAX_DRAFT_TOKENS as u64)
 }
 
 /// Reads `--upstream`, with its key from the environment.
@@ -95,14 +114,18 @@ impl ModelArgs {
             }
             _ => error,
         };
+        // A wrong folder shows before the model is fetched.
+        self.drafter.as_deref().map(DrafterConfig::read).transpose()?;
         let folder = hub::model_folder(model, Need::Weights).await.map_err(with_advice)?;
         let codec = self.open_codec(&folder)?;
-        let options = truetoken_engine::Options { threads: self.threads, ..Default::default() };
+        let (threads, drafter, draft_tokens) = (self.threads, self.drafter.clone(), self.draft_tokens);
+        let options = Options { threads, drafter, draft_tokens, ..Default::default() };
         let engine = tokio::task::spawn_blocking(move || Engine::load(&folder, options)).await?;
         let engine = engine.map_err(|error| with_advice(error.into()))?;
         let backend = Arc::new(Embedded { engine, tokenizer: Arc::clone(codec.tokenizer()?) });
         let name = self.served_model.as_deref().unwrap_or(model);
-        tracing::info!(model = name, family = %codec.family(), "running on the embedded engine");
+        let drafter = self.drafter.as_ref().map(tracing::field::debug);
+        tracing::info!(model = name, family = %codec.family(), drafter, "running on the embedded engine");
         if self.model.is_some() {
             self.warn_if_plain(codec.family(), name);
         }
@@ -141,6 +164,29 @@ pub(crate) struct Connector {
 }
 
 impl Connector {
+    /// For measuring a server as it is: in token mode, with no turn mended.
+    pub(crate) fn measuring(
+        model: &str,
+        served_model: Option<String>,
+        dialect: Option<Dialect>,
+        codec: Arc<Codec>,
+    ) -> Self {
+        let args = ModelArgs {
+            model: Some(model.into()),
+            served_model,
+            mode: ModeChoice::Tokens,
+            family: Some(codec.family()),
+            dialect,
+            stall_timeout: Endpoint::STALL_TIMEOUT,
+            threads: None,
+            drafter: None,
+            draft_tokens: 0,
+        };
+        let mut policy = Policy::default();
+        policy.recover = false;
+        Self { args, codec: Some(codec), policy }
+    }
+
     pub(crate) async fn connect(&self, endpoint: Endpoint) -> Result<Driver, Error> {
         let endpoint = endpoint.with_stall_timeout(self.args.stall_timeout);
         let ModelArgs { dialect, served_model, .. } = &self.args;

@@ -20,8 +20,11 @@ use truetoken_dataset::{
 };
 use truetoken_turn::{Driver, Endpoint, Error, ErrorKind, Policy};
 
-pub(crate) use self::args::{Args, within};
 use self::progress::Progress;
+pub(crate) use self::{
+    args::{Args, within},
+    results::warn_of_bad_rows,
+};
 use crate::{
     connect::{self, Connector},
     hub::Dataset,
@@ -37,7 +40,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let mut sources = find_sources(&args.prompts).await?;
     args.apply_caps(&mut sources)?;
     let mix = tokio::task::block_in_place(|| Mix::read(&sources, &args.selection())).map_err(plain)?;
-    results::warn_of_bad_rows(mix.counts());
+    warn_of_bad_rows(mix.counts());
 
     let (model, drivers) = connect(&args, endpoints).await?;
     let job = Job::new(mix, model, drivers, args.settings())?;
@@ -58,7 +61,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 }
 
 /// Files and folders first, then the hub's datasets, which are fetched only once every path is known to be sound.
-async fn find_sources(prompts: &[PathBuf]) -> Result<Vec<Source>> {
+pub(crate) async fn find_sources(prompts: &[PathBuf]) -> Result<Vec<Source>> {
     let (mut paths, mut datasets) = (Vec::new(), Vec::new());
     for path in prompts {
         match path.to_str().filter(|_| !path.exists()).and_then(Dataset::named) {

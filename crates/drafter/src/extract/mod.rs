@@ -146,7 +146,7 @@ impl Source<'_> {
 }
 
 /// Posts `body`, and gives the reply or the server's reason for refusing.
-async fn post<T: DeserializeOwned>(
+pub(crate) async fn post<T: DeserializeOwned>(
     endpoint: &Endpoint,
     route: &str,
     body: &Value,

@@ -1,6 +1,7 @@
 //! `truetoken drafter`: from a run's rows to an EAGLE-3 drafter. Each verb has a module.
 
 mod convert;
+mod eval;
 mod extract;
 mod launch;
 mod progress;
@@ -23,6 +24,8 @@ enum Verb {
     Extract(extract::Args),
     /// Train a drafter on a run, or resume its training
     Train(train::Args),
+    /// Measure a drafter's acceptance and speed-up
+    Eval(eval::Args),
     /// Rewrite a drafter from speculators so that SGLang loads it too
     Convert(convert::Args),
 }
@@ -31,6 +34,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let result = match args.verb {
         Verb::Extract(args) => extract::run(args).await,
         Verb::Train(args) => train::run(args).await,
+        Verb::Eval(args) => eval::run(args).await,
         Verb::Convert(args) => convert::run(&args),
     };
     // These may quote a file or a server.

@@ -26,7 +26,7 @@ pub(super) fn with_job<'a>(result: &'a impl Serialize, job: &'a Job) -> impl Ser
     WithJob { result, sources: job.mix().counts(), sampling: job.sampling() }
 }
 
-pub(super) fn warn_of_bad_rows(counts: &[SourceCount]) {
+pub(crate) fn warn_of_bad_rows(counts: &[SourceCount]) {
     for source in counts {
         source.problems.iter().for_each(|problem| tracing::warn!("skipped {}", printable(problem)));
         if source.bad > source.problems.len() {
