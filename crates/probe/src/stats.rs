@@ -17,9 +17,24 @@ const SUGGESTIVE: f64 = 0.15;
 
 /// How often something happened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "SavedRate")]
 pub(crate) struct Rate {
     pub(crate) count: u32,
     pub(crate) trials: u32,
+}
+
+#[derive(Deserialize)]
+struct SavedRate {
+    count: u32,
+    trials: u32,
+}
+
+impl TryFrom<SavedRate> for Rate {
+    type Error = &'static str;
+
+    fn try_from(SavedRate { count, trials }: SavedRate) -> Result<Self, Self::Error> {
+        (count <= trials).then_some(Self { count, trials }).ok_or("a count is above its trials")
+    }
 }
 
 /// How well counts show that one rate is above another.
@@ -55,7 +70,8 @@ impl Rate {
         if self.trials == 0 || other.trials == 0 || self.share() <= other.share() {
             return Support::None;
         }
-        let Self { count, trials } = self + other;
+        let Some(trials) = self.trials.checked_add(other.trials) else { return Support::None };
+        let count = self.count + other.count;
         let ln_choose = |from: u32, taken: u32| -> f64 {
             (1..=taken).map(|step| (f64::from(from - taken + step) / f64::from(step)).ln()).sum()
         };
@@ -88,7 +104,10 @@ impl Add for Rate {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { count: self.count + other.count, trials: self.trials + other.trials }
+        Self {
+            count: self.count.saturating_add(other.count),
+            trials: self.trials.saturating_add(other.trials),
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Compares targets with a saved report, and with a reference.
 
-use super::{Baseline, Change, Direction, Finding, Report, TargetReport};
+use super::{Baseline, Change, CheckReport, CheckResult, Direction, Finding, Report, TargetReport};
 use crate::stats::{Mode, Modes, Rate, Support, rounded};
 
 impl Report {
@@ -81,7 +81,7 @@ fn changed_checks(then: &TargetReport, now: &TargetReport) -> Vec<Change> {
         let old = earlier.get(&check.identity())?;
         let (before, after) = (old.passed(), check.passed());
         let change = match (after.exceeds(before), before.exceeds(after)) {
-            _ if [old.result, check.result].contains(&super::CheckResult::Fault) => return None,
+            _ if [old.result, check.result].contains(&CheckResult::Fault) => return None,
             (Support::Supported | Support::BeyondDoubt, _) => Direction::Better,
             (_, Support::Supported | Support::BeyondDoubt) => Direction::Worse,
             _ => return None,
@@ -106,9 +106,7 @@ impl TargetReport {
     fn score_against(&mut self, reference: &Self) {
         let truth = reference.checks_by_identity();
         let f1 = Modes::each(|mode: Mode| {
-            let share = |check: &super::CheckReport| {
-                Rate { count: check.tallies[mode].called, ..check.tallies[mode].passed }.share()
-            };
+            let share = |check: &CheckReport| check.tallies[mode].called().share();
             let pairs =
                 self.checks.iter().filter_map(|check| share(check).zip(share(truth.get(&check.identity())?)));
             let (both, either) = pairs.fold((0.0, 0.0), |(both, either), (ours, theirs)| {

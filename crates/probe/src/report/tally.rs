@@ -106,3 +106,18 @@ impl CheckReport {
         self.tallies.non_streamed.passed + self.tallies.streamed.passed
     }
 }
+
+impl Tally {
+    pub(super) fn called(self) -> Rate {
+        Rate { count: self.called.min(self.passed.trials), ..self.passed }
+    }
+
+    pub(super) fn result(self) -> CheckResult {
+        match self {
+            Self { passed: Rate { trials: 0, .. }, .. } => CheckResult::NotApplicable,
+            Self { faults: 1.., .. } => CheckResult::Fault,
+            Self { otherwise: 1.., .. } => CheckResult::Otherwise,
+            _ => CheckResult::Pass,
+        }
+    }
+}

@@ -1,6 +1,6 @@
 //! The sentences that the terminal and the page share.
 
-use super::{Change, CheckReport, CheckResult, Coverage, Direction, Finding, Report, Tally, TargetReport};
+use super::{Change, CheckReport, CheckResult, Coverage, Direction, Finding, Report, TargetReport};
 use crate::{
     stats::{Mode, Modes, Rate, Support},
     text::counted,
@@ -152,8 +152,7 @@ impl TargetReport {
 
     fn call_rate(&self) -> Option<String> {
         self.tool_calls.as_ref()?;
-        let called = |tally: Tally| Rate { count: tally.called, ..tally.passed };
-        let called = Modes::each(|mode| self.checks.iter().map(|check| called(check.tallies[mode])).sum());
+        let called = Modes::each(|mode| self.checks.iter().map(|check| check.tallies[mode].called()).sum());
         Some(format!("finished with `tool_calls`: {}", rates(called)))
     }
 
@@ -176,17 +175,6 @@ impl CheckReport {
             CheckResult::Fault => format!("{}{differ}", self.note),
             CheckResult::Otherwise => format!("the model chose otherwise: {}{differ}", self.note),
             CheckResult::NotApplicable => format!("does not apply: {}", self.note),
-        }
-    }
-}
-
-impl Tally {
-    pub(super) fn result(self) -> CheckResult {
-        match self {
-            Self { passed: Rate { trials: 0, .. }, .. } => CheckResult::NotApplicable,
-            Self { faults: 1.., .. } => CheckResult::Fault,
-            Self { otherwise: 1.., .. } => CheckResult::Otherwise,
-            _ => CheckResult::Pass,
         }
     }
 }

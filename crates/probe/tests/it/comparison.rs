@@ -72,5 +72,6 @@ fn a_report_of_version_1_can_be_read_and_others_are_refused() {
     assert!(report.to_terminal(false).starts_with("FAIL  1 fault"));
     let error = |json: &str| Report::from_json(json).unwrap_err().to_string();
     assert!(error(r#"{"version": 2}"#).contains("upgrade"));
+    assert!(error(&saved.replace(r#""count": "#, r#""count": 9"#)).contains("above its trials"));
     assert!(error("FAIL  1 fault").contains("probe --json"));
 }

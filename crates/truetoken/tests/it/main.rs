@@ -3,4 +3,5 @@
 mod codec;
 mod dataset;
 mod hub;
+mod probe;
 mod serve;
