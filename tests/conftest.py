@@ -77,12 +77,25 @@ def standin(data, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def llama_cpp(data, standin):
-    """The URL of llama.cpp serving the stand-in."""
+def llama_command(data, standin):
     gguf = standin.with_name("standin-k25.gguf")
     subprocess.run([sys.executable, data.parent / "tools" / "to_gguf.py", standin, gguf], check=True)
     flags = "--host 127.0.0.1 --alias kimi-k2.5-standin -c 8192 -np 4 --threads 1 --offline --no-ui"
-    with running([LLAMA_SERVER, "-m", gguf, *flags.split()], standin.with_name("llama.log")) as url:
+    return [LLAMA_SERVER, "-m", gguf, *flags.split()]
+
+
+@pytest.fixture(scope="session")
+def llama_cpp(llama_command, standin):
+    """The URL of llama.cpp serving the stand-in."""
+    with running(llama_command, standin.with_name("llama.log")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def leaking_llama_cpp(llama_command, standin):
+    """The same with its parsers off, so that reasoning and calls land in `content`, markers and all."""
+    command = [*llama_command, "--skip-chat-parsing", "--special"]
+    with running(command, standin.with_name("leaking.log")) as url:
         yield url
 
 

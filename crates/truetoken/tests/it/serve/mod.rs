@@ -1,6 +1,7 @@
 //! `truetoken serve` from the outside: the real binary, between an HTTP client and a scripted server.
 
 mod answer;
+mod apis;
 mod arguments;
 mod detection;
 mod dialects;
