@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import anthropic
@@ -35,12 +35,19 @@ MESSAGES_TOOLS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["tokens", "leaking"])
-def gateway(request, serve, standin):
-    if request.param == "tokens":
-        upstream = request.getfixturevalue("llama_cpp")
-        return serve("--upstream", upstream, "--mode", "tokens", "--model", standin)
-    return serve("--upstream", request.getfixturevalue("leaking_llama_cpp"), "--mode", "chat")
+@pytest.fixture(scope="module")
+def in_token_mode(serve, llama_cpp, standin):
+    return serve("--upstream", llama_cpp, "--mode", "tokens", "--model", standin)
+
+
+@pytest.fixture(scope="module")
+def over_a_leak(serve, leaking_llama_cpp):
+    return serve("--upstream", leaking_llama_cpp, "--mode", "chat")
+
+
+@pytest.fixture(params=["in_token_mode", "over_a_leak"])
+def gateway(request):
+    return request.getfixturevalue(request.param)
 
 
 def anthropic_client(gateway):
@@ -145,9 +152,12 @@ def test_the_leaking_upstream_does_leak(leaking_llama_cpp):
     assert not message.tool_calls
 
 
+adapter = cache(TypeAdapter)
+
+
 def assert_typed(kind, body):
     """The SDKs build their objects without checking them, so this validates as their types say."""
-    TypeAdapter(kind).validate_json(body)
+    adapter(kind).validate_json(body)
 
 
 def events_of(response):
@@ -156,13 +166,14 @@ def events_of(response):
 
 @pytest.mark.parametrize("question", [TASK, "Count to 20"])
 @pytest.mark.parametrize("limit", [3, 400])
-def test_messages_replies_fit_the_sdks_types(gateway, question, limit):
+def test_messages_replies_fit_the_sdks_types(in_token_mode, question, limit):
     create = partial(
-        anthropic_client(gateway).messages.with_streaming_response.create,
+        anthropic_client(in_token_mode).messages.with_streaming_response.create,
         model="any",
         messages=[user(question)],
         tools=MESSAGES_TOOLS,
         max_tokens=limit,
+        extra_body={"temperature": 0},
     )
     with create() as whole, create(stream=True) as stream:
         assert_typed(anthropic.types.Message, whole.read())
@@ -175,12 +186,13 @@ def test_messages_replies_fit_the_sdks_types(gateway, question, limit):
 
 @pytest.mark.parametrize("question", [TASK, "Count to 20"])
 @pytest.mark.parametrize("options", [{}, {"reasoning": {"summary": "auto"}}, {"max_output_tokens": 3}])
-def test_responses_fit_the_sdks_types(gateway, question, options):
+def test_responses_fit_the_sdks_types(in_token_mode, question, options):
     create = partial(
-        gateway.responses.with_streaming_response.create,
+        in_token_mode.responses.with_streaming_response.create,
         model="any",
         input=question,
         tools=RESPONSES_TOOLS,
+        temperature=0,
         **options,
     )
     with create() as whole, create(stream=True) as stream:

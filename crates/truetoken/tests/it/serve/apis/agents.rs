@@ -16,7 +16,6 @@ use crate::serve::script::kimi;
 
 const TASK: &str = "Read notes.txt and tell me the word in it.";
 const WORD: &str = "marzipan";
-const PLAN: &str = "I should open the file first.";
 const ANSWER: &str = "The word is marzipan.";
 
 /// Where an agent runs.
@@ -49,22 +48,19 @@ impl Desk {
     }
 }
 
-/// The model makes `calls` one a turn, and answers once it has seen the word. Then the agent must print that.
-fn finishes_the_task(agent: impl Fn(&Desk) -> Command, calls: &[(&'static str, Value)]) {
+/// A tool, its arguments, and a part of the result that shows that the agent ran it.
+type Call = (&'static str, Value, &'static str);
+
+/// The model makes `calls` one a turn, and then answers. The agent must print that answer.
+fn finishes_the_task(agent: impl Fn(&Desk) -> Command, calls: &[Call]) {
+    let write = |(turn, (name, arguments, _)): (usize, &Call)| {
+        kimi(&format!("PLAN</think>«‹functions.{name}:{turn}¦{arguments}›»"))
+    };
+    let turns = calls.iter().enumerate().map(write).chain([format!("Found it.</think>{ANSWER}")]);
     for (mode, server) in [(Mode::Tokens, Server::Sglang), (Mode::Chat, Server::VllmWithoutParsers)] {
         let upstream = Upstream::of(server).model(shared_data().join("models/kimi-k2.5")).start();
         let rig = Rig::in_mode(mode, upstream, &[]);
-        let calls = calls.to_vec();
-        rig.upstream.script(move |request| {
-            let turn = seen(request).matches(PLAN).count() / if request.is_chat() { 2 } else { 1 };
-            Reply::writes(match calls.get(turn) {
-                Some((name, arguments)) => {
-                    kimi(&format!("{PLAN}</think>«‹functions.{name}:{turn}¦{arguments}›»"))
-                }
-                None if seen(request).contains(WORD) => format!("Found it.</think>{ANSWER}"),
-                None => "No luck.</think>I could not read it.".into(),
-            })
-        });
+        rig.upstream.replies(turns.clone().map(Reply::writes));
         let desk = Desk {
             folder: TempDir::new().unwrap(),
             gateway: rig.gateway.url().into(),
@@ -75,33 +71,26 @@ fn finishes_the_task(agent: impl Fn(&Desk) -> Command, calls: &[(&'static str, V
 
         let output = agent(&desk).arg(TASK).output().unwrap();
         println!("{}", String::from_utf8_lossy(&output.stderr));
-        println!(
-            "{:?}",
-            rig.upstream
-                .requests()
-                .last()
-                .map(seen)
-                .unwrap_or_default()
-                .rsplit_once(PLAN)
-                .map(|(_, rest)| rest)
-        );
         assert_eq!(String::from_utf8_lossy(&output.stdout).trim(), ANSWER);
         assert!(output.status.success());
-        let served = |outcome| {
-            rig.metric("truetoken_requests_total", &[("mode", mode_name(mode)), ("outcome", outcome)])
-        };
-        assert_eq!(served("tool_calls") + served("stop"), rig.metric("truetoken_requests_total", &[]));
+
+        let requests = rig.upstream.requests();
+        assert!(requests.iter().all(|request| request.is_chat() == (mode == Mode::Chat)));
+        let results = results(requests.last().unwrap());
+        assert_eq!(results.len(), calls.len());
+        for (result, (_, _, expected)) in results.iter().zip(calls) {
+            assert!(result.contains(expected), "{result}");
+        }
+        assert_eq!(rig.metric("truetoken_requests_total", &[]), calls.len() as f64 + 1.0);
         assert_eq!(rig.repairs("reasoning-history"), 0.0, "the agent did not send the reasoning back");
     }
 }
 
-fn mode_name(mode: Mode) -> &'static str {
-    if mode == Mode::Tokens { "tokens" } else { "chat" }
-}
-
-/// All that the model is shown.
-fn seen(request: &Request) -> String {
-    if request.is_chat() { request.body["messages"].to_string() } else { request.prompt.clone() }
+/// The results of calls that the model is shown.
+fn results(request: &Request) -> Vec<&str> {
+    let messages = request.messages().iter().filter(|message| message["role"] == "tool");
+    let in_prompt = request.prompt.split("## Return of ").skip(1);
+    messages.map(|message| message["content"].as_str().unwrap()).chain(in_prompt).collect()
 }
 
 #[test]
@@ -120,8 +109,12 @@ fn claude_code() {
         ]);
         command
     };
-    let load = ("ToolSearch", json!({"query": "select:CronList", "max_results": 1}));
-    finishes_the_task(agent, &[load, ("CronList", json!({})), ("Read", json!({"file_path": "notes.txt"}))]);
+    let calls = [
+        ("ToolSearch", json!({"query": "select:CronList", "max_results": 1}), "CronList is loaded"),
+        ("CronList", json!({}), "No scheduled jobs"),
+        ("Read", json!({"file_path": "notes.txt"}), WORD),
+    ];
+    finishes_the_task(agent, &calls);
 }
 
 fn codex_as(model: &'static str) -> impl Fn(&Desk) -> Command {
@@ -153,7 +146,10 @@ fn codex_as(model: &'static str) -> impl Fn(&Desk) -> Command {
 #[test]
 #[ignore = "needs TRUETOKEN_DATA and tests/node"]
 fn codex() {
-    let calls = [("goals__get_goal", json!({})), ("exec_command", json!({"cmd": "cat notes.txt"}))];
+    let calls = [
+        ("goals__get_goal", json!({}), "remainingTokens"),
+        ("exec_command", json!({"cmd": "cat notes.txt"}), WORD),
+    ];
     finishes_the_task(codex_as("kimi-k2.5"), &calls);
 }
 
@@ -163,10 +159,10 @@ fn codex() {
 fn codex_with_custom_and_deferred_tools() {
     let patch = "*** Begin Patch\n*** Add File: read.sh\n+cat notes.txt\n*** End Patch\n";
     let calls = [
-        ("tool_search", json!({"query": "get_goal"})),
-        ("goals__get_goal", json!({})),
-        ("apply_patch", json!({"input": patch})),
-        ("exec_command", json!({"cmd": "sh read.sh"})),
+        ("tool_search", json!({"query": "get_goal"}), "goals__get_goal"),
+        ("goals__get_goal", json!({}), "remainingTokens"),
+        ("apply_patch", json!({"input": patch}), "Success"),
+        ("exec_command", json!({"cmd": "sh read.sh"}), WORD),
     ];
     finishes_the_task(codex_as("gpt-5.5"), &calls);
 }
@@ -189,5 +185,5 @@ fn opencode() {
         command.args(["run", "--title", "Test"]);
         command
     };
-    finishes_the_task(agent, &[("read", json!({"filePath": "notes.txt"}))]);
+    finishes_the_task(agent, &[("read", json!({"filePath": "notes.txt"}), WORD)]);
 }
