@@ -5,6 +5,7 @@
 //! | `MODEL` | The model's folder. Without it, nothing is timed. |
 //! | `LLAMA_BATCHED_BENCH`, `GGUF` | llama.cpp's `llama-batched-bench`, and the same model at 16 bits |
 //! | `LLAMA_FLAGS` | More flags for it, such as `-fa off` |
+//! | `DRAFTER` | A drafter to time too. The prompts are noise, so this shows its cost rather than its gain. |
 //! | `THREADS`, `ROUNDS` | By default every CPU, and 5 |
 //! | `CASES` | Streams times prompt tokens; by default `1x64,4x64,32x64,1x2048` |
 //!
@@ -12,7 +13,7 @@
 
 use std::error::Error;
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::str::FromStr;
 use std::time::Instant;
@@ -30,6 +31,7 @@ struct Case {
     prompt: usize,
     ours: Vec<Speed>,
     theirs: Vec<Speed>,
+    drafted: Vec<Speed>,
 }
 
 impl FromStr for Case {
@@ -37,7 +39,8 @@ impl FromStr for Case {
 
     fn from_str(text: &str) -> Result<Self> {
         let (streams, prompt) = text.split_once('x').ok_or("CASES must look like 1x64,32x64")?;
-        Ok(Self { streams: streams.parse()?, prompt: prompt.parse()?, ours: Vec::new(), theirs: Vec::new() })
+        let (ours, theirs, drafted) = Default::default();
+        Ok(Self { streams: streams.parse()?, prompt: prompt.parse()?, ours, theirs, drafted })
     }
 }
 
@@ -63,11 +66,17 @@ fn main() -> Result<()> {
 
     for round in 1..=rounds.get() {
         for case in &mut cases {
-            let ours = time_engine(folder.as_ref(), threads, case)?;
+            let time = |drafter| time_engine(folder.as_ref(), drafter, threads, case);
+            let ours = time(None)?;
+            let drafted = env::var_os("DRAFTER").map(|drafter| time(Some(drafter.into()))).transpose()?;
             let theirs = peer.as_ref().map(|program| time_llama(program, threads, case)).transpose()?;
-            eprintln!("round {round}, {}x{}: {ours:.0?}; llama.cpp {theirs:.0?}", case.streams, case.prompt);
+            let Case { streams, prompt, .. } = case;
+            eprintln!(
+                "round {round}, {streams}x{prompt}: {ours:.0?}; drafted {drafted:.0?}; llama.cpp {theirs:.0?}"
+            );
             case.ours.push(ours);
             case.theirs.extend(theirs);
+            case.drafted.extend(drafted);
         }
     }
     println!("Tokens a second on {threads} threads: the median of {rounds} rounds, and the best\n");
@@ -80,7 +89,7 @@ fn setting(name: &str, default: NonZeroUsize) -> Result<NonZeroUsize> {
 }
 
 fn report(cases: &[Case]) {
-    let (decode, prefill) = (|speed: &Speed| speed.decode, |speed: &Speed| speed.prefill);
+    let [decode, prefill]: [fn(&Speed) -> f64; 2] = [|speed| speed.decode, |speed| speed.prefill];
     println!("| Streams | Prompt | Decode | llama.cpp | Ratio | Prefill | llama.cpp | Ratio |");
     println!("|---|---|---|---|---|---|---|---|");
     for case in cases {
@@ -98,6 +107,14 @@ fn report(cases: &[Case]) {
             if let Some((many, one)) = summarise(&case.ours, decode).zip(summarise(&single.ours, decode)) {
                 println!("{} streams decode {} times as fast as one.", case.streams, ratio(many, one));
             }
+        }
+    }
+    for Case { streams, prompt, ours, drafted, .. } in cases {
+        let gain = |figure| Some(ratio(summarise(drafted, figure)?, summarise(ours, figure)?));
+        if let Some((decode, prefill)) = gain(decode).zip(gain(prefill)) {
+            println!(
+                "With the drafter, {streams}x{prompt} decodes {decode} times as fast, and reads {prefill}."
+            );
         }
     }
 }
@@ -123,9 +140,9 @@ fn summarise(speeds: &[Speed], figure: fn(&Speed) -> f64) -> Option<[f64; 2]> {
 
 /// Reads the prompts and then generates from them, in two timed phases as `llama-batched-bench` does. Ours
 /// include the queue and greedy sampling; llama.cpp's are bare passes.
-fn time_engine(folder: &Path, threads: NonZeroUsize, case: &Case) -> Result<Speed> {
+fn time_engine(folder: &Path, drafter: Option<PathBuf>, threads: NonZeroUsize, case: &Case) -> Result<Speed> {
     let vocab_size = ModelConfig::read(folder)?.vocab_size;
-    let engine = Engine::load(folder, Options { threads: Some(threads), ..Default::default() })?;
+    let engine = Engine::load(folder, Options { threads: Some(threads), drafter, ..Default::default() })?;
     let phase = |max_tokens: usize| -> Result<f64> {
         let start = Instant::now();
         let request = |stream: usize| Request {
