@@ -32,6 +32,8 @@ mod states;
 mod target;
 mod tensors;
 mod train;
+#[doc(hidden)]
+pub mod workbench;
 
 pub use checkpoint::{Launch, convert};
 pub use corpus::{Corpus, Selection};

@@ -120,11 +120,6 @@ impl Target {
         }
     }
 
-    /// Whether SGLang runs it with its DeepSeek code, which numbers taps in its own way.
-    pub(crate) fn is_deepseek_like(&self) -> bool {
-        names_deepseek(&self.config["architectures"])
-    }
-
     pub(crate) fn embed(&self, ids: &[u32]) -> Result<Vec<bf16>> {
         self.matrix(&self.embedding).rows(ids)
     }
@@ -138,6 +133,7 @@ impl Target {
     }
 }
 
+/// Whether SGLang runs such a model with its DeepSeek code, which numbers taps in its own way.
 pub(crate) fn names_deepseek(architectures: &Value) -> bool {
     architectures[0].as_str().is_some_and(|name| name.starts_with("Deepseek") || name.starts_with("Kimi"))
 }

@@ -1,21 +1,23 @@
-//! A drafter's `config.json`.
+//! A drafter's shape, and the `config.json` that both vLLM and SGLang read it from.
 //!
-//! Whoever wrote it, it is held in the flat form that both vLLM and SGLang read, with the fields that we don't
-//! know still in it.
+//! Reading the file, in any trainer's layout, is left to the engine's [`DrafterConfig`], so that the trainer and
+//! the engine cannot understand one drafter differently.
 
-use std::{num::NonZeroU32, path::Path};
+use std::path::Path;
 
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
+use truetoken_engine::DrafterConfig;
 
 use super::rope::Rope;
 use crate::{Error, Taps, Target, error::Result, files, target::names_deepseek};
 
 pub(super) const NAME: &str = "config.json";
-const ARCHITECTURE: &str = "LlamaForCausalLMEagle3";
 const TAPS: &str = "eagle_aux_hidden_state_layer_ids";
 const OURS: &str = "truetoken";
 const FORMAT_VERSION: u64 = 1;
+/// The drafted token reaches the residual stream only through attention's values. So a fresh drafter groups its
+/// heads as the target does only if that leaves the values this wide.
+const MIN_GROUPED_WIDTH: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
@@ -33,12 +35,12 @@ pub(crate) struct Config {
     /// If absent, servers take their default.
     pub(crate) taps: Option<Taps>,
     pub(crate) variant: Variant,
-    json: Value,
+    context: usize,
+    origin: Origin,
 }
 
 /// The optional norms.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Variant {
     /// The residual connection carries the normalised feature.
     pub(crate) norm_before_residual: bool,
@@ -50,20 +52,19 @@ pub(crate) struct Variant {
     pub(crate) norm_output: bool,
 }
 
-#[derive(Deserialize)]
-struct Fields {
-    hidden_size: NonZeroU32,
-    intermediate_size: NonZeroU32,
-    num_attention_heads: NonZeroU32,
-    num_key_value_heads: Option<NonZeroU32>,
-    head_dim: Option<NonZeroU32>,
-    vocab_size: NonZeroU32,
-    draft_vocab_size: Option<NonZeroU32>,
-    rms_norm_eps: Option<f32>,
-    sliding_window: Option<NonZeroU32>,
-    eagle_aux_hidden_state_layer_ids: Option<Taps>,
-    #[serde(flatten)]
-    variant: Variant,
+/// What is known of the model that a drafter is for.
+#[derive(Clone, Debug)]
+struct Origin {
+    name: Option<String>,
+    fingerprint: Option<String>,
+    is_deepseek_like: bool,
+}
+
+impl Origin {
+    fn of(target: &Target) -> Self {
+        let (name, fingerprint) = (Some(target.name.clone()), Some(target.fingerprint.clone()));
+        Self { name, fingerprint, is_deepseek_like: names_deepseek(&target.config["architectures"]) }
+    }
 }
 
 /// SGLang's numbers for taps: the blocks whose outputs they are. Its DeepSeek code reads a list in that way only
@@ -75,107 +76,85 @@ pub(crate) fn sglang_layer_ids<const N: usize>(taps: [usize; N], is_deepseek_lik
 impl Config {
     /// A plain drafter as wide as `target`.
     pub(crate) fn fresh(target: &Target, taps: Taps, draft_vocabulary: usize) -> Result<Self> {
-        let of_target = &target.config;
-        let size = |name: &str| of_target[name].as_u64();
-        let heads = size("num_attention_heads").unwrap_or(1).max(1);
-        // A model with latent attention, such as Kimi, names only the width of its values.
-        let head_dim = size("head_dim").or(size("v_head_dim")).unwrap_or(target.hidden as u64 / heads);
-        // The drafted token reaches the residual stream through the values alone, so they must not be narrow.
-        let kv_heads = size("num_key_value_heads").filter(|kv_heads| kv_heads * head_dim >= 1024);
-        let kv_heads = if std::env::var("X_GQA").is_ok() { size("num_key_value_heads") } else { kv_heads };
-        let theta = of_target["rope_theta"].as_f64().or(of_target["rope_parameters"]["rope_theta"].as_f64());
-        let mut json = json!({
-            "architectures": [ARCHITECTURE],
-            "model_type": "llama",
-            "num_hidden_layers": 1,
-            "hidden_size": target.hidden,
-            "intermediate_size": size("intermediate_size").unwrap_or(3 * target.hidden as u64),
-            "num_attention_heads": heads,
-            "num_key_value_heads": kv_heads.unwrap_or(heads),
-            "head_dim": head_dim,
-            "hidden_act": "silu",
-            "rms_norm_eps": of_target["rms_norm_eps"].as_f64().unwrap_or(1e-6),
-            "rope_theta": theta.unwrap_or(10_000.0),
-            "max_position_embeddings": size("max_position_embeddings").unwrap_or(2048),
-            "vocab_size": target.vocabulary,
-            "draft_vocab_size": draft_vocabulary,
-            "tie_word_embeddings": false,
-            "attention_bias": false,
-            "torch_dtype": "bfloat16",
-            "bos_token_id": of_target["bos_token_id"],
-            "eos_token_id": of_target["eos_token_id"],
-        });
-        set_taps(&mut json, taps, target.is_deepseek_like());
-        let unfit =
-            |problem| Error::Refused(format!("no drafter fits the config of {}: {problem}", target.name));
-        Self::parse(json).map_err(unfit)
-    }
-
-    /// Reads a config of ours, of speculators, of SpecForge or of TorchSpec.
-    pub(crate) fn read(folder: &Path, target: Option<&Target>) -> Result<Self> {
-        let path = folder.join(NAME);
-        let file: Map<String, Value> = files::read_json(&path)?;
-        let flat = flatten(file.into(), target.map(Target::is_deepseek_like));
-        flat.and_then(Self::parse).map_err(|problem| Error::read(&path, problem))
-    }
-
-    fn parse(json: Value) -> Result<Self, String> {
-        let fields = Fields::deserialize(&json).map_err(|error| error.to_string())?;
-        let supported = [
-            ("num_hidden_layers", json!(1)),
-            ("hidden_act", json!("silu")),
-            ("attention_bias", json!(false)),
-            ("mlp_bias", json!(false)),
-            ("bias", json!(false)),
-            ("target_hidden_size", json!(fields.hidden_size)),
-        ];
-        if let Some((name, usual)) =
-            supported.iter().find(|(name, usual)| !json[name].is_null() && json[name] != *usual)
-        {
-            return Err(format!("it sets {name} to {}, and only {usual} is supported", json[name]));
-        }
-        if json[OURS]["format_version"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {
-            return Err("a later release wrote it; upgrade".into());
-        }
-
-        let size = |size: NonZeroU32| size.get() as usize;
-        let (hidden, heads) = (size(fields.hidden_size), size(fields.num_attention_heads));
-        let config = Self {
-            hidden,
-            intermediate: size(fields.intermediate_size),
-            heads,
-            kv_heads: fields.num_key_value_heads.map_or(heads, size),
-            head_dim: fields.head_dim.map_or(hidden / heads, size),
-            vocabulary: size(fields.vocab_size),
-            draft_vocabulary: size(fields.draft_vocab_size.unwrap_or(fields.vocab_size)),
-            norm_epsilon: fields.rms_norm_eps.unwrap_or(1e-6),
-            rope: Rope::read(&json)?,
-            window: fields.sliding_window.filter(|_| json["layer_types"][0] == "sliding_attention").map(size),
-            taps: fields.eagle_aux_hidden_state_layer_ids,
-            variant: fields.variant,
-            json,
+        let size = |name: &str| {
+            Some(u32::try_from(target.config[name].as_u64()?).ok().filter(|&size| size > 0)? as usize)
         };
-        let rules = [
-            (heads.is_multiple_of(config.kv_heads), "num_key_value_heads must divide num_attention_heads"),
-            (config.head_dim > 0 && config.head_dim.is_multiple_of(2), "head_dim must be even"),
-            (config.draft_vocabulary <= config.vocabulary, "draft_vocab_size must not exceed vocab_size"),
-            (!(config.variant.norm_before_fc && config.variant.fc_norm), "norm_before_fc excludes fc_norm"),
-        ];
-        rules.iter().find(|(holds, _)| !holds).map_or(Ok(config), |&(_, rule)| Err(rule.into()))
+        let heads = size("num_attention_heads").unwrap_or(1);
+        // A model with latent attention, such as Kimi, names only the width of its values.
+        let head_dim = size("head_dim").or(size("v_head_dim")).unwrap_or(target.hidden / heads);
+        let kv_heads =
+            size("num_key_value_heads").filter(|kv_heads| kv_heads * head_dim >= MIN_GROUPED_WIDTH);
+        if head_dim == 0 || head_dim % 2 == 1 || kv_heads.is_some_and(|kv_heads| heads % kv_heads != 0) {
+            return Err(Error::Refused(format!(
+                "the attention heads in the {NAME} of {} do not fit",
+                target.name
+            )));
+        }
+        let theta =
+            [&target.config, &target.config["rope_parameters"]].map(|place| place["rope_theta"].as_f64());
+        Ok(Self {
+            hidden: target.hidden,
+            intermediate: size("intermediate_size").unwrap_or(3 * target.hidden),
+            heads,
+            kv_heads: kv_heads.unwrap_or(heads),
+            head_dim,
+            vocabulary: target.vocabulary,
+            draft_vocabulary,
+            norm_epsilon: target.norm_epsilon,
+            rope: Rope::plain(theta[0].or(theta[1]).unwrap_or(10_000.0)),
+            window: None,
+            taps: Some(taps),
+            variant: Variant::default(),
+            context: size("max_position_embeddings").unwrap_or(2048),
+            origin: Origin::of(target),
+        })
+    }
+
+    /// The drafter in `folder`, whose config the engine has `read`.
+    pub(super) fn of(read: &DrafterConfig, folder: &Path) -> Result<Self> {
+        let path = folder.join(NAME);
+        if read.target_hidden_size != read.hidden_size {
+            return Err(Error::read(&path, "target_hidden_size is not hidden_size, which is not supported"));
+        } else if read.norm_before_fc && read.fc_norm {
+            return Err(Error::read(&path, "it has both norm_before_fc and fc_norm, which is not supported"));
+        }
+        let file: Value = files::read_json(&path)?;
+        let names_taps = !(file[TAPS].is_null() && file["eagle_config"][TAPS].is_null());
+        let &DrafterConfig { norm_before_residual, norm_before_fc, fc_norm, norm_output, .. } = read;
+        Ok(Self {
+            hidden: read.hidden_size,
+            intermediate: read.intermediate_size,
+            heads: read.heads,
+            kv_heads: read.kv_heads,
+            head_dim: read.head_dim,
+            vocabulary: read.vocab_size,
+            draft_vocabulary: read.draft_vocab_size,
+            norm_epsilon: read.norm_epsilon,
+            rope: Rope::new(read.rope_theta, read.rope_scaling.clone())
+                .map_err(|why| Error::read(&path, why))?,
+            window: read.sliding_window,
+            taps: names_taps.then(|| read.taps(usize::MAX)).transpose()?,
+            variant: Variant { norm_before_residual, norm_before_fc, fc_norm, norm_output },
+            context: read.context_length,
+            origin: Origin {
+                name: read.target.clone(),
+                fingerprint: read.target_fingerprint.clone(),
+                is_deepseek_like: names_deepseek(&file["speculators_config"]["verifier"]["architectures"]),
+            },
+        })
     }
 
     /// Fails if the drafter in `folder`, which has this config, was made for another model.
-    pub(crate) fn check_target(&self, folder: &Path, target: &Target) -> Result<()> {
-        let fingerprint = self.json[OURS]["target_fingerprint"].as_str();
+    pub(super) fn check_target(&self, folder: &Path, target: &Target) -> Result<()> {
         let cause = if (self.hidden, self.vocabulary) != (target.hidden, target.vocabulary) {
             format!(
                 "it has hidden size {} and {} tokens, and the model has {} and {}",
                 self.hidden, self.vocabulary, target.hidden, target.vocabulary
             )
-        } else if fingerprint.is_some_and(|fingerprint| fingerprint != target.fingerprint) {
+        } else if self.origin.fingerprint.as_ref().is_some_and(|print| *print != target.fingerprint) {
             format!(
-                "it was trained for {}. If this model is a fine-tune of that one, delete {OURS:?} from its {NAME}",
-                self.json[OURS]["target"]
+                "it was trained for {:?}. If this model is a fine-tune of that one, delete {OURS:?} from its {NAME}",
+                self.origin.name.as_deref().unwrap_or_default()
             )
         } else {
             return Ok(());
@@ -183,93 +162,50 @@ impl Config {
         Err(Error::Refused(format!("{} is a drafter for another model: {cause}", folder.display())))
     }
 
-    /// The file for a drafter that was trained on these taps of `target`.
-    pub(crate) fn trained_on(&self, target: &Target, taps: Taps) -> Value {
-        let mut json = self.json.clone();
-        set_taps(&mut json, taps, target.is_deepseek_like());
-        json["torch_dtype"] = json!("bfloat16");
-        if let Some(dtype) = json.get_mut("dtype") {
-            *dtype = json!("bfloat16");
-        }
-        json[OURS] = json!({
-            "format_version": FORMAT_VERSION,
-            "target": target.name,
-            "target_fingerprint": target.fingerprint,
+    /// The same drafter, once it is trained on these taps of `target`.
+    pub(crate) fn trained_on(&self, target: &Target, taps: Taps) -> Self {
+        Self { taps: Some(taps), origin: Origin::of(target), ..self.clone() }
+    }
+
+    pub(super) fn to_json(&self) -> Value {
+        let mut json = json!({
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "model_type": "llama",
+            "num_hidden_layers": 1,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+            "hidden_act": "silu",
+            // By way of its text, since 1e-5 as an f32 is not 1e-5 as an f64.
+            "rms_norm_eps": self.norm_epsilon.to_string().parse::<f64>().ok(),
+            "rope_theta": self.rope.theta,
+            "rope_scaling": self.rope.scaling,
+            "max_position_embeddings": self.context,
+            "vocab_size": self.vocabulary,
+            "draft_vocab_size": self.draft_vocabulary,
+            // Else SGLang would take the target's embedding for the drafter's head.
+            "tie_word_embeddings": false,
+            "attention_bias": false,
+            "torch_dtype": "bfloat16",
+            "norm_before_residual": self.variant.norm_before_residual,
+            "norm_before_fc": self.variant.norm_before_fc,
+            "fc_norm": self.variant.fc_norm,
+            "norm_output": self.variant.norm_output,
         });
+        if let Some(window) = self.window {
+            (json["sliding_window"], json["layer_types"]) = (json!(window), json!(["sliding_attention"]));
+        }
+        // vLLM reads the list at the top, and SGLang the nested one.
+        if let Some(taps) = self.taps {
+            let blocks = sglang_layer_ids(taps, self.origin.is_deepseek_like);
+            (json[TAPS], json["eagle_config"]) =
+                (json!(taps), json!({"use_aux_hidden_state": true, TAPS: blocks}));
+        }
+        let Origin { name, fingerprint, .. } = &self.origin;
+        json[OURS] =
+            json!({"format_version": FORMAT_VERSION, "target": name, "target_fingerprint": fingerprint});
         json
     }
-
-    pub(super) fn json(&self) -> &Value {
-        &self.json
-    }
-}
-
-/// vLLM reads the list at the top, and SGLang the nested one.
-fn set_taps(json: &mut Value, taps: Taps, is_deepseek_like: bool) {
-    json[TAPS] = json!(taps);
-    json["eagle_config"] =
-        json!({"use_aux_hidden_state": true, TAPS: sglang_layer_ids(taps, is_deepseek_like)});
-}
-
-fn flatten(file: Value, is_deepseek_like: Option<bool>) -> Result<Value, String> {
-    let is_deepseek_like = is_deepseek_like
-        .unwrap_or_else(|| names_deepseek(&file["speculators_config"]["verifier"]["architectures"]));
-    let mut flat = match (&file["speculators_model_type"], file["architectures"][0].as_str()) {
-        (kind, _) if kind == "eagle3" => from_speculators(&file)?,
-        (Value::Null, Some(ARCHITECTURE | "Eagle3LlamaForCausalLM")) => file,
-        // The first published drafters carry the target's architecture.
-        (Value::Null, Some("LlamaForCausalLM")) if file.get("draft_vocab_size").is_some() => file,
-        (kind, architecture) => {
-            let kind = kind.as_str().or(architecture).unwrap_or("no architecture");
-            return Err(format!("it describes {kind:?}, not an EAGLE-3 drafter with Llama's attention"));
-        }
-    };
-    flat["architectures"] = json!([ARCHITECTURE]);
-    // Else SGLang would take the target's embedding for the drafter's head.
-    flat["tie_word_embeddings"] = json!(false);
-
-    let nested = flat["eagle_config"].clone();
-    if nested["use_aux_hidden_state"] == false {
-        return Err(
-            "it sets use_aux_hidden_state to false, and only drafters with three taps are supported".into()
-        );
-    }
-    if nested["norm_before_fc"] == true {
-        flat["norm_before_fc"] = json!(true);
-    }
-    let read =
-        |list: &Value| Option::<Taps>::deserialize(list).map_err(|_| format!("{TAPS} must be three numbers"));
-    let from_sglang =
-        |ids: Taps| if is_deepseek_like && ids[0] != 1 { ids } else { ids.map(|id| id.saturating_add(1)) };
-    match (read(&flat[TAPS])?, read(&nested[TAPS])?) {
-        (Some(_), Some(_)) | (None, None) => {}
-        (Some(taps), None) => set_taps(&mut flat, taps, is_deepseek_like),
-        (None, Some(ids)) => flat[TAPS] = json!(from_sglang(ids)),
-    }
-    Ok(flat)
-}
-
-fn from_speculators(file: &Value) -> Result<Value, String> {
-    let mut flat = file["transformer_layer_config"].clone();
-    if flat["model_type"] != "llama" {
-        return Err(format!(
-            "its layer has model_type {}, and only \"llama\" is supported; train it with --draft-arch llama",
-            flat["model_type"]
-        ));
-    }
-    // What vLLM assumes of this format.
-    flat["norm_before_residual"] = json!(true);
-    let settings = ["draft_vocab_size", "target_hidden_size", TAPS, "dtype", "torch_dtype"];
-    for name in
-        settings.into_iter().chain(["norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"])
-    {
-        if !file[name].is_null() {
-            flat[name] = file[name].clone();
-        }
-    }
-    // `transformers` 4 does not look inside `rope_parameters`.
-    if let Some(theta) = flat["rope_parameters"].get("rope_theta") {
-        flat["rope_theta"] = theta.clone();
-    }
-    Ok(flat)
 }

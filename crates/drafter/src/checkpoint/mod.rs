@@ -14,7 +14,8 @@ use std::{
 pub(crate) use config::{Config, sglang_layer_ids};
 pub(crate) use parameter::{Parameter, PerParameter};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
+use truetoken_engine::DrafterConfig;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
@@ -33,15 +34,19 @@ const EMBEDDING: &str = "embed_tokens.weight";
 pub(crate) struct Checkpoint {
     folder: PathBuf,
     pub(crate) config: Config,
+    /// The target's id for each draft token.
+    pub(crate) vocabulary: Vec<u32>,
     weights: Weights,
 }
 
 impl Checkpoint {
     /// With a `target`, it must be a drafter for that model.
     pub(crate) fn open(folder: &Path, target: Option<&Target>) -> Result<Self> {
-        let config = Config::read(folder, target)?;
+        let read = DrafterConfig::read(folder)?;
+        let config = Config::of(&read, folder)?;
         target.map_or(Ok(()), |target| config.check_target(folder, target))?;
-        let checkpoint = Self { folder: folder.into(), config, weights: Weights::open(folder, |_| true)? };
+        let weights = Weights::open(folder, |_| true)?;
+        let checkpoint = Self { folder: folder.into(), config, vocabulary: read.vocabulary()?, weights };
         Parameter::all(&checkpoint.config).into_iter().try_for_each(|one| checkpoint.parts(one).map(drop))?;
         Ok(checkpoint)
     }
@@ -69,57 +74,29 @@ impl Checkpoint {
     pub(crate) fn digest(&self) -> Result<String> {
         Ok(format!("{:016x}", xxh3_64(&self.parts(Parameter::Output)?[0].bytes()?)))
     }
-
-    /// The target's id for each draft token, in rising order.
-    pub(crate) fn vocabulary(&self) -> Result<Vec<u32>> {
-        let Config { vocabulary, draft_vocabulary, .. } = self.config;
-        let offsets = match self.weights.get(OFFSETS) {
-            Some(offsets) => offsets.shaped(&[draft_vocabulary])?.integers()?,
-            None if draft_vocabulary == vocabulary => vec![0; vocabulary],
-            None => return Err(Error::read(&self.folder, format!("its weights have no {OFFSETS}"))),
-        };
-        let ids: Vec<i64> = (0..).zip(offsets).map(|(index, offset)| offset.saturating_add(index)).collect();
-        if !ids.is_sorted_by(|a, b| a < b) || ids.iter().any(|id| !(0..vocabulary as i64).contains(id)) {
-            return Err(Error::read(
-                &self.folder,
-                format!("its {OFFSETS} does not lead to rising token ids"),
-            ));
-        }
-        Ok(ids.into_iter().map(|id| id as u32).collect())
-    }
 }
 
-/// The named tensors of `values`, in the type that `entry` makes.
-pub(crate) fn entries(
-    config: &Config,
-    values: &PerParameter<Vec<f32>>,
-    entry: fn(&str, &[usize], &[f32]) -> Entry,
-) -> Vec<Entry> {
+/// The named tensors of `values`, in bf16.
+pub(crate) fn entries(config: &Config, values: &PerParameter<Vec<f32>>) -> Vec<Entry> {
     let parts = values.iter().flat_map(|(parameter, values)| {
         let names = parameter.names();
         let parts = names.iter().zip(values.chunks(values.len() / names.len()));
-        parts.map(|(name, values)| entry(name, &parameter.part_shape(config), values))
+        parts.map(|(name, values)| Entry::bf16(name, &parameter.part_shape(config), values))
     });
     parts.collect()
 }
 
 /// Writes a drafter into a folder whose lock the caller holds.
-pub(crate) fn write(
-    folder: &Path,
-    config: &Config,
-    json: &Value,
-    mut entries: Vec<Entry>,
-    ids: &[u32],
-) -> Result<()> {
+pub(crate) fn write(folder: &Path, config: &Config, mut entries: Vec<Entry>, ids: &[u32]) -> Result<()> {
     // vLLM has no place for the maps of a whole vocabulary.
-    if ids.len() < config.vocabulary {
+    if !ids.iter().copied().eq(0..config.vocabulary as u32) {
         let mut members = vec![false; config.vocabulary];
         ids.iter().for_each(|&id| members[id as usize] = true);
         let offsets = ids.iter().enumerate().map(|(index, &id)| i64::from(id) - index as i64);
         entries.extend([Entry::integers(OFFSETS, offsets), Entry::flags(MEMBERS, &members)]);
     }
     files::replace(&folder.join(WEIGHTS), files::ORDINARY, |out| tensors::write(out, &[], &entries))?;
-    files::replace(&folder.join(config::NAME), files::ORDINARY, |out| writeln!(out, "{json:#}"))
+    files::replace(&folder.join(config::NAME), files::ORDINARY, |out| writeln!(out, "{:#}", config.to_json()))
 }
 
 /// Fails if `folder` holds a model or a drafter, which writing one there would destroy.
@@ -154,11 +131,10 @@ pub fn convert(source: &Path, out: &Path) -> Result<(), Error> {
     // It may have been trained, so it is not ours to drop.
     entries
         .extend(checkpoint.weights.get(EMBEDDING).map(|embedding| embedding.copy_as(EMBEDDING)).transpose()?);
-    let ids = checkpoint.vocabulary()?;
 
     check_vacant(out)?;
     let _lock = files::lock(out)?;
-    write(out, config, config.json(), entries, &ids)
+    write(out, config, entries, &checkpoint.vocabulary)
 }
 
 /// The commands that serve a model with a drafter, as lists of arguments.
@@ -174,7 +150,7 @@ pub struct Launch {
 impl Launch {
     /// For a chain of three draft tokens from the drafter in `folder`.
     pub fn new(model: &str, folder: &Path) -> Result<Self, Error> {
-        let config = Config::read(folder, None)?;
+        let config = DrafterConfig::read(folder)?;
         let drafter = &folder.to_string_lossy();
         let words = |text: &str| text.split(' ').map(String::from).collect::<Vec<_>>();
         let speculation =
@@ -188,9 +164,9 @@ impl Launch {
             words("--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"),
             // SGLang does not read the window from the config.
             config
-                .window
+                .sliding_window
                 .map_or(Vec::new(), |size| words(&format!("--speculative-draft-window-size {size}"))),
         ];
-        Ok(Self { vllm, sglang: (!config.variant.norm_before_residual).then(|| sglang.concat()) })
+        Ok(Self { vllm, sglang: (!config.norm_before_residual).then(|| sglang.concat()) })
     }
 }

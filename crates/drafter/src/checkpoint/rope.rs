@@ -4,9 +4,11 @@ use std::f64::consts::TAU;
 
 use serde_json::Value;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Rope {
-    theta: f64,
+    pub(super) theta: f64,
+    /// As a config holds it. The other fields follow from it.
+    pub(super) scaling: Option<Value>,
     factor: f64,
     stretch: Stretch,
     /// Multiplies every sine and cosine.
@@ -22,42 +24,36 @@ enum Stretch {
 }
 
 impl Rope {
-    /// `transformers` 4 writes `rope_theta` beside `rope_scaling`; version 5 puts both in `rope_parameters`.
-    pub(super) fn read(config: &Value) -> Result<Self, String> {
-        let places = [&config["rope_scaling"], &config["rope_parameters"], config];
-        let find = |name: &str| places.iter().map(|place| &place[name]).find(|value| !value.is_null());
-        let optional = |name: &str| find(name).and_then(Value::as_f64).filter(|&value| value > 0.0);
+    pub(super) fn plain(theta: f64) -> Self {
+        Self { theta, scaling: None, factor: 1.0, stretch: Stretch::All, amplitude: 1.0 }
+    }
+
+    pub(super) fn new(theta: f64, scaling: Option<Value>) -> Result<Self, String> {
+        let Some(settings) = &scaling else { return Ok(Self::plain(theta)) };
+        let optional = |name: &str| settings[name].as_f64().filter(|&value| value > 0.0);
         let number =
             |name: &str| optional(name).ok_or(format!("the rope setting {name} is not a positive number"));
-        if optional("partial_rotary_factor").is_some_and(|part| part != 1.0) {
-            return Err("partial_rotary_factor is not supported".into());
-        }
-
-        let theta = optional("rope_theta").unwrap_or(10_000.0);
-        let plain = Self { theta, factor: 1.0, stretch: Stretch::All, amplitude: 1.0 };
-        let kind = find("rope_type").or(find("type")).and_then(Value::as_str).unwrap_or("default");
-        if kind == "default" {
-            return Ok(plain);
-        }
-        let scaled = Self { factor: number("factor")?, ..plain };
-        let context = number("original_max_position_embeddings");
-        match kind {
-            "linear" => Ok(scaled),
-            "llama3" => {
+        let (factor, context) = (number("factor")?, number("original_max_position_embeddings"));
+        let (stretch, amplitude) = match settings["rope_type"].as_str().or(settings["type"].as_str()) {
+            Some("linear") => (Stretch::All, 1.0),
+            Some("llama3") => {
                 let (fast, slow) = (number("high_freq_factor")?, number("low_freq_factor")?);
-                Ok(Self { stretch: Stretch::Llama3 { context: context?, fast, slow }, ..scaled })
+                (Stretch::Llama3 { context: context?, fast, slow }, 1.0)
             }
-            "yarn" => {
+            Some("yarn") => {
                 let (fast, slow) =
                     (optional("beta_fast").unwrap_or(32.0), optional("beta_slow").unwrap_or(1.0));
-                let growth = |rate: f64| 0.1 * rate * scaled.factor.max(1.0).ln() + 1.0;
+                let growth = |rate: f64| 0.1 * rate * factor.max(1.0).ln() + 1.0;
                 let rates = optional("mscale").zip(optional("mscale_all_dim"));
                 let implied = rates.map_or(growth(1.0), |(over, under)| growth(over) / growth(under));
-                let amplitude = optional("attention_factor").unwrap_or(implied);
-                Ok(Self { stretch: Stretch::Yarn { context: context?, fast, slow }, amplitude, ..scaled })
+                (
+                    Stretch::Yarn { context: context?, fast, slow },
+                    optional("attention_factor").unwrap_or(implied),
+                )
             }
-            other => Err(format!("rope_type {other:?} is not supported")),
-        }
+            other => return Err(format!("rope_type {:?} is not supported", other.unwrap_or_default())),
+        };
+        Ok(Self { theta, scaling, factor, stretch, amplitude })
     }
 
     /// `[positions, head_dim]`: the cosines for a head's pairs, then the sines.

@@ -171,7 +171,7 @@ pub fn unroll(
     let checkpoint = Checkpoint::open(folder, Some(target))?;
     let model = Model::new(
         checkpoint.config.clone(),
-        checkpoint.vocabulary()?,
+        checkpoint.vocabulary.clone(),
         target,
         [steps, ids.len()],
         &Device::Cpu,

@@ -19,6 +19,8 @@ use std::{
 };
 
 pub use curve::{Curve, Point};
+pub(crate) use device::open as open_device;
+pub(crate) use optimiser::Optimiser;
 use serde::Serialize;
 use serde_json::json;
 pub use settings::{Device, Options, Settings};
@@ -108,7 +110,7 @@ impl Training {
         let (target, [training, validation]) = (&corpus.target, schedule::split(&corpus.documents)?);
 
         let (config, vocabulary) = match &init {
-            Some(init) => (init.config.clone(), init.vocabulary()?),
+            Some(init) => (init.config.clone(), init.vocabulary.clone()),
             None => {
                 let ids =
                     vocabulary::choose(&corpus, &training, options.draft_vocabulary.map(NonZeroUsize::get))?;

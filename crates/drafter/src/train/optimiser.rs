@@ -7,7 +7,7 @@ use crate::{
     checkpoint::{Parameter, PerParameter},
     error::Result,
     kernels::{Update, adamw, mean_squares},
-    model::Model,
+    model::{Batch, Model, Outcome},
     tensors::{Entry, TensorFile},
 };
 
@@ -64,10 +64,13 @@ impl Optimiser {
             .collect()
     }
 
-    /// Makes one update, or changes nothing if the gradient is not finite.
-    pub(crate) fn update(&mut self, gradients: &PerParameter<Tensor>, learning_rate: f64) -> Result<()> {
+    /// Makes one update from `batch`, or changes nothing if the loss or its gradient is not finite.
+    pub(crate) fn learn(&mut self, model: &Model, batch: &Batch, learning_rate: f64) -> Result<Outcome> {
+        let weights = self.weights()?;
+        let (outcome, pass) = model.score(&weights, batch)?;
+        let gradients = &pass.backward()?;
         let (norm, step) = (overall_norm(gradients)?, self.step + 1);
-        if !norm.is_finite() {
+        if !(norm.is_finite() && outcome.loss.is_finite()) {
             return Err(Error::Diverged { step });
         }
         for (parameter, gradient) in gradients {
@@ -81,7 +84,7 @@ impl Optimiser {
             adamw(&self.states[parameter], gradient, update)?;
         }
         self.step = step;
-        Ok(())
+        Ok(outcome)
     }
 }
 

@@ -15,7 +15,7 @@ use super::{
     start::{self, TapScales},
     validation::Tally,
 };
-use crate::{Error, checkpoint, corpus::Document, error::Result, model::Batch, tensors::Entry};
+use crate::{Error, checkpoint, corpus::Document, error::Result, model::Batch, tensors::all_finite};
 
 const VALIDATIONS: usize = 10;
 /// A checkpoint is written at each validation, and at least this often.
@@ -134,14 +134,9 @@ impl<'a> Session<'a> {
 
     fn learn(&mut self, (batch, epoch): Scheduled) -> Result<Point> {
         let Training { model, plan, .. } = self.job;
-        let (step, weights) = (self.optimiser.step + 1, self.optimiser.weights()?);
+        let step = self.optimiser.step + 1;
         let learning_rate = plan.settings.learning_rate_at(step, plan.steps);
-        let (outcome, pass) = model.score(&weights, &batch)?;
-        if !outcome.loss.is_finite() {
-            return Err(Error::Diverged { step });
-        }
-        self.optimiser.update(&pass.backward()?, learning_rate)?;
-
+        let outcome = self.optimiser.learn(model, &batch, learning_rate)?;
         let is_due = step * VALIDATIONS / plan.steps > (step - 1) * VALIDATIONS / plan.steps;
         Ok(Point {
             step,
@@ -171,14 +166,13 @@ impl<'a> Session<'a> {
     fn save(&self) -> Result<()> {
         let Training { corpus, model, out, identity, .. } = self.job;
         let mut values = self.optimiser.values()?;
-        if !values.values().all(|values| crate::tensors::all_finite(values)) {
+        if !values.values().all(|values| all_finite(values)) {
             return Err(Error::Diverged { step: self.optimiser.step });
         }
         Saved::write(out, identity, &self.optimiser, &self.points)?;
         self.scales.fold(&mut values);
-        let json = model.config.trained_on(&corpus.target, corpus.store.taps);
-        let entries = checkpoint::entries(&model.config, &values, Entry::bf16);
-        checkpoint::write(out, &model.config, &json, entries, &model.vocabulary)?;
+        let config = model.config.trained_on(&corpus.target, corpus.store.taps);
+        checkpoint::write(out, &config, checkpoint::entries(&config, &values), &model.vocabulary)?;
         Curve::write(out, &self.points)
     }
 }

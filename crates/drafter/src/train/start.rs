@@ -12,9 +12,8 @@ use crate::{
     model::{Batch, Model, widen},
 };
 
-fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
+/// Enlarges the tied queries and keys, until a row's score for itself stands out among hundreds.
+const SELF_ATTENTION_GAIN: f32 = 2.0;
 
 /// A fresh drafter. Its head and final norm are the target's, so that it starts by knowing which tokens are alike.
 pub(super) fn fresh(model: &Model, target: &Target, seed: u64) -> Result<PerParameter<Vec<f32>>> {
@@ -23,7 +22,7 @@ pub(super) fn fresh(model: &Model, target: &Target, seed: u64) -> Result<PerPara
     for parameter in Parameter::all(config) {
         let initial = match (parameter, &parameter.shape(config)[..]) {
             (Parameter::Head, _) => target.head_rows(&model.vocabulary)?.into_iter().map(widen).collect(),
-            (Parameter::FinalNorm, _) => target.norm.iter().map(|w| w * knob("X_NORM", 1.0)).collect(),
+            (Parameter::FinalNorm, _) => target.norm.clone(),
             (_, &[outputs, inputs]) => {
                 let mut uniform =
                     || random.next_u32() as i32 as f32 / i32::MAX as f32 / (inputs as f32).sqrt();
@@ -33,9 +32,7 @@ pub(super) fn fresh(model: &Model, target: &Target, seed: u64) -> Result<PerPara
         };
         values.insert(parameter, initial);
     }
-    if knob("X_SELF", 2.0) > 0.0 {
-        attend_to_self(config, &mut values);
-    }
+    attend_to_self(config, &mut values);
     Ok(values)
 }
 
@@ -44,11 +41,10 @@ pub(super) fn fresh(model: &Model, target: &Target, seed: u64) -> Result<PerPara
 /// The token that a row reads is not on its residual path, and reaches its output only in that way. From random
 /// queries, finding that out takes a good part of a short run.
 fn attend_to_self(config: &Config, values: &mut PerParameter<Vec<f32>>) {
-    let gain = knob("X_SELF", 2.0);
     let (head, group) = (config.head_dim * 2 * config.hidden, config.heads / config.kv_heads);
     let keys =
         &mut values.get_mut(&Parameter::KeyValue).expect("it has keys")[..config.kv_heads.div_ceil(2) * head];
-    keys.iter_mut().for_each(|weight| *weight *= gain);
+    keys.iter_mut().for_each(|weight| *weight *= SELF_ATTENTION_GAIN);
     let keys = keys.to_vec();
     let queries = values.get_mut(&Parameter::Query).expect("it has queries");
     for (queries, key) in queries.chunks_mut(group * head).zip(keys.chunks(head)) {
@@ -66,7 +62,7 @@ impl TapScales {
     pub(super) fn measure(config: &Config, batches: impl Iterator<Item = Result<Batch>>) -> Result<Self> {
         let width = 3 * config.hidden;
         // A norm before `fc` does this job, and could not be folded.
-        if config.variant.norm_before_fc || config.variant.fc_norm || knob("X_SCALE", 1.0) == 0.0 {
+        if config.variant.norm_before_fc || config.variant.fc_norm {
             return Ok(Self(vec![1.0; width]));
         }
         let (mut sums, mut rows) = (vec![0.0; width], 0.0);

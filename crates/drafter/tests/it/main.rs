@@ -1,1 +1,8 @@
 //! The drafter crate, through its public interface.
+
+mod conversion;
+mod extraction;
+mod reference;
+mod servers;
+mod support;
+mod training;
