@@ -8,7 +8,10 @@ import { stepCountIs, streamText, tool } from "ai";
 import { z } from "zod";
 
 const [baseURL, api, prompt] = process.argv.slice(2);
-const settings = { baseURL, apiKey: "unused" };
+// The OpenAI provider would drop a reasoning model's temperature, and the steps must be the same in every run.
+const greedy = (url, request) =>
+  fetch(url, { ...request, body: JSON.stringify({ ...JSON.parse(request.body), temperature: 0 }) });
+const settings = { baseURL, apiKey: "unused", fetch: greedy };
 const providers = {
   chat: createOpenAICompatible({ ...settings, name: "truetoken", includeUsage: true }),
   messages: createAnthropic(settings),
@@ -31,7 +34,6 @@ const result = streamText({
     }),
   },
   providerOptions: { openai: { store: false, forceReasoning: true, reasoningSummary: "auto" } },
-  temperature: 0,
   maxOutputTokens: 400,
   maxRetries: 0,
   stopWhen: stepCountIs(4),
