@@ -61,7 +61,10 @@ impl Codec {
         let read = |name: &str| folder::read_json(&folder.join(name));
         let tokenizer_config = read("tokenizer_config.json")?;
         let sources = Sources::read(folder, &tokenizer_config)?;
-        let family = family.unwrap_or_else(|| Family::of_template(&sources.default));
+        let family = match family {
+            Some(family) => family.for_template(&sources.default),
+            None => Family::of_template(&sources.default),
+        };
         let special_tokens = special_tokens([&tokenizer_config, &read("special_tokens_map.json")?]);
         let template = Template::new(&sources, &special_tokens)?;
         let encoder = match Tokenizer::open(folder) {
@@ -151,10 +154,12 @@ impl Codec {
         let mut options = conversation.variables.clone();
         options.extend(thinking_switches(conversation.thinking));
         let variables = self.variables(messages, tools, options);
-        let text = self.template.render(&variables)?;
+        let mut completed = variables.clone();
+        self.describe_tools(&mut completed);
+        let text = self.template.render(&completed)?;
         let ids = match quoting {
             Quoting::Reference => tokenizer.encode(&text)?,
-            Quoting::Guarded => match guard.stencil(variables)? {
+            Quoting::Guarded => match guard.stencil(variables, |masked| self.describe_tools(masked))? {
                 Some(stencil) if !tokenizer.fits(&text, &stencil) => return Err(Error::Unguardable),
                 stencil => tokenizer.encode_stencilled(&text, stencil.as_deref().unwrap_or(&text))?,
             },
@@ -188,9 +193,20 @@ impl Codec {
         options
     }
 
+    /// Declares the tools after the system text, if the template takes no notice of them.
+    fn describe_tools(&self, variables: &mut Map<String, Value>) {
+        let tools = variables["tools"].as_array().filter(|_| !self.template_source.contains("tools"));
+        let description = tools.and_then(|tools| self.family.0.describe_tools(tools));
+        if let (Some(text), Value::Array(messages)) = (description, &mut variables["messages"]) {
+            let place =
+                messages.iter().rposition(|message| message["role"] == "system").map_or(0, |at| at + 1);
+            messages.insert(place, serde_json::json!({"role": "system", "content": text}));
+        }
+    }
+
     fn find_end_ids(&self, configs: [&Value; 3], eos: Option<&str>) -> Vec<u32> {
         let Ok(tokenizer) = self.tokenizer() else { return Vec::new() };
-        let closers = self.family.0.markers().iter().filter(|(_, meaning)| *meaning == Marker::TurnClose);
+        let closers = self.family.0.markers().iter().filter(|(_, meaning)| self.family.ends_turn(*meaning));
         let listed = configs.into_iter().flat_map(|config| match &config["eos_token_id"] {
             Value::Array(ids) => ids,
             id => std::slice::from_ref(id),
@@ -214,6 +230,11 @@ impl Codec {
         let messages = turns.map(|(role, content)| serde_json::json!({"role": role, "content": content}));
         let text = self.render_json(&messages, &[], &Map::new()).ok()?;
         let after = text.split_once(turns[1].1)?.1.trim_start();
+        let closes_less =
+            |&(spelling, meaning)| meaning == Marker::MessageClose && after.starts_with(spelling);
+        if self.family.0.markers().iter().any(closes_less) {
+            return None;
+        }
         let spelled = tokenizer.marker_spellings().filter(|spelling| after.starts_with(spelling));
         tokenizer.marker_id(spelled.max_by_key(|spelling| spelling.len())?)
     }

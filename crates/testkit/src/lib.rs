@@ -4,12 +4,14 @@
 //! No shipped crate depends on this one.
 
 mod data;
+mod families;
 mod gateway;
 mod obedient;
 mod toy;
 mod upstream;
 
 pub use data::shared_data;
+pub use families::{SPECIMENS, Specimen};
 pub use gateway::{Gateway, eventually};
 pub use obedient::Turn;
 pub use toy::{toy_kimi, toy_plain};

@@ -98,12 +98,17 @@ pub fn toy_kimi() -> TempDir {
 
 /// A `plain` model with `tokenizer.json` and a ChatML template. Ids 0 to 255 are the bytes.
 pub fn toy_plain() -> TempDir {
+    byte_level(&PLAIN_MARKERS, PLAIN_TEMPLATE, "<|im_end|>")
+}
+
+/// A model with `tokenizer.json`. As in real ones, the added tokens that look like `<tag>` are not special.
+pub(crate) fn byte_level(markers: &[&str], template: &str, end_token: &str) -> TempDir {
     let vocabulary: Map<_, _> =
         tokens().enumerate().map(|(id, token)| (printable(&token), id.into())).collect();
     let merges = MERGES.map(|(left, right)| [printable(left.as_bytes()), printable(right.as_bytes())]);
-    let markers = PLAIN_MARKERS.iter().zip(vocabulary.len()..).map(|(text, id)| {
+    let markers = markers.iter().zip(vocabulary.len()..).map(|(text, id)| {
         json!({
-            "id": id, "content": text, "special": true,
+            "id": id, "content": text, "special": !text.starts_with('<') || text.contains(['|', '｜']),
             "normalized": false, "single_word": false, "lstrip": false, "rstrip": false,
         })
     });
@@ -115,7 +120,7 @@ pub fn toy_plain() -> TempDir {
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
     });
-    let config = json!({"chat_template": PLAIN_TEMPLATE, "eos_token": "<|im_end|>"});
+    let config = json!({"chat_template": template, "eos_token": end_token});
     folder(&[("tokenizer.json", tokenizer.to_string()), ("tokenizer_config.json", config.to_string())])
 }
 

@@ -154,10 +154,11 @@ fn parse(mut line: Line, family: Family, codec: Option<&Codec>) -> Result<Value>
     }))
 }
 
-/// Parsing needs only a tool's name, so a bare name or function will do for a declaration.
+/// Parsing needs only a tool's name, and its schema where values are untyped, so a bare name or function will do.
 fn read_tool((index, tool): (usize, Value)) -> Result<Tool> {
-    let name = [&tool, &tool["function"]["name"], &tool["name"]].into_iter().find_map(Value::as_str);
-    Tool::new(json!({"type": "function", "function": {"name": name}}))
+    let function = tool.get("function").unwrap_or(&tool);
+    let name = function.as_str().or(function["name"].as_str());
+    Tool::new(json!({"type": "function", "function": {"name": name, "parameters": function["parameters"]}}))
         .with_context(|| format!("`tools[{index}]` must be a name, or a declaration with `function.name`"))
 }
 

@@ -2,12 +2,12 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use truetoken_codec::{Family, FaultKind, Faults, Message, Role};
+use truetoken_codec::{Family, FaultKind, Faults, Message, Part, Role};
 
 /// Repairs `messages`, and notes what that took.
 pub(crate) fn repair(messages: &mut Vec<Message>, family: Family, repairs: &mut Faults) {
     for message in messages.iter_mut().filter(|message| message.role == Role::Assistant) {
-        if take_out_inline_reasoning(message) {
+        if take_out_inline_reasoning(message, family) {
             repairs.note(FaultKind::ReasoningHistory, "reasoning stood inline in the history");
         }
         for call in message.tool_calls.iter_mut().filter(|call| call.arguments.trim().is_empty()) {
@@ -22,9 +22,49 @@ pub(crate) fn repair(messages: &mut Vec<Message>, family: Family, repairs: &mut 
         repairs.note(FaultKind::RequestRejected, "the history had an empty assistant turn");
     }
 
-    if rename_calls(messages, family) {
-        repairs.note(FaultKind::ToolId, "the history's call ids were not the model's own");
+    if family.has_one_system_message() && leave_one_system_message(messages) {
+        repairs.note(FaultKind::RequestRejected, "the history had more system messages than the model takes");
     }
+
+    if family.call_id("", 0).is_some() {
+        if rename_calls(messages, family) {
+            repairs.note(FaultKind::ToolId, "the history's call ids were not the model's own");
+        }
+    } else if family.has_calls() && order_results(messages) {
+        repairs.note(FaultKind::ToolId, "the history's results were not in their calls' order");
+    }
+}
+
+/// Joins the system messages at the start, and gives later ones to the user. Returns whether there were any such.
+fn leave_one_system_message(messages: &mut Vec<Message>) -> bool {
+    let leading = messages.iter().take_while(|message| message.role == Role::System).count();
+    let mut changed = leading > 1;
+    for late in messages[leading..].iter_mut().filter(|message| message.role == Role::System) {
+        (late.role, changed) = (Role::User, true);
+    }
+    if leading > 1 {
+        let others: Vec<_> = messages.drain(1..leading).collect();
+        let parts =
+            others.into_iter().flat_map(|other| std::iter::once(Part::text("\n\n")).chain(other.content));
+        messages[0].content.extend(parts);
+    }
+    changed
+}
+
+/// Without ids in the prompt, a result answers the call in the same place. Returns whether any had to move.
+fn order_results(messages: &mut [Message]) -> bool {
+    let mut changed = false;
+    for round in messages.chunk_by_mut(|_, next| next.tool_calls.is_empty()) {
+        let Some((caller, rest)) = round.split_first_mut() else { continue };
+        let mut results: Vec<_> = rest.iter_mut().filter(|message| message.role == Role::Tool).collect();
+        let places = pair(caller, &results).into_iter().map(|call| call.unwrap_or(usize::MAX));
+        let mut ordered: Vec<_> =
+            places.zip(results.iter_mut().map(|result| std::mem::take(*result))).collect();
+        changed |= !ordered.is_sorted_by_key(|(place, _)| place);
+        ordered.sort_by_key(|(place, _)| *place);
+        results.into_iter().zip(ordered).for_each(|(slot, (_, result))| *slot = result);
+    }
+    changed
 }
 
 fn is_empty_turn(message: &Message) -> bool {
@@ -35,15 +75,15 @@ fn is_empty_turn(message: &Message) -> bool {
 }
 
 /// Clients with no field for reasoning store it in the content, between these tags whatever the model.
-fn take_out_inline_reasoning(message: &mut Message) -> bool {
+fn take_out_inline_reasoning(message: &mut Message, family: Family) -> bool {
     if message.has_media() || message.reasoning.as_ref().is_some_and(|reasoning| !reasoning.is_empty()) {
         return false;
     }
     let text = message.text();
     let inline = text.trim_start().strip_prefix("<think>").and_then(|rest| rest.split_once("</think>"));
     let Some((reasoning, content)) = inline else { return false };
-    message.reasoning = Some(reasoning.into());
-    message.content = Message::new(Role::Assistant, content).content;
+    message.reasoning = Some(family.unframed(reasoning).into());
+    message.content = Message::new(Role::Assistant, family.unframed(content)).content;
     true
 }
 

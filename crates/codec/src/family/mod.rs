@@ -1,31 +1,42 @@
 //! Model families. Each keeps its markers, grammar, id rules and template quirks in one module.
 
+mod deepseek_dsml;
+mod deepseek_v31;
+mod glm;
+mod gpt_oss;
+mod history;
 mod kimi_k2;
+mod kimi_k3;
+mod minimax_m2;
 mod plain;
+mod qwen3;
+mod qwen3_xml;
+mod syntax;
 
 use std::{fmt, str::FromStr};
 
 use serde_json::{Map, Value};
 
-use crate::{Tool, ToolCall};
+pub(crate) use self::syntax::{
+    Arguments, CallNumber, Elements, Framing, Layout, Marker, Opening, Tag, attribute_value, name_in_tag,
+};
+use crate::Tool;
 
 /// Every family, in the order in which detection tries them. `plain` accepts anything, so it is last.
-static FAMILIES: &[&dyn Format] = &[&kimi_k2::KimiK2, &plain::Plain];
-
-/// What a marker means to the parser.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Marker {
-    ThinkOpen,
-    ThinkClose,
-    SectionOpen,
-    SectionClose,
-    CallOpen,
-    /// Ends the header that names the tool.
-    ArgumentsOpen,
-    CallClose,
-    TurnOpen,
-    TurnClose,
-}
+///
+/// A family's variants read alike, and differ in what they write. The first stands for an unknown model.
+static FAMILIES: &[&[&dyn Format]] = &[
+    kimi_k2::VARIANTS,
+    kimi_k3::VARIANTS,
+    qwen3_xml::VARIANTS,
+    qwen3::VARIANTS,
+    glm::VARIANTS,
+    deepseek_v31::VARIANTS,
+    deepseek_dsml::VARIANTS,
+    minimax_m2::VARIANTS,
+    gpt_oss::VARIANTS,
+    &[&plain::Plain],
+];
 
 /// What servers must be told of a family, and what they should then do. A probe's advice comes from this.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,6 +48,15 @@ pub struct Serving {
     pub sglang: ParserNames,
     /// Whether the prompt keeps the reasoning of the turns that called tools since the last answer.
     pub keeps_reasoning: bool,
+}
+
+impl Serving {
+    /// Each server's parser for calls, then its parser for reasoning.
+    fn new(vllm: [&'static str; 2], sglang: [&'static str; 2]) -> Self {
+        let [vllm, sglang] = [vllm, sglang]
+            .map(|[calls, reasoning]| ParserNames { calls: Some(calls), reasoning: Some(reasoning) });
+        Self { vllm, sglang, keeps_reasoning: true }
+    }
 }
 
 /// The names that a server has for a family's parsers, where it has any.
@@ -64,14 +84,38 @@ pub(crate) trait Format: Sync {
         false
     }
 
+    /// Whether the prompt of a model of this name ends inside the reasoning, given whether it is to think.
+    /// When in doubt it does, which only costs holding text back.
+    fn opens_reasoning(&self, _name: &str, thinks: bool) -> bool {
+        thinks
+    }
+
+    /// Whether the template refuses or drops a system message that is not the first message.
+    fn has_one_system_message(&self) -> bool {
+        false
+    }
+
     fn serving(&self) -> Serving {
         Serving::default()
     }
 
-    /// The spellings of the markers. For each meaning, the one that the template writes comes first.
-    /// No spelling may be the start of another.
+    /// The spellings of the markers, each a token, text, or both. None may be the start of another.
     fn markers(&self) -> &'static [(&'static str, Marker)] {
         &[]
+    }
+
+    fn layout(&self) -> &'static Layout {
+        &Layout::BARE
+    }
+
+    /// The token after which sampling can pause to hold a call to its schema.
+    fn pause(&self) -> Option<&'static str> {
+        self.markers().iter().find(|(_, meaning)| *meaning == Marker::ArgumentsOpen).map(|(text, _)| *text)
+    }
+
+    /// System text that declares the tools, for a template that leaves that to its caller.
+    fn describe_tools(&self, _tools: &[Value]) -> Option<String> {
+        None
     }
 
     /// Adjusts the template's variables, `messages` and `tools` among them, as the maker's own code does.
@@ -83,13 +127,18 @@ pub(crate) trait Format: Sync {
     }
 
     /// The tool that a call's header names, and whether the header was written as the grammar asks.
-    fn read_header(&self, _header: &str, _tools: &[Tool]) -> Option<(String, bool)> {
-        None
+    fn read_header(&self, header: &str, _tools: &[Tool]) -> Option<(String, bool)> {
+        name_in_tag(header).filter(|name| !name.is_empty()).map(|name| (name.into(), true))
     }
 
-    /// The calls of a turn as the model writes them.
-    fn write_calls(&self, _calls: &[ToolCall]) -> String {
-        String::new()
+    /// The header of a call to this tool.
+    fn write_header(&self, name: &str, number: CallNumber) -> String {
+        self.call_id(name, number.in_conversation).unwrap_or_else(|| name.into())
+    }
+
+    /// What follows this text after [`Marker::MessageOpen`], or `None` if it cannot be the start of a header.
+    fn read_message_header<'a>(&self, _header: &'a str) -> Option<Opening<'a>> {
+        None
     }
 }
 
@@ -103,18 +152,31 @@ impl Family {
 
     /// Every family.
     pub fn all() -> impl Iterator<Item = Self> {
-        FAMILIES.iter().map(|&format| Self(format))
+        FAMILIES.iter().map(|variants| Self(variants[0]))
+    }
+
+    fn variants() -> impl Iterator<Item = Self> {
+        FAMILIES.iter().copied().flatten().map(|&format| Self(format))
     }
 
     /// The family that writes this chat template, or `plain`.
     pub fn of_template(template: &str) -> Self {
-        Self::all().find(|family| family.0.owns_template(template)).unwrap_or(Self::PLAIN)
+        Self::variants().find(|family| family.0.owns_template(template)).unwrap_or(Self::PLAIN)
     }
 
     /// The family that a model's name suggests, or `plain`. Prefer the template where there is one.
     pub fn of_model_name(name: &str) -> Self {
         let name = name.to_lowercase();
-        Self::all().find(|family| family.0.owns_name(&name)).unwrap_or(Self::PLAIN)
+        Self::variants().find(|family| family.0.owns_name(&name)).unwrap_or(Self::PLAIN)
+    }
+
+    /// This family as the named model writes it, where its models differ.
+    pub fn for_model_name(self, name: &str) -> Self {
+        Some(Self::of_model_name(name)).filter(|found| *found == self).unwrap_or(self)
+    }
+
+    pub(crate) fn for_template(self, template: &str) -> Self {
+        Some(Self::of_template(template)).filter(|found| *found == self).unwrap_or(self)
     }
 
     /// The name that `--family` takes.
@@ -127,6 +189,24 @@ impl Family {
         self.0.thinks_by_default(&model_name.to_lowercase())
     }
 
+    /// Whether the named model's prompt may end inside the reasoning, with thinking on, off or left to the
+    /// template. For use when the template is not at hand.
+    pub fn opens_reasoning(self, model_name: &str, thinking: Option<bool>) -> bool {
+        let thinks = thinking.unwrap_or_else(|| self.thinks_by_default(model_name));
+        self.spelling(Marker::ThinkClose).is_some()
+            && self.0.opens_reasoning(&model_name.to_lowercase(), thinks)
+    }
+
+    /// Whether the family's templates refuse or drop a system message that is not the first message.
+    pub fn has_one_system_message(self) -> bool {
+        self.0.has_one_system_message()
+    }
+
+    /// Reasoning or an answer that was cut out of raw output, less the newlines that belong to the markup.
+    pub fn unframed(self, text: &str) -> &str {
+        if self.layout().framing == Framing::All { text.trim_matches('\n') } else { text }
+    }
+
     /// What servers must be told of the family.
     pub fn serving(self) -> Serving {
         self.0.serving()
@@ -134,12 +214,21 @@ impl Family {
 
     /// Whether the family has markup for tool calls.
     pub fn has_calls(self) -> bool {
-        self.spelling(Marker::CallOpen).is_some()
+        self.spelling(Marker::CallClose).is_some()
     }
 
     /// The id that the model expects on the conversation's call number `index`, if its prompt shows ids.
     pub fn call_id(self, name: &str, index: usize) -> Option<String> {
         self.0.call_id(name, index)
+    }
+
+    pub(crate) fn layout(self) -> &'static Layout {
+        self.0.layout()
+    }
+
+    /// Whether a marker ends the turn when the model writes it.
+    pub(crate) fn ends_turn(self, marker: Marker) -> bool {
+        marker == Marker::TurnClose || (marker == Marker::CallClose && self.layout().call_ends_turn)
     }
 
     pub(crate) fn spelling(self, marker: Marker) -> Option<&'static str> {

@@ -1,16 +1,22 @@
 //! The one parser: model output in, as text or ids in any chunking; a growing [`Reading`] out.
 
+mod body;
+mod elements;
+mod envelope;
 mod machine;
 mod prose;
 mod quoting;
 mod reading;
 mod scanner;
+mod steering;
+mod value;
 
 pub use reading::{CallReading, Reading};
+pub use steering::Guide;
 
 use self::{
     machine::Machine,
-    scanner::{MarkerSet, Piece, Scanner},
+    scanner::{Piece, Scanner},
 };
 use crate::{Error, Family, Tokenizer, Tool, ToolCall, family::Marker};
 
@@ -57,8 +63,6 @@ pub struct Parser {
     machine: Machine,
     /// Whether the last text came from a server's reasoning field.
     in_reasoning_field: bool,
-    /// The markers that have no id, and so can only be spelled in ordinary tokens.
-    without_id: Option<MarkerSet>,
     /// The start of a character that the next token finishes.
     unfinished: Vec<u8>,
 }
@@ -73,7 +77,6 @@ impl Parser {
             scanner: Scanner::new(family.0.markers()),
             machine: Machine::new(family, start, tools),
             in_reasoning_field: false,
-            without_id: None,
             unfinished: Vec::new(),
         }
     }
@@ -89,14 +92,19 @@ impl Parser {
     }
 
     /// Reads sampled ids. A marker that has an id counts only as that id: spelled out, it is a quotation.
+    /// Control tokens that the family does not know are skipped, as servers skip them, except within a call.
     pub fn push_ids(&mut self, ids: &[u32], tokenizer: &Tokenizer) -> Result<(), Error> {
-        let without_id = *self
-            .without_id
-            .get_or_insert_with(|| self.scanner.select(|text| tokenizer.marker_id(text).is_none()));
+        self.scanner.learn_tokens(tokenizer);
         for &id in ids {
             let bytes = tokenizer.bytes(id).ok_or(Error::UnknownId(id))?;
-            self.machine.position += 1;
-            self.push_bytes(bytes, if tokenizer.is_marker(id) { MarkerSet::MAX } else { without_id });
+            self.machine.count_id(self.scanner.held().is_empty());
+            let is_known = || {
+                let spelling = String::from_utf8_lossy(bytes);
+                self.family.0.markers().iter().any(|(marker, _)| marker.contains(&*spelling))
+            };
+            if !tokenizer.is_special(id) || is_known() || self.open_call().is_some() {
+                self.push_bytes(bytes, !tokenizer.is_marker(id));
+            }
         }
         Ok(())
     }
@@ -106,7 +114,10 @@ impl Parser {
         &self.machine.prose.reading
     }
 
-    /// The call whose arguments are being written. They only grow, and are not yet checked.
+    /// The call whose arguments are being written. Its name is empty until it is known to be a tool's.
+    ///
+    /// Its arguments are JSON text in every family, and are not yet checked. They only grow, and apart from
+    /// whitespace around them they are the start of those that the call ends with.
     pub fn open_call(&self) -> Option<&ToolCall> {
         self.machine.open_call()
     }
@@ -126,39 +137,12 @@ impl Parser {
         if !cut {
             self.machine.read(Piece::Text(&String::from_utf8_lossy(&self.unfinished)));
         }
-        self.machine.end_output();
+        self.machine.end_output(cut);
         let leaked = std::mem::take(&mut self.machine.prose.reading.calls);
         calls.into_iter().for_each(|call| self.machine.adopt(call));
         let mut reading = self.machine.into_reading();
         reading.merge_leaked(leaked);
         reading
-    }
-
-    /// The markup that ends the reasoning, or nothing if the output is not inside it.
-    pub fn markup_to_answer(&self) -> &'static str {
-        self.family.spelling(Marker::ThinkClose).filter(|_| self.reading().in_reasoning).unwrap_or_default()
-    }
-
-    /// The markup that opens a call from here. Given the tool's name and the call's number in the
-    /// conversation, it runs on to where the arguments begin.
-    pub fn markup_to_call(&self, tool: Option<(&str, usize)>) -> String {
-        let spell = |marker: &Marker| self.family.spelling(*marker);
-        let mut markup: String = self.machine.path_to_header().iter().filter_map(spell).collect();
-        if let Some(header) = tool.and_then(|(name, index)| self.family.call_id(name, index)) {
-            markup.extend([header.as_str(), spell(&Marker::ArgumentsOpen).unwrap_or_default()]);
-        }
-        markup
-    }
-
-    /// The marker after which a call's arguments begin, if the family has one. Sampling can pause there, so that
-    /// they are held to their schema.
-    pub fn marker_before_arguments(&self) -> Option<&'static str> {
-        self.family.spelling(Marker::ArgumentsOpen)
-    }
-
-    /// The markup that closes the open call, or nothing if the output is not inside one's arguments.
-    pub fn markup_to_end_call(&self) -> &'static str {
-        self.family.spelling(Marker::CallClose).filter(|_| self.open_call().is_some()).unwrap_or_default()
     }
 
     fn push_field(&mut self, text: &str, reasoning: bool) {
@@ -170,25 +154,25 @@ impl Parser {
             // A call may straddle the two fields. Prose does not.
             if self.machine.is_in_prose() {
                 self.machine.read(Piece::Text(self.scanner.take_held()));
-                self.machine.prose.follow_server(reasoning);
+                self.machine.follow_server(reasoning);
             }
         }
-        self.scan(text, MarkerSet::MAX);
+        self.scan(text, false);
     }
 
-    fn push_bytes(&mut self, bytes: &[u8], allowed: MarkerSet) {
+    fn push_bytes(&mut self, bytes: &[u8], is_ordinary: bool) {
         if let (true, Ok(text)) = (self.unfinished.is_empty(), str::from_utf8(bytes)) {
-            return self.scan(text, allowed);
+            return self.scan(text, is_ordinary);
         }
         let mut pending = std::mem::take(&mut self.unfinished);
         pending.extend_from_slice(bytes);
         let tail = pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_finish = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         self.unfinished = pending.split_off(pending.len() - if may_finish { tail.len() } else { 0 });
-        self.scan(&String::from_utf8_lossy(&pending), allowed);
+        self.scan(&String::from_utf8_lossy(&pending), is_ordinary);
     }
 
-    fn scan(&mut self, text: &str, allowed: MarkerSet) {
-        self.scanner.scan(text, allowed, &mut |piece| self.machine.read(piece));
+    fn scan(&mut self, text: &str, is_ordinary: bool) {
+        self.scanner.scan(text, is_ordinary, &mut |piece| self.machine.read(piece));
     }
 }

@@ -1,7 +1,7 @@
 //! Sorts a turn's text into reasoning and content.
 
 use super::{Reading, Start, quoting::Fence};
-use crate::FaultKind;
+use crate::{FaultKind, family::Framing};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Channel {
@@ -15,8 +15,9 @@ pub(super) struct Prose {
     pub(super) reading: Reading,
     pub(super) fence: Fence,
     channel: Channel,
+    framing: Framing,
     unsettled: String,
-    /// Whitespace beside markup, which counts only if text follows it.
+    /// Whitespace that may stand beside markup, and so counts only if text follows it.
     padding: String,
     after_markup: bool,
     /// Reasoning ended without its marker, so one that comes later is markup and not a quotation.
@@ -24,7 +25,7 @@ pub(super) struct Prose {
 }
 
 impl Prose {
-    pub(super) fn new(start: Start) -> Self {
+    pub(super) fn new(start: Start, framing: Framing) -> Self {
         let channel = match start {
             Start::Reasoning => Channel::Reasoning,
             Start::Content | Start::LikelyContent => Channel::Content,
@@ -34,6 +35,7 @@ impl Prose {
             reading: Reading { in_reasoning: channel == Channel::Reasoning, ..Reading::default() },
             fence: Fence::default(),
             channel,
+            framing,
             unsettled: String::new(),
             padding: String::new(),
             after_markup: true,
@@ -46,16 +48,42 @@ impl Prose {
         if self.after_markup && text.trim_start().is_empty() {
             return self.padding.push_str(text);
         }
+        let body = if self.framing == Framing::None { text } else { text.trim_end_matches('\n') };
+        self.padding.push_str(body);
+        if !body.is_empty() {
+            self.release_padding();
+        }
+        self.padding.push_str(&text[body.len()..]);
+    }
+
+    fn release_padding(&mut self) {
         let target = match self.channel {
             Channel::Reasoning => &mut self.reading.reasoning,
             Channel::Content => &mut self.reading.content,
             Channel::Unsettled => &mut self.unsettled,
         };
-        if std::mem::take(&mut self.after_markup) {
-            target.push_str(&self.padding);
-            self.padding.clear();
+        let is_framed = self.framing == Framing::All && target.is_empty();
+        target.push_str(if is_framed { self.padding.trim_start_matches('\n') } else { &self.padding });
+        self.padding.clear();
+        self.after_markup = false;
+    }
+
+    /// The text is over, and no call follows it.
+    fn end_text(&mut self) {
+        if !self.after_markup && self.framing != Framing::All {
+            self.release_padding();
         }
-        target.push_str(text);
+    }
+
+    /// The whitespace at the end of the text, as far as it is held back.
+    pub(super) fn padding(&self) -> &str {
+        &self.padding
+    }
+
+    /// Whether a marker here would stand in the middle of a sentence, or of the reasoning.
+    pub(super) fn is_mid_sentence(&self) -> bool {
+        self.channel != Channel::Content
+            || (!self.after_markup && self.padding.is_empty() && self.reading.content.ends_with([' ', '`']))
     }
 
     /// Whether nothing but whitespace has come since the last markup.
@@ -75,6 +103,7 @@ impl Prose {
     /// Returns whether the marker was markup. If not, the caller writes it as text.
     pub(super) fn close_reasoning(&mut self) -> bool {
         if self.channel != Channel::Content {
+            self.end_text();
             self.settle(Channel::Reasoning);
         } else if self.reading.content.is_empty()
             || (self.close_is_due && !self.reading.content.ends_with('`'))
@@ -87,6 +116,17 @@ impl Prose {
         self.reading.saw_reasoning_marker = true;
         self.switch(Channel::Content);
         true
+    }
+
+    /// Returns whether the marker was markup. If not, the caller writes it as text.
+    pub(super) fn open_answer(&mut self) -> bool {
+        if self.channel == Channel::Content { self.after_markup } else { self.close_reasoning() }
+    }
+
+    /// A header has said what the next message is.
+    pub(super) fn begin_message(&mut self, reasoning: bool) {
+        self.reading.saw_reasoning_marker |= self.reading.in_reasoning && !reasoning;
+        self.switch(if reasoning { Channel::Reasoning } else { Channel::Content });
     }
 
     /// A call has begun, which ends any reasoning.
@@ -102,14 +142,18 @@ impl Prose {
     /// The server says that what follows is reasoning, or that it no longer is.
     pub(super) fn follow_server(&mut self, reasoning: bool) {
         self.close_is_due &= !self.reading.calls.is_empty();
-        self.settle(Channel::Content);
         let channel = if reasoning { Channel::Reasoning } else { Channel::Content };
         if channel != self.channel {
+            self.end_text();
+            self.settle(Channel::Content);
             self.switch(channel);
         }
     }
 
     pub(super) fn finish(mut self) -> Reading {
+        if !self.after_markup && self.reading.calls.is_empty() && self.channel != Channel::Reasoning {
+            self.release_padding();
+        }
         self.settle(Channel::Content);
         self.reading
     }

@@ -11,9 +11,9 @@ use crate::{Fault, FaultKind, Faults, ToolCall};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Reading {
-    /// The reasoning, byte for byte; empty if it was only whitespace.
+    /// The reasoning, byte for byte but for newlines that frame it; empty if it was only whitespace.
     pub reasoning: String,
-    /// The answer, byte for byte; empty if it was only whitespace.
+    /// The answer, likewise; empty if it was only whitespace.
     pub content: String,
     /// Every call that the model began, in order.
     pub calls: Vec<CallReading>,
@@ -59,17 +59,17 @@ impl Reading {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CallReading {
-    /// The call, with the model's own id. Its name is empty if it names no tool.
+    /// The call, with the model's own id, or `call_N` if it writes none. Its name is empty if it names no tool.
     pub call: ToolCall,
     /// Why it must not be delivered.
     pub defect: Option<Fault>,
-    /// Where to sample it again: the number of ids up to and including its opening marker.
+    /// Where to sample it again: the number of ids up to its opening marker, included if an id ends with it.
     pub restart_at: usize,
 }
 
 pub(super) const UNCLOSED: Fault = Fault { kind: FaultKind::Truncation, detail: "a call was left open" };
 pub(super) const NAMELESS: Fault = Fault { kind: FaultKind::ToolId, detail: "a call named no declared tool" };
-const MALFORMED: Fault =
+pub(super) const MALFORMED: Fault =
     Fault { kind: FaultKind::BadArguments, detail: "a call's arguments were not a well-formed JSON object" };
 
 /// Makes `arguments` the text of a JSON object, if that takes no guessing.

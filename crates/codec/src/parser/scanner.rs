@@ -1,20 +1,23 @@
 //! Splits text into markers and what lies between them, whatever the chunking.
 
-use crate::family::Marker;
+use crate::{Tokenizer, family::Marker};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Piece<'a> {
     Text(&'a str),
-    Marker(Marker, &'static str),
+    /// A marker, its spelling, and whether the scanned text ends with it.
+    Marker(Marker, &'static str, bool),
 }
 
 /// A set of the family's markers: bit N stands for entry N of its table.
-pub(super) type MarkerSet = u32;
+type MarkerSet = u32;
 
 pub(super) struct Scanner {
     markers: &'static [(&'static str, Marker)],
     /// For each byte, the markers that begin with it.
     starting_with: [MarkerSet; 256],
+    /// For each offset, the markers in which an added token begins there.
+    token_at: Option<Vec<MarkerSet>>,
     /// The markers that `held` may still become.
     candidates: MarkerSet,
     /// The start of a marker. It is a slice of the table, so holding it copies nothing.
@@ -28,11 +31,27 @@ impl Scanner {
         for (index, (spelling, _)) in markers.iter().enumerate() {
             starting_with[usize::from(spelling.as_bytes()[0])] |= 1 << index;
         }
-        Self { markers, starting_with, candidates: 0, held: "" }
+        Self { markers, starting_with, token_at: None, candidates: 0, held: "" }
+    }
+
+    /// Notes which parts of the markers are tokens in this vocabulary.
+    pub(super) fn learn_tokens(&mut self, tokenizer: &Tokenizer) {
+        self.token_at.get_or_insert_with(|| {
+            let mut token_at = vec![0; self.markers.iter().map(|(text, _)| text.len()).max().unwrap_or(0)];
+            for (index, (spelling, _)) in self.markers.iter().enumerate() {
+                tokenizer.marker_spans(spelling).for_each(|span| token_at[span.start] |= 1 << index);
+            }
+            token_at
+        });
+    }
+
+    /// The markers that may go on at `offset`. Ordinary tokens cannot stand in for an added one.
+    fn allowed(&self, offset: usize, is_ordinary: bool) -> MarkerSet {
+        !self.token_at.as_ref().filter(|_| is_ordinary).and_then(|sets| sets.get(offset)).unwrap_or(&0)
     }
 
     /// The markers whose spelling passes `test`.
-    pub(super) fn select(&self, test: impl Fn(&str) -> bool) -> MarkerSet {
+    fn select(&self, test: impl Fn(&str) -> bool) -> MarkerSet {
         self.markers
             .iter()
             .enumerate()
@@ -40,8 +59,9 @@ impl Scanner {
             .sum()
     }
 
-    /// Emits the pieces of `text`. Only markers in `allowed` may begin in it.
-    pub(super) fn scan(&mut self, mut text: &str, allowed: MarkerSet, emit: &mut dyn FnMut(Piece<'_>)) {
+    /// Emits the pieces of `text`. `is_ordinary` says that it is known not to be an added token.
+    pub(super) fn scan(&mut self, mut text: &str, is_ordinary: bool, emit: &mut dyn FnMut(Piece<'_>)) {
+        let allowed = self.allowed(0, is_ordinary);
         while !text.is_empty() {
             if self.held.is_empty() {
                 let begins = |byte: u8| self.starting_with[usize::from(byte)] & allowed;
@@ -55,7 +75,8 @@ impl Scanner {
                 text = &text[start..];
             }
             let (next, rest) = split_first_char(text);
-            if self.extend(next, emit) {
+            self.candidates &= self.allowed(self.held.len(), is_ordinary);
+            if self.extend(next, rest.is_empty(), emit) {
                 text = rest;
             } else if self.held.is_empty() {
                 emit(Piece::Text(next));
@@ -64,9 +85,14 @@ impl Scanner {
                 // Not a marker after all, but another may begin inside what was held.
                 let (first, others) = split_first_char(self.take_held());
                 emit(Piece::Text(first));
-                self.scan(others, allowed, emit);
+                self.scan(others, is_ordinary, emit);
             }
         }
+    }
+
+    /// The start of a marker that the text so far ends with.
+    pub(super) fn held(&self) -> &'static str {
+        self.held
     }
 
     /// Gives up the start of a marker that was never finished.
@@ -75,7 +101,7 @@ impl Scanner {
     }
 
     /// Adds one character to the held text, if some marker goes on with it.
-    fn extend(&mut self, next: &str, emit: &mut dyn FnMut(Piece<'_>)) -> bool {
+    fn extend(&mut self, next: &str, is_last: bool, emit: &mut dyn FnMut(Piece<'_>)) -> bool {
         let matched = self.held.len();
         self.candidates &=
             self.select(|spelling| spelling.get(matched..).is_some_and(|rest| rest.starts_with(next)));
@@ -85,7 +111,7 @@ impl Scanner {
         self.held = &spelling[..matched + next.len()];
         if self.held.len() == spelling.len() {
             self.held = "";
-            emit(Piece::Marker(marker, spelling));
+            emit(Piece::Marker(marker, spelling, is_last));
         }
         true
     }

@@ -37,19 +37,34 @@ impl Guard {
     }
 
     /// The stencil of the prompt that these variables give, or `None` if all its markers are true.
-    pub(crate) fn stencil(&self, mut variables: Map<String, Value>) -> Result<Option<String>, Error> {
+    /// `complete` adds text of our own to the variables, in which markers are true.
+    pub(crate) fn stencil(
+        &self,
+        mut variables: Map<String, Value>,
+        complete: impl Fn(&mut Map<String, Value>),
+    ) -> Result<Option<String>, Error> {
         let mut masked = false;
         for (name, value) in &mut variables {
             masked |= self
                 .masker
                 .mask_value(value, if name == "messages" { Place::Messages } else { Place::Other });
         }
+        complete(&mut variables);
         masked.then(|| self.template.render(&variables).map_err(|_| Error::Unguardable)).transpose()
     }
 
     /// The stencil of what a model wrote within one turn, or `None` if all its markers are true.
-    pub(crate) fn stencil_of_output(&self, text: &str) -> Option<String> {
-        self.masker.mask(text, Writer::Assistant, 0)
+    pub(crate) fn stencil_of_output(&self, text: &str, family: Family) -> Option<String> {
+        let mut stencil = self.masker.mask(text, Writer::Assistant, 0)?;
+        // A token that can also open a turn is true only as part of a marker that does not.
+        let within_turn =
+            |&&(_, meaning): &&(_, _)| meaning != Marker::TurnOpen && !family.ends_turn(meaning);
+        for (spelling, _) in family.0.markers().iter().filter(within_turn) {
+            for (at, _) in text.match_indices(spelling) {
+                stencil.replace_range(at..at + spelling.len(), spelling);
+            }
+        }
+        Some(stencil)
     }
 }
 
@@ -103,7 +118,11 @@ impl Masker {
             tokenizer.marker_spellings().filter(|text| !text.trim().is_empty()).collect();
         let is_assistants = |spelling: &&str| {
             let meaning = family.0.markers().iter().find(|(known, _)| known == spelling);
-            meaning.is_some_and(|(_, meaning)| !matches!(meaning, Marker::TurnOpen | Marker::TurnClose))
+            meaning.is_some_and(|&(_, meaning)| {
+                let parts_messages =
+                    matches!(meaning, Marker::TurnOpen | Marker::MessageOpen | Marker::MessageClose);
+                !parts_messages && !family.ends_turn(meaning)
+            })
         };
         let suffixes = spellings.iter().flat_map(|text| text.char_indices().map(|(at, _)| text[at..].into()));
         let is_unused = |mask: &char| !spellings.iter().any(|spelling| spelling.contains(*mask));

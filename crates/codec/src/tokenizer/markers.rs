@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -15,6 +15,8 @@ use super::vocabulary::Vocabulary;
 pub(super) struct AddedToken {
     pub(super) id: u32,
     pub(super) content: String,
+    /// Whether decoders skip it when asked to.
+    pub(super) special: bool,
     /// Whether it swallows the whitespace before it.
     lstrip: bool,
     /// Whether it swallows the whitespace after it.
@@ -24,8 +26,8 @@ pub(super) struct AddedToken {
 }
 
 impl AddedToken {
-    pub(super) fn new(id: u32, content: String) -> Self {
-        Self { id, content, ..Self::default() }
+    pub(super) fn new(id: u32, content: String, special: bool) -> Self {
+        Self { id, content, special, ..Self::default() }
     }
 }
 
@@ -43,7 +45,8 @@ pub(super) struct Markers {
     tokens: Vec<AddedToken>,
     finder: AhoCorasick,
     by_spelling: HashMap<String, u32>,
-    ids: HashSet<u32>,
+    /// For each id, whether it is special.
+    by_id: HashMap<u32, bool>,
 }
 
 impl Markers {
@@ -58,13 +61,17 @@ impl Markers {
         Ok(Self {
             finder: finder.map_err(|error| error.to_string())?,
             by_spelling: tokens.iter().rev().map(|token| (token.content.clone(), token.id)).collect(),
-            ids: tokens.iter().map(|token| token.id).collect(),
+            by_id: tokens.iter().map(|token| (token.id, token.special)).collect(),
             tokens,
         })
     }
 
     pub(super) fn contains(&self, id: u32) -> bool {
-        self.ids.contains(&id)
+        self.by_id.contains_key(&id)
+    }
+
+    pub(super) fn is_special(&self, id: u32) -> bool {
+        self.by_id.get(&id) == Some(&true)
     }
 
     pub(super) fn id(&self, spelling: &str) -> Option<u32> {

@@ -10,7 +10,7 @@ mod split;
 mod tiktoken;
 mod vocabulary;
 
-use std::{fmt, path::Path};
+use std::{fmt, ops::Range, path::Path};
 
 use self::{
     bpe::{Bpe, Merger},
@@ -94,6 +94,16 @@ impl Tokenizer {
 
     pub(crate) fn fingerprint(&self) -> &str {
         &self.fingerprint
+    }
+
+    /// Whether this id is a control token, which servers leave out of the text.
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.markers.is_special(id)
+    }
+
+    /// Where `text` spells added tokens.
+    pub(crate) fn marker_spans(&self, text: &str) -> impl Iterator<Item = Range<usize>> {
+        self.markers.spans(text)
     }
 
     pub(crate) fn marker_spellings(&self) -> impl Iterator<Item = &str> {

@@ -62,9 +62,9 @@ pub(super) fn load(text: &str, named: Vec<AddedToken>) -> Result<Tokenizer, Stri
             "it has {ranks} tokens, but tokenizer_config.json has a marker at {id}; download both again"
         ));
     }
-    let markers = slots.map(|id| {
-        let name = named.iter().find(|token| token.id == id).map(|token| token.content.clone());
-        AddedToken::new(id, name.unwrap_or_else(|| format!("<|reserved_token_{id}|>")))
+    let markers = slots.map(|id| match named.iter().find(|token| token.id == id) {
+        Some(token) => AddedToken::new(id, token.content.clone(), token.special),
+        None => AddedToken::new(id, format!("<|reserved_token_{id}|>"), true),
     });
 
     Ok(Tokenizer {

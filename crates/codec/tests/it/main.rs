@@ -1,5 +1,7 @@
 //! The codec, through its public interface.
 
+mod elements;
+mod families;
 mod golden;
 mod guard;
 mod limits;

@@ -267,7 +267,7 @@ fn names_suggest_a_family_and_whether_it_thinks() {
         assert_eq!(Family::of_model_name(name), kimi_k2());
         assert_eq!(kimi_k2().thinks_by_default(name), thinks, "{name}");
     }
-    for name in ["moonshotai/Kimi-K3", "moonshotai/Kimi-VL-A3B", "LLM360/K2"] {
+    for name in ["moonshotai/Kimi-VL-A3B", "LLM360/K2"] {
         assert_eq!(Family::of_model_name(name), Family::PLAIN);
     }
 }

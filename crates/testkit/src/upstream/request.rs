@@ -83,6 +83,15 @@ impl Request {
         }
     }
 
+    /// The grammar that constrains the output in token mode.
+    pub fn grammar(&self) -> Option<&str> {
+        match self.route.as_str() {
+            "/v1/completions" => self.body["structured_outputs"]["grammar"].as_str(),
+            "/generate" => self.sampling()["ebnf"].as_str(),
+            _ => self.body["grammar"].as_str(),
+        }
+    }
+
     /// Whether Kimi's prompt opens `<think>`, by the one switch that this server follows in chat mode.
     pub fn thinks(&self) -> bool {
         let body = &self.body;

@@ -63,15 +63,14 @@ impl ChatTurn {
         turn
     }
 
-    fn thinks(&self) -> bool {
-        let by_default = || self.family.thinks_by_default(&self.model);
-        self.family != Family::PLAIN && self.request.conversation.thinking.unwrap_or_else(by_default)
+    fn prompt_opens_reasoning(&self) -> bool {
+        self.family.opens_reasoning(&self.model, self.request.conversation.thinking)
     }
 
-    /// Text in `content` is either reasoning from a server without a parser, or an answer.
+    /// Where the prompt opens the reasoning, `content` is either that from a server without a parser, or an answer.
     fn new_parser(&self) -> Parser {
         let start = match self.habit.start {
-            _ if !self.thinks() => Start::Content,
+            _ if !self.prompt_opens_reasoning() => Start::Content,
             Some(Start::Reasoning) => Start::Reasoning,
             // Holding text back costs nothing when it is not streamed.
             Some(start) if self.allowance.stream => start,
@@ -195,7 +194,7 @@ impl ChatTurn {
             (false, false) => None,
         };
         // OpenRouter may send the next turn to another provider.
-        if self.thinks() && self.server.dialect != Dialect::OpenRouter {
+        if self.prompt_opens_reasoning() && self.server.dialect != Dialect::OpenRouter {
             self.habit.start = match (self.habit.start, shown) {
                 (Some(known), Some(shown)) => Some(known).filter(|&known| known == shown),
                 (Some(_), None) if reading.in_reasoning && ending == Ending::Stop => None,

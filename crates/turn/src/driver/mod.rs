@@ -188,7 +188,8 @@ impl Driver {
             )
         })?;
         let listed = || self.server()?.model(&model).map(|listed| listed.family);
-        let family = self.family.or_else(listed).unwrap_or_else(|| Family::of_model_name(&model));
+        let given = self.family.map(|family| family.for_model_name(&model));
+        let family = given.or_else(listed).unwrap_or_else(|| Family::of_model_name(&model));
         let mut repairs = Faults::default();
         history::repair(&mut request.conversation.messages, family, &mut repairs);
         let request = Arc::new(request);

@@ -49,6 +49,8 @@ pub enum Constraint {
     NotBlank,
     /// One JSON value that fits this schema, then a stop id.
     Json(Value),
+    /// Text that fits this GBNF grammar, then a stop id.
+    Grammar(String),
 }
 
 /// A piece of a [`Job`]'s output.

@@ -55,6 +55,7 @@ impl Protocol for LlamaCpp {
         match job.constraint {
             Some(Constraint::NotBlank) => body["grammar"] = NOT_BLANK_GRAMMAR.into(),
             Some(Constraint::Json(schema)) => body["json_schema"] = schema,
+            Some(Constraint::Grammar(grammar)) => body["grammar"] = grammar.into(),
             None => {}
         }
         body

@@ -53,6 +53,7 @@ impl Protocol for Sglang {
                 sampling["min_new_tokens"] = NOT_BLANK_TOKENS.min(job.max_tokens).into()
             }
             Some(Constraint::Json(schema)) => sampling["json_schema"] = schema.to_string().into(),
+            Some(Constraint::Grammar(grammar)) => sampling["ebnf"] = grammar.into(),
             None => {}
         }
         json!({"input_ids": job.prompt, "sampling_params": sampling, "stream": job.stream})

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream::BoxStream};
-use serde_json::json;
-use truetoken_codec::{Codec, Faults, Parser, Prompt, Reading, Start, Tokenizer, Tool, ToolCall};
+use truetoken_codec::{Codec, Faults, Guide, Parser, Prompt, Reading, Start, Tokenizer, Tool, ToolCall};
 
 use super::{Backend, Constraint, Job, Sampled};
 use crate::{
@@ -34,6 +33,8 @@ pub(crate) struct TokenTurn {
 struct Running {
     pieces: BoxStream<'static, Result<Sampled, Error>>,
     constraint: Option<Constraint>,
+    /// The length of the output when it began.
+    began_at: usize,
     limit: usize,
     usage: Usage,
 }
@@ -87,7 +88,8 @@ impl TokenTurn {
         let limit = self.backend.room(prompt.len()).min(allowed.unwrap_or(usize::MAX));
         let mut sampling = self.request.sampling.filled(self.codec.sampling_defaults());
         sampling.seed = self.allowance.seed;
-        let pause = self.pause().filter(|_| self.parser.open_call().is_none());
+        let is_guided = matches!(constraint, Some(Constraint::Json(_) | Constraint::Grammar(_)));
+        let pause = self.pause().filter(|_| !is_guided && self.parser.open_call().is_none());
         let usage = Usage::counted(prompt.len(), 0, None);
         let job = Job {
             prompt,
@@ -99,8 +101,14 @@ impl TokenTurn {
             stream: self.allowance.stream,
         };
         self.end_id = None;
-        self.job =
-            (limit > 0).then(|| Running { pieces: self.backend.generate(job), constraint, limit, usage });
+        let began_at = self.output.ids.len();
+        self.job = (limit > 0).then(|| Running {
+            pieces: self.backend.generate(job),
+            constraint,
+            began_at,
+            limit,
+            usage,
+        });
     }
 
     /// The marker, and its id, at which to pause so that a call's arguments can be held to their schema.
@@ -155,6 +163,7 @@ impl TokenTurn {
         self.output.ids.truncate(length);
         self.output.chosen.truncate(length);
         self.output.exact |= length == 0;
+        self.parser = self.new_parser();
         Ok(self.parser.push_ids(&self.output.ids, &self.tokenizer)?)
     }
 
@@ -172,7 +181,7 @@ impl TokenTurn {
                 start.get_or_insert(place);
             }
         }
-        Ok(start.unwrap_or(self.output.ids.len()))
+        Ok(parser.closed_at().or(start).unwrap_or(self.output.ids.len()))
     }
 
     fn new_parser(&self) -> Parser {
@@ -184,7 +193,27 @@ impl TokenTurn {
         let history = self.request.conversation.messages.iter().map(|message| message.tool_calls.len());
         let number = history.sum::<usize>() + self.parser.reading().calls.len();
         self.write_markup(&self.parser.markup_to_call(tool.map(|tool| (tool.name(), number))))?;
-        Ok(tool.map_or(Constraint::NotBlank, arguments_of))
+        Ok(self.follow(self.parser.guide(|_| true))?.unwrap_or(Constraint::NotBlank))
+    }
+
+    /// Writes the markup that a guide begins with, and gives the constraint for the rest.
+    fn follow(&mut self, guide: Option<Guide>) -> Result<Option<Constraint>, Error> {
+        Ok(match guide {
+            Some(Guide::Json { lead, schema }) => {
+                self.write_markup(lead)?;
+                Some(Constraint::Json(schema))
+            }
+            Some(Guide::Grammar(grammar)) => Some(Constraint::Grammar(grammar)),
+            _ => None,
+        })
+    }
+
+    /// Closes the open call. Returns whether that ended the turn.
+    fn end_call(&mut self) -> Result<bool, Error> {
+        let mut ids = self.tokenizer.encode(self.parser.markup_to_end_call())?;
+        self.end_id = ids.pop_if(|id| self.codec.end_ids().contains(id));
+        self.append(&ids, false)?;
+        Ok(self.end_id.is_some())
     }
 
     /// Returns how the attempt ended, unless another job goes on with it.
@@ -194,20 +223,21 @@ impl TokenTurn {
         if cut || job.usage.completion_tokens >= job.limit {
             return Ok(Some(Ending::Length));
         }
-        let open_call = self.parser.open_call();
-        let has_arguments = open_call.is_some_and(|call| !call.arguments.trim().is_empty());
-        if has_arguments && matches!(job.constraint, Some(Constraint::Json(_))) {
-            // A schema's grammar ends the output with the JSON, so it was not the model that left the call open.
-            self.write_markup(self.parser.markup_to_end_call())?;
-            self.start_job(None);
-        } else if job.usage.completion_tokens > 0 && self.has_paused() {
-            let tool = open_call
-                .filter(|call| call.arguments.is_empty())
-                .and_then(|call| self.request.tool(&call.name));
-            self.start_job(tool.filter(|tool| self.must_fit(tool)).map(arguments_of));
-        } else {
+        let has_arguments = self.parser.open_call().is_some_and(|call| !call.arguments.trim().is_empty());
+        // A constraint ends the output where it ends itself, so it was not the model that stopped there.
+        let goes_on = match job.constraint {
+            Some(Constraint::Json(_)) if has_arguments => !self.end_call()?,
+            Some(Constraint::Grammar(_)) => {
+                self.output.ids.len() > job.began_at && self.parser.is_after_call()
+            }
+            _ => job.usage.completion_tokens > 0 && self.has_paused(),
+        };
+        if !goes_on {
             return Ok(Some(Ending::Stop));
         }
+        let guide = self.parser.is_calling().then(|| self.parser.guide(|tool| self.must_fit(tool)));
+        let constraint = self.follow(guide.flatten())?;
+        self.start_job(constraint);
         Ok(None)
     }
 
@@ -219,10 +249,6 @@ impl TokenTurn {
         self.usage.completion_tokens =
             self.usage.completion_tokens.saturating_add(job.usage.completion_tokens);
     }
-}
-
-fn arguments_of(tool: &Tool) -> Constraint {
-    Constraint::Json(tool.parameters().cloned().unwrap_or_else(|| json!({"type": "object"})))
 }
 
 impl Attempts for TokenTurn {
@@ -306,6 +332,9 @@ impl Attempts for TokenTurn {
             }
             Remedy::Call { from, tool } => {
                 self.rewind(from.unwrap_or(usize::MAX))?;
+                if let Some(length) = self.parser.closed_at() {
+                    self.rewind(length)?;
+                }
                 Some(self.open_call(tool.as_ref())?)
             }
         };

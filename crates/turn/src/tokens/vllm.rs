@@ -51,6 +51,7 @@ impl Protocol for Vllm {
             // Unlike `logit_bias`, this is allowed under speculative decoding.
             Some(Constraint::NotBlank) => body["min_tokens"] = NOT_BLANK_TOKENS.min(job.max_tokens).into(),
             Some(Constraint::Json(schema)) => body["structured_outputs"] = json!({"json": schema}),
+            Some(Constraint::Grammar(grammar)) => body["structured_outputs"] = json!({"grammar": grammar}),
             None => {}
         }
         body

@@ -10,8 +10,10 @@ mod declarations;
 
 use serde_json::{Map, Value};
 
-use super::{Format, Marker, ParserNames, Serving};
-use crate::{Tool, ToolCall};
+use super::{Format, Layout, Marker, Serving};
+use crate::Tool;
+
+pub(super) static VARIANTS: &[&dyn Format] = &[&KimiK2];
 
 const SECTION_OPEN: &str = "<|tool_calls_section_begin|>";
 const SECTION_CLOSE: &str = "<|tool_calls_section_end|>";
@@ -19,7 +21,7 @@ const CALL_OPEN: &str = "<|tool_call_begin|>";
 const ARGUMENTS_OPEN: &str = "<|tool_call_argument_begin|>";
 const CALL_CLOSE: &str = "<|tool_call_end|>";
 
-pub(super) struct KimiK2;
+struct KimiK2;
 
 impl Format for KimiK2 {
     fn name(&self) -> &'static str {
@@ -43,8 +45,7 @@ impl Format for KimiK2 {
     }
 
     fn serving(&self) -> Serving {
-        let parsers = ParserNames { calls: Some("kimi_k2"), reasoning: Some("kimi_k2") };
-        Serving { vllm: parsers, sglang: parsers, keeps_reasoning: true }
+        Serving::new(["kimi_k2", "kimi_k2"], ["kimi_k2", "kimi_k2"])
     }
 
     fn markers(&self) -> &'static [(&'static str, Marker)] {
@@ -68,6 +69,15 @@ impl Format for KimiK2 {
         ]
     }
 
+    fn layout(&self) -> &'static Layout {
+        &Layout {
+            reasoning: ["<think>", "</think>"],
+            section: [SECTION_OPEN, SECTION_CLOSE],
+            call: [CALL_OPEN, ARGUMENTS_OPEN, CALL_CLOSE],
+            ..Layout::BARE
+        }
+    }
+
     fn prepare(&self, variables: &mut Map<String, Value>) {
         declarations::prepare(variables);
     }
@@ -82,13 +92,6 @@ impl Format for KimiK2 {
             Some(name) => Some((name.into(), true)),
             None => damaged_name(header, tools.iter().map(Tool::name)).map(|name| (name.into(), false)),
         }
-    }
-
-    fn write_calls(&self, calls: &[ToolCall]) -> String {
-        let calls = calls
-            .iter()
-            .map(|call| [CALL_OPEN, &call.id, ARGUMENTS_OPEN, &call.arguments, CALL_CLOSE].concat());
-        [SECTION_OPEN, &calls.collect::<String>(), SECTION_CLOSE].concat()
     }
 }
 

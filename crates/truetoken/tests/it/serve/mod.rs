@@ -5,6 +5,7 @@ mod apis;
 mod arguments;
 mod detection;
 mod dialects;
+mod families;
 mod history;
 mod markup;
 mod operation;

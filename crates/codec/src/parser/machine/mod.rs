@@ -3,27 +3,34 @@
 //! A marker in prose may be a quotation, so it is held until what follows settles that: a call header
 //! makes it markup, and anything else releases it as text.
 
+mod calls;
+mod messages;
+
 use std::mem::take;
 
 use super::{
-    CallReading, Reading, Start,
+    Reading, Start,
+    body::{Body, Step},
     prose::Prose,
-    quoting::{Fence, JsonPlace},
-    reading::{NAMELESS, UNCLOSED, settle_arguments},
+    quoting::Fence,
     scanner::Piece,
 };
-use crate::{Family, FaultKind, Tool, ToolCall, family::Marker};
+use crate::{
+    Family, FaultKind, Tool, ToolCall,
+    family::{Arguments, Marker},
+};
 
 /// More visible characters than this between two markers are prose, not a header or stray filler.
 const LONGEST_GAP: usize = 256;
 
-#[derive(Debug)]
-enum State {
+pub(super) enum State {
     Prose,
     /// After a section's opening marker, or between its calls.
     Section,
     Header,
-    Arguments(ToolCall, JsonPlace),
+    Arguments(Box<Body>),
+    /// In the header of a message, which may be reasoning, an answer or a call.
+    Message,
     /// After a closing marker that is markup only if no text follows it.
     Trailing,
     /// After a call marker in a code fence: an example if the fence closes, and a call if it never does.
@@ -33,24 +40,36 @@ enum State {
 }
 
 /// A marker held back in a fence: its meaning and spelling, and its places in `held` and among the ids.
-#[derive(Debug)]
-struct Deferred(Marker, &'static str, usize, usize);
+pub(super) struct Deferred(Marker, &'static str, usize, Position);
+
+/// Where a marker stands among the ids.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    /// The number of ids that hold none of it.
+    before: usize,
+    /// The number of ids that end with it. If the last goes on past it, the same as `before`.
+    through: usize,
+}
 
 pub(super) struct Machine {
     pub(super) prose: Prose,
-    /// The number of ids read, counting the one being read.
-    pub(super) position: usize,
+    pub(super) tools: Vec<Tool>,
+    pub(super) state: State,
     family: Family,
-    tools: Vec<Tool>,
-    state: State,
+    /// The number of ids read, counting the one being read.
+    ids: usize,
+    /// That of the marker being read.
+    position: Position,
     /// Markers and text that are not yet known to be markup.
     held: String,
+    /// The number of ids before them.
+    pub(super) held_at: usize,
     /// Where the text after the last held marker begins, and how many visible characters it has.
     gap_start: usize,
     gap_visible: usize,
     /// Whether a section marker stands open, and whether it has had a call.
     in_section: bool,
-    committed: bool,
+    pub(super) committed: bool,
     /// Whether text stood before the held call marker, as it does in a sentence that names several markers.
     after_filler: bool,
     restart_at: usize,
@@ -60,12 +79,15 @@ pub(super) struct Machine {
 impl Machine {
     pub(super) fn new(family: Family, start: Start, tools: &[Tool]) -> Self {
         Self {
-            prose: Prose::new(start),
-            position: 0,
+            prose: Prose::new(start, family.layout().framing),
+            ids: 0,
+            position: Position::default(),
             family,
             tools: tools.to_vec(),
-            state: State::Prose,
+            // Where turns are made of messages, the prompt ends within the first one's header.
+            state: if family.spelling(Marker::MessageOpen).is_some() { State::Message } else { State::Prose },
             held: String::new(),
+            held_at: 0,
             gap_start: 0,
             gap_visible: 0,
             in_section: false,
@@ -79,24 +101,31 @@ impl Machine {
     pub(super) fn read(&mut self, piece: Piece<'_>) {
         match piece {
             Piece::Text(text) => self.text(text),
-            Piece::Marker(marker, spelling) => self.marker(marker, spelling),
+            Piece::Marker(marker, spelling, ends_id) => {
+                self.position.through = if ends_id { self.ids } else { self.position.before };
+                self.marker(marker, spelling);
+            }
         }
+    }
+
+    /// The next id is about to be read. `is_fresh` says that no marker has begun in those before it.
+    pub(super) fn count_id(&mut self, is_fresh: bool) {
+        if is_fresh {
+            self.position.before = self.ids;
+        }
+        self.ids += 1;
     }
 
     pub(super) fn is_in_prose(&self) -> bool {
-        matches!(self.state, State::Prose | State::Trailing | State::Section)
+        matches!(self.state, State::Prose | State::Trailing | State::Section) || self.is_before_any_marker()
     }
 
-    /// The markers that lead from here to a call's header.
-    pub(super) fn path_to_header(&self) -> &'static [Marker] {
-        match self.state {
-            State::Header => &[],
-            State::Section => &[Marker::CallOpen],
-            _ if self.prose.reading.in_reasoning => {
-                &[Marker::ThinkClose, Marker::SectionOpen, Marker::CallOpen]
-            }
-            _ => &[Marker::SectionOpen, Marker::CallOpen],
+    /// The server says that what follows is reasoning, or that it no longer is.
+    pub(super) fn follow_server(&mut self, reasoning: bool) {
+        if self.is_before_any_marker() {
+            self.release();
         }
+        self.prose.follow_server(reasoning);
     }
 
     pub(super) fn is_in_markup(&self) -> bool {
@@ -104,29 +133,32 @@ impl Machine {
     }
 
     pub(super) fn open_call(&self) -> Option<&ToolCall> {
-        if let State::Arguments(call, _) = &self.state { Some(call) } else { None }
+        if let State::Arguments(body) = &self.state { Some(&body.call) } else { None }
     }
 
     fn text(&mut self, text: &str) {
         match &mut self.state {
             State::Prose => self.prose.write(text),
-            State::Arguments(call, place) => {
-                place.advance(text);
-                call.arguments.push_str(text);
-            }
-            State::Section | State::Trailing => {
+            State::Arguments(body) => body.text(text, &self.tools),
+            State::Message => self.text_in_message_header(text),
+            State::Trailing => {
                 self.hold_text(text);
-                let longest = if matches!(self.state, State::Trailing) { 0 } else { LONGEST_GAP };
-                if self.gap_visible > longest || text.contains('`') {
+                if self.gap_visible > 0 {
                     self.release();
                 }
             }
-            State::Header => {
-                let (header, rest) = text.split_at(text.find('{').unwrap_or(text.len()));
-                self.hold_text(header);
-                if !self.committed && (self.gap_visible > LONGEST_GAP || header.contains('`')) {
+            State::Section | State::Header => {
+                let (gap, rest) = text.split_at(text.find('{').unwrap_or(text.len()));
+                self.hold_text(gap);
+                let in_header = matches!(self.state, State::Header);
+                if !(in_header && self.committed) && (self.gap_visible > LONGEST_GAP || gap.contains('`')) {
                     self.release();
-                } else if !rest.is_empty() && self.begin_arguments() {
+                } else if rest.is_empty() {
+                } else if self.gap_visible == 0 && !self.has_json_after_header() {
+                    self.commit_to_envelope();
+                } else if !in_header {
+                    return self.filler(rest);
+                } else if self.begin_arguments() {
                     self.note(FaultKind::GrammarVariant, "a call lacked its argument marker");
                 }
                 if !rest.is_empty() {
@@ -143,13 +175,25 @@ impl Machine {
         }
     }
 
+    /// Holds text between a section's markers, until there is too much of it.
+    fn filler(&mut self, text: &str) {
+        self.hold_text(text);
+        if self.gap_visible > LONGEST_GAP || text.contains('`') {
+            self.release();
+        }
+    }
+
     fn marker(&mut self, marker: Marker, spelling: &'static str) {
         use Marker::{
-            ArgumentsOpen, CallClose, CallOpen, SectionClose, SectionOpen, ThinkClose, TurnClose, TurnOpen,
+            ArgumentsOpen, CallClose, CallOpen, MessageClose, MessageOpen, SectionClose, SectionOpen,
+            ThinkClose, TurnClose, TurnOpen,
         };
 
         let gap_is_blank = self.gap_visible == 0;
         let gap_is_header = matches!(self.state, State::Section) && !gap_is_blank && self.gap_is_header();
+        // Prompts teach these families "within <tool_call></tool_call> tags", and their models say it back.
+        let may_be_quoted_pair = gap_is_blank && !self.committed && !self.has_json_after_header();
+        let gap_is_block = matches!(self.state, State::Header) && self.gap_is_block();
         match (&mut self.state, marker) {
             (State::Prose, _) => self.marker_in_prose(marker, spelling),
             (State::Over, _) => {}
@@ -159,17 +203,32 @@ impl Machine {
                 self.held.push_str(spelling);
             }
 
-            (State::Arguments(_, JsonPlace::Outside), CallClose) => self.end_call(true),
-            (State::Arguments(_, JsonPlace::Outside), CallOpen | SectionOpen | SectionClose | TurnClose) => {
-                self.end_call(false);
-                self.marker(marker, spelling);
-            }
-            (State::Arguments(call, _), ArgumentsOpen) if call.arguments.is_empty() => {}
-            (State::Arguments(..), _) => self.text(spelling),
+            (State::Arguments(body), _) => match body.marker(marker, spelling, &self.tools) {
+                Step::Taken => {}
+                Step::Closed => {
+                    self.end_call(true);
+                    if marker != CallClose {
+                        self.marker(marker, spelling);
+                    }
+                }
+                Step::Abandoned => {
+                    self.end_call(false);
+                    self.marker(marker, spelling);
+                }
+            },
+            (State::Message, _) => self.marker_in_message_header(marker, spelling),
 
+            (State::Header, CallClose) | (State::Section, SectionClose) if may_be_quoted_pair => {
+                self.hold_marker(State::Trailing, spelling);
+            }
             (State::Header, CallOpen) if gap_is_blank => self.hold_marker(State::Header, spelling),
             // Within a section's own markers, even nonsense is a header.
             (State::Header, ArgumentsOpen) if self.in_section && !self.after_filler => self.commit(),
+            // So is whatever fills a call, if it is no sentence.
+            (State::Header, CallClose) if gap_is_block => {
+                self.commit();
+                self.marker(marker, spelling);
+            }
             (State::Header, _) => {
                 if !self.begin_arguments() || marker != ArgumentsOpen {
                     self.marker(marker, spelling);
@@ -189,7 +248,7 @@ impl Machine {
             (State::Section, ThinkClose) if gap_is_blank => {
                 self.prose.close_reasoning();
             }
-            (State::Section, TurnClose) if gap_is_blank => {
+            (State::Section, MessageClose | TurnClose) if gap_is_blank => {
                 self.end_section();
                 self.marker(marker, spelling);
             }
@@ -199,9 +258,10 @@ impl Machine {
                 self.note(FaultKind::MarkersLeak, "the server ran past the end of the turn");
                 self.state = State::Over;
             }
-            (State::Trailing, SectionClose | CallClose | TurnClose) => {
+            (State::Trailing, SectionClose | CallClose | MessageClose | TurnClose) => {
                 self.hold_marker(State::Trailing, spelling)
             }
+            (State::Trailing, MessageOpen) => self.hold_marker(State::Message, spelling),
             (State::Trailing, _) => {
                 self.discard();
                 self.marker(marker, spelling);
@@ -217,7 +277,8 @@ impl Machine {
         match marker {
             Marker::ThinkOpen if self.prose.open_reasoning() => {}
             Marker::ThinkClose if self.prose.close_reasoning() => {}
-            Marker::SectionOpen | Marker::CallOpen if self.prose.fence.open && self.honour_fences => {
+            Marker::AnswerOpen if self.prose.open_answer() => {}
+            _ if self.is_in_fence(marker) => {
                 self.state = State::Fenced(self.prose.fence, Vec::new());
                 self.marker(marker, spelling);
             }
@@ -226,109 +287,51 @@ impl Machine {
                 self.hold_marker(State::Section, spelling);
             }
             Marker::CallOpen => self.hold_marker(State::Header, spelling),
+            Marker::MessageOpen => self.hold_marker(State::Message, spelling),
             // With no sentence around it, this is what a server's parser left of a call.
             Marker::ArgumentsOpen if self.prose.is_after_markup() => {
                 self.hold_marker(State::Header, "");
                 self.begin_arguments();
             }
             Marker::SectionClose | Marker::CallClose if self.prose.is_after_markup() => {}
-            Marker::SectionClose | Marker::CallClose | Marker::TurnClose => {
+            Marker::SectionClose | Marker::CallClose | Marker::MessageClose | Marker::TurnClose => {
                 self.hold_marker(State::Trailing, spelling)
             }
-            Marker::ThinkOpen | Marker::ThinkClose | Marker::ArgumentsOpen | Marker::TurnOpen => {
-                self.prose.write(spelling);
-            }
+            _ => self.prose.write(spelling),
         }
     }
 
-    /// Commits to a call whose header is the held gap, unless that reads as prose.
-    fn begin_arguments(&mut self) -> bool {
-        let is_call = self.committed || self.gap_is_header();
-        if is_call {
-            self.commit()
-        } else {
-            self.release()
-        }
-        is_call
-    }
-
-    fn commit(&mut self) {
-        self.prose.begin_call();
-        let id = self.gap().trim().to_owned();
-        if id.len() < self.gap().len() {
-            self.note(FaultKind::GrammarVariant, "markers were padded with whitespace");
-        }
-        if self.after_filler {
-            self.note(FaultKind::GrammarVariant, "text stood between a section's markers");
-        }
-        if !self.in_section {
-            self.note(FaultKind::GrammarVariant, "a call stood outside a section");
-        }
-        let name = self.tool_named_by(&id).unwrap_or_default();
-        self.discard();
-        (self.in_section, self.committed) = (true, true);
-        self.state = State::Arguments(ToolCall { id, name, arguments: String::new() }, JsonPlace::Outside);
-    }
-
-    fn end_call(&mut self, closed: bool) {
-        if let State::Arguments(call, _) = std::mem::replace(&mut self.state, State::Section) {
-            self.record(call, closed);
-        }
-    }
-
-    /// Ends a section whose closing marker never came. If it had no call, one was due.
-    fn end_section(&mut self) {
-        if !self.committed {
-            self.prose.begin_call();
-            self.record(ToolCall::default(), false);
-        }
-        self.discard();
-    }
-
-    /// Takes a call that the server parsed, and checks it like one of our own.
-    pub(super) fn adopt(&mut self, mut call: ToolCall) {
-        if !self.tools.iter().any(|tool| tool.name() == call.name) {
-            // Servers' parsers cut names short or leave the whole header in them, but keep the id.
-            let named = self.tool_named_by(&call.name).or_else(|| self.tool_named_by(&call.id));
-            if named.is_some() {
-                self.note(FaultKind::ToolId, "the server misread a call's name");
-            }
-            call.name = named.unwrap_or_default();
-        }
-        self.record(call, true);
-    }
-
-    fn record(&mut self, mut call: ToolCall, closed: bool) {
-        let reading = &mut self.prose.reading;
-        let defect = match (closed, call.name.is_empty()) {
-            (false, _) => Some(UNCLOSED),
-            (true, true) => Some(NAMELESS),
-            (true, false) => settle_arguments(&mut call.arguments, &mut reading.repairs).err(),
+    /// Whether this marker would begin an example in a code fence.
+    fn is_in_fence(&self, marker: Marker) -> bool {
+        let opens = match marker {
+            Marker::SectionOpen | Marker::CallOpen => true,
+            // Like `</think>`, these end the reasoning wherever they stand in it.
+            Marker::MessageOpen | Marker::MessageClose => !self.prose.reading.in_reasoning,
+            _ => false,
         };
-        reading.calls.push(CallReading { call, defect, restart_at: self.restart_at });
+        opens && self.prose.fence.open && self.honour_fences
     }
 
-    /// With no tools declared, any name in a regular header is taken as it stands.
-    fn tool_named_by(&mut self, header: &str) -> Option<String> {
-        let (name, regular) = self.family.0.read_header(header, &self.tools)?;
-        if !regular {
-            self.note(FaultKind::ToolId, "a call's header was damaged");
-        }
-        (self.tools.is_empty() || self.tools.iter().any(|tool| tool.name() == name)).then_some(name)
+    fn has_json_after_header(&self) -> bool {
+        matches!(self.family.layout().arguments, Arguments::Json)
     }
 
     /// Ends whatever the output left open. Calls of the server's own may still be adopted after this.
-    pub(super) fn end_output(&mut self) {
+    pub(super) fn end_output(&mut self, cut: bool) {
         match std::mem::replace(&mut self.state, State::Prose) {
             State::Fenced(_, deferred) => {
                 self.replay(&deferred);
-                self.end_output();
+                self.end_output(cut);
             }
-            State::Arguments(call, _) => self.record(call, false),
+            State::Arguments(body) => {
+                let closed = !cut && self.family.layout().call_ends_turn && !body.is_before_arguments();
+                self.record_body(*body, closed);
+            }
             State::Header => {
                 self.begin_arguments();
-                self.end_output();
+                self.end_output(cut);
             }
+            State::Message => self.end_message_header(),
             State::Section if self.gap_visible == 0 => self.end_section(),
             State::Section => self.release(),
             State::Prose | State::Trailing | State::Over => self.discard(),
@@ -353,6 +356,9 @@ impl Machine {
     }
 
     fn hold_marker(&mut self, state: State, spelling: &str) {
+        if self.held.is_empty() {
+            self.held_at = self.position.before;
+        }
         // Past a real call, markers are never released as text.
         if self.committed {
             self.held.clear();
@@ -360,7 +366,7 @@ impl Machine {
             self.held.push_str(spelling);
         }
         (self.gap_start, self.gap_visible) = (self.held.len(), 0);
-        self.restart_at = self.position;
+        self.restart_at = self.position.through;
         self.state = state;
     }
 
@@ -369,20 +375,9 @@ impl Machine {
         self.gap_visible += text.chars().filter(|c| !c.is_whitespace()).count();
     }
 
-    fn gap(&self) -> &str {
+    /// The text since the last held marker.
+    pub(super) fn gap(&self) -> &str {
         &self.held[self.gap_start..]
-    }
-
-    /// Whether the gap could be a call's header, or the start of one, rather than a sentence that goes on.
-    fn gap_is_header(&self) -> bool {
-        let word = self.gap().trim();
-        let is_identifier = word.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && word.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:/".contains(c));
-        let is_next_word = !self.gap().starts_with(word)
-            && word.trim_end_matches(['.', ':']).chars().all(|c| c.is_ascii_alphabetic());
-        word.is_empty()
-            || (is_identifier && !is_next_word)
-            || self.family.0.read_header(word, &self.tools).is_some()
     }
 
     /// What was held is text.

@@ -1,0 +1,95 @@
+//! DeepSeek V3.1 and V3.2-Exp. The markers use U+FF5C and U+2581, not ASCII.
+//!
+//! ```text
+//! turn = [ REASONING </think> ] CONTENT [ <｜tool▁calls▁begin｜> call+ <｜tool▁calls▁end｜> ] <｜end▁of▁sentence｜>
+//! call = <｜tool▁call▁begin｜> NAME <｜tool▁sep｜> JSON <｜tool▁call▁end｜>
+//! ```
+
+use serde_json::{Map, Value, json};
+
+use super::{Format, Layout, Marker, Serving, history};
+use crate::template::json_text;
+
+pub(super) static VARIANTS: &[&dyn Format] = &[&DeepSeekV31];
+
+const SECTION_OPEN: &str = "<｜tool▁calls▁begin｜>";
+const SECTION_CLOSE: &str = "<｜tool▁calls▁end｜>";
+const CALL_OPEN: &str = "<｜tool▁call▁begin｜>";
+const ARGUMENTS_OPEN: &str = "<｜tool▁sep｜>";
+const CALL_CLOSE: &str = "<｜tool▁call▁end｜>";
+
+struct DeepSeekV31;
+
+impl Format for DeepSeekV31 {
+    fn name(&self) -> &'static str {
+        "deepseek-v3.1"
+    }
+
+    fn owns_template(&self, template: &str) -> bool {
+        // V3 and R1 have the same markers, but put the name after the separator and the arguments in a fence.
+        template.contains(ARGUMENTS_OPEN) && !template.contains("```json")
+    }
+
+    fn owns_name(&self, name: &str) -> bool {
+        name.contains("deepseek") && ["v3.1", "v3-1", "v3.2-exp"].iter().any(|part| name.contains(part))
+    }
+
+    fn serving(&self) -> Serving {
+        let serving = Serving::new(["deepseek_v31", "deepseek_v3"], ["deepseekv31", "deepseek-v3"]);
+        Serving { keeps_reasoning: false, ..serving }
+    }
+
+    fn markers(&self) -> &'static [(&'static str, Marker)] {
+        &[
+            ("<think>", Marker::ThinkOpen),
+            ("</think>", Marker::ThinkClose),
+            (SECTION_OPEN, Marker::SectionOpen),
+            (SECTION_CLOSE, Marker::SectionClose),
+            (CALL_OPEN, Marker::CallOpen),
+            (ARGUMENTS_OPEN, Marker::ArgumentsOpen),
+            (CALL_CLOSE, Marker::CallClose),
+            ("<｜User｜>", Marker::TurnOpen),
+            ("<｜Assistant｜>", Marker::TurnOpen),
+            ("<｜tool▁output▁begin｜>", Marker::TurnOpen),
+            ("<｜end▁of▁sentence｜>", Marker::TurnClose),
+        ]
+    }
+
+    fn layout(&self) -> &'static Layout {
+        &Layout {
+            reasoning: ["<think>", "</think>"],
+            section: [SECTION_OPEN, SECTION_CLOSE],
+            call: [CALL_OPEN, ARGUMENTS_OPEN, CALL_CLOSE],
+            ..Layout::BARE
+        }
+    }
+
+    fn prepare(&self, variables: &mut Map<String, Value>) {
+        let calls = history::turns(variables).filter_map(|turn| turn.get_mut("tool_calls")?.as_array_mut());
+        for arguments in calls.flatten().filter_map(|call| call.pointer_mut("/function/arguments")) {
+            if arguments.is_object() {
+                *arguments = json_text(arguments).into();
+            }
+        }
+    }
+
+    /// The layout and wording are the model card's, since they are what the model was trained on.
+    fn describe_tools(&self, tools: &[Value]) -> Option<String> {
+        let sections = tools.iter().map(|tool| {
+            let function = &tool["function"];
+            let [name, description] = ["name", "description"].map(|key| function[key].as_str().unwrap_or(""));
+            let parameters = json_text(function.get("parameters").unwrap_or(&json!({})));
+            format!("### {name}\nDescription: {description}\n\nParameters: {parameters}\n\n")
+        });
+        Some(format!(
+            "## Tools\nYou have access to the following tools:\n\n{}\
+             IMPORTANT: ALWAYS adhere to this exact format for tool use:\n\
+             {SECTION_OPEN}{CALL_OPEN}tool_call_name{ARGUMENTS_OPEN}tool_call_arguments{CALL_CLOSE}\
+             {{additional_tool_calls}}{SECTION_CLOSE}\n\nWhere:\n\
+             - `tool_call_name` must be an exact match to one of the available tools\n\
+             - `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema\n\
+             - For multiple tool calls, chain them directly without separators or spaces",
+            sections.collect::<String>()
+        ))
+    }
+}

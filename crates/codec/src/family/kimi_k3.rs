@@ -1,0 +1,108 @@
+//! Kimi K3. Every tag is a name between two tokens: O(x) is `<|open|>x<|sep|>`, and C(x) is `<|close|>x<|sep|>`.
+//!
+//! ```text
+//! turn     = [ O(think) REASONING C(think) ] O(response) CONTENT C(response) [ O(tools) call+ C(tools) ]
+//!            C(message) <|end_of_msg|>
+//! call     = O(call tool="NAME" index="N") ( argument* | O(json type="object") JSON C(json) ) C(call)
+//! argument = O(argument key="KEY" type="TYPE") VALUE C(argument)
+//! ```
+
+use serde_json::{Map, Value};
+
+use super::{
+    Arguments, CallNumber, Elements, Format, Layout, Marker, Serving, Tag, attribute_value, history,
+};
+
+pub(super) static VARIANTS: &[&dyn Format] = &[&KimiK3];
+
+const LAYOUT: Layout = Layout {
+    reasoning: ["<|open|>think<|sep|>", "<|close|>think<|sep|><|open|>response<|sep|>"],
+    section: ["<|close|>response<|sep|><|open|>tools<|sep|>", "<|close|>tools<|sep|>"],
+    call: ["<|open|>call tool=", "<|sep|>", "<|close|>call<|sep|>"],
+    ending: ["<|close|>response<|sep|><|close|>message<|sep|>", "<|close|>message<|sep|>"],
+    arguments: Arguments::Elements(&Elements {
+        open: |key, kind| format!(r#"<|open|>argument key="{}" type="{kind}"<|sep|>"#, escape(key)),
+        close: "<|close|>argument<|sep|>",
+        tag_end: "<|sep|>",
+        read_tag,
+        none: "",
+        python_scalars: false,
+    }),
+    ..Layout::BARE
+};
+
+struct KimiK3;
+
+impl Format for KimiK3 {
+    fn name(&self) -> &'static str {
+        "kimi-k3"
+    }
+
+    fn owns_template(&self, template: &str) -> bool {
+        ["<|open|>", "<|sep|>", "<|end_of_msg|>"].iter().all(|part| template.contains(part))
+    }
+
+    fn owns_name(&self, name: &str) -> bool {
+        name.contains("kimi") && name.contains("k3")
+    }
+
+    fn thinks_by_default(&self, _name: &str) -> bool {
+        true
+    }
+
+    fn serving(&self) -> Serving {
+        Serving::new(["kimi_k3", "kimi_k3"], ["kimi_k3", "kimi_k3"])
+    }
+
+    fn markers(&self) -> &'static [(&'static str, Marker)] {
+        &[
+            ("<|open|>think<|sep|>", Marker::ThinkOpen),
+            ("<|close|>think<|sep|>", Marker::ThinkClose),
+            ("<|open|>response<|sep|>", Marker::AnswerOpen),
+            ("<|close|>response<|sep|>", Marker::MessageClose),
+            ("<|close|>message<|sep|>", Marker::MessageClose),
+            ("<|open|>tools<|sep|>", Marker::SectionOpen),
+            ("<|close|>tools<|sep|>", Marker::SectionClose),
+            ("<|open|>call tool=", Marker::CallOpen),
+            ("<|sep|>", Marker::ArgumentsOpen),
+            ("<|close|>call<|sep|>", Marker::CallClose),
+            ("<|open|>argument key=", Marker::KeyOpen),
+            ("<|close|>argument<|sep|>", Marker::ValueClose),
+            ("<|open|>json type=\"object\"<|sep|>", Marker::Wrapper),
+            ("<|close|>json<|sep|>", Marker::Wrapper),
+            ("<|open|>message", Marker::TurnOpen),
+            ("<|end_of_msg|>", Marker::TurnClose),
+            ("[EOS]", Marker::TurnClose),
+        ]
+    }
+
+    fn layout(&self) -> &'static Layout {
+        &LAYOUT
+    }
+
+    fn prepare(&self, variables: &mut Map<String, Value>) {
+        history::use_objects(variables, true);
+        // The template refuses the chat API's other levels.
+        let effort = match variables.get("reasoning_effort").and_then(Value::as_str) {
+            Some("minimal" | "low") => "low",
+            Some("medium" | "high") => "high",
+            _ => return,
+        };
+        variables.entry("thinking_effort").or_insert(effort.into());
+    }
+
+    fn write_header(&self, name: &str, number: CallNumber) -> String {
+        format!(r#""{}" index="{}""#, escape(name), number.in_turn + 1)
+    }
+}
+
+fn escape(attribute: &str) -> String {
+    attribute.replace('&', "&amp;").replace('"', "&quot;")
+}
+
+fn read_tag(tag: &str) -> Option<Tag> {
+    let (key, rest) = attribute_value(tag);
+    let kind = rest.trim_start().strip_prefix("type=").map(|kind| attribute_value(kind).0);
+    let key = key.replace("&quot;", "\"").replace("&amp;", "&");
+    Some(Tag { key, is_string: kind.map(|kind| kind == "string") })
+}

@@ -1,0 +1,73 @@
+//! Qwen3, and the Qwen2.5, QwQ and Hermes models that write the same calls.
+//!
+//! ```text
+//! turn = [ <think>⏎ REASONING ⏎</think>⏎⏎ ] CONTENT ( ⏎ call )* <|im_end|>
+//! call = <tool_call>⏎ {"name": "NAME", "arguments": JSON} ⏎</tool_call>
+//! ```
+
+use serde_json::Value;
+
+use super::{Arguments, CallNumber, Format, Framing, Layout, Marker, Serving};
+
+pub(super) static VARIANTS: &[&dyn Format] = &[&Qwen3];
+
+struct Qwen3;
+
+impl Format for Qwen3 {
+    fn name(&self) -> &'static str {
+        "qwen3"
+    }
+
+    fn owns_template(&self, template: &str) -> bool {
+        ["<|im_start|>", "<tool_call>", "\"arguments"].iter().all(|part| template.contains(part))
+    }
+
+    fn owns_name(&self, name: &str) -> bool {
+        ["qwen3", "qwen2.5", "qwq"].iter().any(|part| name.contains(part)) && !name.contains("distill")
+    }
+
+    fn thinks_by_default(&self, name: &str) -> bool {
+        !name.contains("instruct") && !name.contains("qwen2.5")
+    }
+
+    fn opens_reasoning(&self, name: &str, thinks: bool) -> bool {
+        // The hybrid models write `<think>` themselves. Those that can only think have no switch.
+        name.contains("thinking") || name.contains("qwq") || (thinks && !name.contains("qwen3"))
+    }
+
+    fn serving(&self) -> Serving {
+        Serving::new(["hermes", "qwen3"], ["qwen", "qwen3"])
+    }
+
+    fn markers(&self) -> &'static [(&'static str, Marker)] {
+        &[
+            ("<think>", Marker::ThinkOpen),
+            ("</think>", Marker::ThinkClose),
+            ("<tool_call>", Marker::CallOpen),
+            ("</tool_call>", Marker::CallClose),
+            ("<|im_start|>", Marker::TurnOpen),
+            ("<|im_end|>", Marker::TurnClose),
+            ("<|endoftext|>", Marker::TurnClose),
+        ]
+    }
+
+    fn layout(&self) -> &'static Layout {
+        &Layout {
+            reasoning: ["<think>\n", "\n</think>\n\n"],
+            after_answer: "\n",
+            call: ["<tool_call>\n", " ", "}\n</tool_call>"],
+            between_calls: "\n",
+            arguments: Arguments::Envelope,
+            framing: Framing::All,
+            ..Layout::BARE
+        }
+    }
+
+    fn write_header(&self, name: &str, _number: CallNumber) -> String {
+        format!(r#"{{"name": {}, "arguments":"#, Value::from(name))
+    }
+
+    fn pause(&self) -> Option<&'static str> {
+        Some("<tool_call>")
+    }
+}

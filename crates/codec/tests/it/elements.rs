@@ -1,0 +1,197 @@
+//! What is particular to each way of writing calls: elements, envelopes and messages.
+
+use serde_json::json;
+use truetoken_codec::Guide;
+
+use crate::families::Model;
+
+#[track_caller]
+fn check(family: &str, cases: &[(&str, &str)]) {
+    for (output, expected) in cases {
+        assert_eq!(Model::of(family).summary(output), *expected, "{output}");
+    }
+}
+
+#[test]
+fn untyped_values_take_their_type_from_the_schema() {
+    for (key, value, expected) in [
+        ("pattern", "02134", r#""02134""#),
+        ("pattern", "3", r#""3""#),
+        ("pattern", "{\"a\": null}", r#""{\"a\": null}""#),
+        ("pattern", "\n a \n", r#""\n a \n""#),
+        ("pattern", "", r#""""#),
+        ("zip", "12134", r#""12134""#),
+        ("mode", "1", r#""1""#),
+        ("count", " 30", "30"),
+        ("count", "02134", r#""02134""#),
+        ("note", "None", "null"),
+        ("note", "None at all", r#""None at all""#),
+        ("note", "7", r#""7""#),
+        ("more", "True", "true"),
+        ("more", "[1.50,  2]", "[1.50,  2]"),
+        ("more", r#"['it\'s "None"', None]"#, r#"["it's \"None\"", null]"#),
+        ("more", "[1, 2", r#""[1, 2""#),
+        ("undeclared", "3", "3"),
+        ("undeclared", "\"a\"", r#""\"a\"""#),
+    ] {
+        for family in ["qwen3-xml", "glm", "minimax-m2"] {
+            let model = Model::of(family);
+            let output = model.specimen.call.replace("pattern", key).replace('*', value);
+            assert_eq!(
+                model.summary(&output),
+                format!("Plan. |  | glob{{\"{key}\": {expected}}}"),
+                "{output}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_type_in_the_tag_outranks_the_schema() {
+    for (family, typed, untyped) in
+        [("deepseek-dsml", "\"true\"", "\"false\""), ("kimi-k3", "\"string\"", "\"number\"")]
+    {
+        let (model, call) = (Model::of(family), Model::of(family).specimen.call.replace('*', "3"));
+        assert_eq!(model.summary(&call.replace("pattern", "count")), r#"Plan. |  | glob{"count": "3"}"#);
+        assert_eq!(model.summary(&call.replace(typed, untyped)), r#"Plan. |  | glob{"pattern": 3}"#);
+    }
+}
+
+#[test]
+fn a_value_may_hold_markup_and_even_its_own_closing_tag() {
+    for family in ["qwen3-xml", "glm", "minimax-m2", "deepseek-dsml", "kimi-k3"] {
+        let model = Model::of(family);
+        let (opening, closing) = model.specimen.call.split_once('*').unwrap();
+        let closer = closing.split_inclusive("<|sep|>").next().unwrap();
+        let closer = if family == "kimi-k3" { closer } else { closing.split_inclusive('>').next().unwrap() };
+        for value in
+            [opening.into(), format!("a{closer} b"), format!("a{closer}"), format!("a{closer}<parameter>")]
+        {
+            let expected = format!("Plan. |  | glob{{\"pattern\": {}}}", json!(value));
+            assert_eq!(model.summary(&format!("{opening}{value}{closing}")), expected);
+        }
+    }
+}
+
+#[test]
+fn a_string_value_is_shown_as_it_is_written() {
+    for (family, key) in
+        [("qwen3-xml", "pattern"), ("glm", "note"), ("kimi-k3", "pattern"), ("qwen3", "pattern")]
+    {
+        let model = Model::of(family);
+        let mut parser = model.parser();
+        parser.push(&(model.specimen.call.split('*').next().unwrap().replace("pattern", key) + "no end yet"));
+        let call = parser.open_call().unwrap();
+        assert_eq!([&call.name, &call.arguments], ["glob", &format!("{{\"{key}\": \"no end yet")]);
+    }
+}
+
+#[test]
+fn sound_calls_in_unusual_markup_are_read() {
+    const CALLED: &str = r#"r |  | glob{"count": 1}"#;
+    check(
+        "qwen3-xml",
+        &[
+            ("r</think><function=glob><parameter=count>1</parameter></function></tool_call>", CALLED),
+            (
+                "r</think><tool_call>\n{\"name\": \"glob\", \"arguments\": {\"count\": 1}}\n</tool_call>",
+                CALLED,
+            ),
+            ("r</think>a\n\n<tool_call>\n<function=glob>\n</function>\n</tool_call>\nb", "r | a\nb | glob{}"),
+            ("r</think><tool_call>\n<function=glob>\nls\n</function>\n</tool_call>", "r |  | !tool-id"),
+        ],
+    );
+    check(
+        "glm",
+        &[(
+            "r</think>\n<tool_call>glob\n<arg_key>count</arg_key>\n<arg_value>1</arg_value>\n</tool_call>",
+            CALLED,
+        )],
+    );
+    check(
+        "minimax-m2",
+        &[("r</think><invoke name=glob><parameter name='count'>1</parameter></invoke>", CALLED)],
+    );
+    check(
+        "deepseek-dsml",
+        &[(
+            "r</think><｜DSML｜function_calls><｜DSML｜invoke name=\"glob\">\n{\"count\": 1}\n</｜DSML｜invoke>",
+            CALLED,
+        )],
+    );
+    let json = "r<|open|>tools<|sep|><|open|>call tool=\"glob\" index=\"1\"<|sep|><|open|>json type=\"object\"<|sep|>\
+                {\"count\": 1}<|close|>json<|sep|><|close|>call<|sep|>";
+    check("kimi-k3", &[(json, CALLED)]);
+}
+
+#[test]
+fn an_envelope_keeps_the_bytes_of_its_arguments() {
+    for (envelope, expected) in [
+        (r#"{"arguments" : {"a" :1.50, "name": "}"} , "name":"glob"}"#, r#"glob{"a" :1.50, "name": "}"}"#),
+        (r#"{"name": "glob", "parameters": {"a": "</tool_call>"}}"#, r#"glob{"a": "</tool_call>"}"#),
+        (r#"{"name": "glob", "arguments": "{\"a\": 1}"}"#, r#"glob{"a": 1}"#),
+        (r#"{"name": "glob"}"#, "glob{}"),
+        (r#"{"name": "glob", "pattern": "*"}"#, "!bad-arguments"),
+        (r#"{"name": "glob", "arguments": {}}}"#, "!bad-arguments"),
+        (r#"{"name": "glob", "arguments": {}, "arguments": {}}"#, "!bad-arguments"),
+        (r#"{"arguments": {}}"#, "!tool-id"),
+        ("glob(pattern='*')", "!tool-id"),
+    ] {
+        check("qwen3", &[(&format!("<tool_call>\n{envelope}\n</tool_call>"), &format!(" |  | {expected}"))]);
+    }
+}
+
+#[test]
+fn a_messages_header_says_what_it_is() {
+    check(
+        "gpt-oss",
+        &[
+            (" to=functions.glob<|channel|>commentary json<|message|>{}<|call|>", " |  | glob{}"),
+            ("<|channel|>commentary to=functions.glob <|constrain|>json<|message|>{}", " |  | glob{}"),
+            (
+                "<|channel|>analysis<|message|>r<|start|>assistant<|channel|>analysis to=glob code<|message|>{}",
+                "r |  | glob{}",
+            ),
+            (
+                "<|channel|>commentary<|message|>a<|end|><|start|>assistant to=browser.open<|message|>{}",
+                " | a | !tool-id",
+            ),
+            ("<|channel|>final<|message|>a<|end|><|start|>user<|message|>b", " | a"),
+            (
+                "<|channel|>final<|message|>Say <|channel|>analysis<|message|> first.",
+                " | Say <|channel|>analysis<|message|> first.",
+            ),
+            ("final", " | final"),
+            ("to be or not", " | to be or not"),
+        ],
+    );
+}
+
+#[test]
+fn a_grammar_has_the_declared_keys_and_their_types() {
+    let mut parser = Model::of("minimax-m2").parser();
+    parser.push("r</think>\n<minimax:tool_call>");
+    let Some(Guide::Grammar(grammar)) = parser.guide(|tool| tool.name() == "glob") else {
+        panic!("no grammar")
+    };
+    for part in [
+        r#"root ::= ("\n<invoke name=\"glob\">\n" (("<parameter name=\"pattern\">" text) "</parameter>\n") (("#,
+        r#"(("<parameter name=\"count\">" integer) "</parameter>\n")? "#,
+        r#""<parameter name=\"mode\">" "1" | "<parameter name=\"mode\">" "fast""#,
+        r#"| ("\n<invoke name=\"mcp.web-search\">\n" (("<parameter name=\"" key "\">" text | "#,
+    ] {
+        assert!(grammar.contains(part), "{part}\n{grammar}");
+    }
+}
+
+#[test]
+fn an_envelopes_schema_keeps_each_tools_references() {
+    let mut parser = Model::of("qwen3").parser();
+    parser.push("<tool_call>");
+    let Some(Guide::Json { lead: "\n", schema }) = parser.guide(|_| true) else { panic!("no schema") };
+    let target =
+        |reference: &serde_json::Value| schema.pointer(&reference["$ref"].as_str().unwrap()[1..]).unwrap();
+    let call = &schema["anyOf"][1]["properties"];
+    assert_eq!(call["name"]["const"], "mcp.web-search");
+    assert_eq!(target(&target(&call["arguments"])["properties"]["zip"]), &json!({"type": "string"}));
+}
