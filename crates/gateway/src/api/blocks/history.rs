@@ -104,12 +104,22 @@ pub(crate) fn read_blocks(
 ) -> Result<(), Failure> {
     match fields.0.get_mut(name) {
         Some(text) if text.is_string() => *text = json!([{"type": "text", "text": text.take()}]),
-        Some(other) if !other.is_array() => {
-            return Err(Failure::invalid(name, "must be a string or a list of blocks"));
-        }
+        Some(other) if !other.is_array() => return Err(not_blocks(name)),
         _ => {}
     }
     fields.read_each(name, MOST_MESSAGES, |mut block| read(&block.require_string("type")?, block))
+}
+
+/// Refuses a user's message without `content`, which would otherwise vanish without a word.
+pub(crate) fn check_content(role: Role, message: &Fields) -> Result<(), Failure> {
+    if role == Role::User && !message.0.contains_key("content") {
+        return Err(not_blocks("content"));
+    }
+    Ok(())
+}
+
+fn not_blocks(name: &str) -> Failure {
+    Failure::invalid(name, "must be a string or a list of blocks")
 }
 
 /// The text of arguments that a client has parsed. It is spaced as models write it, so that the next prompt

@@ -18,7 +18,7 @@ use truetoken_turn::Request;
 
 use self::output::BlockStream;
 pub(super) use self::{
-    history::{History, arguments_text, image, read_blocks},
+    history::{History, arguments_text, check_content, image, read_blocks},
     output::{Block, BlockWording, Kind, write_event},
     toolbox::{Declaration, Toolbox},
 };

@@ -5,7 +5,9 @@ use truetoken_codec::{Part, Role, ToolCall};
 
 use crate::{
     api::{
-        blocks::{Declaration, History, Toolbox, arguments_text, image, read_blocks, unserved_type},
+        blocks::{
+            Declaration, History, Toolbox, arguments_text, check_content, image, read_blocks, unserved_type,
+        },
         options::{MOST_MESSAGES, MOST_TOOLS},
     },
     body::Fields,
@@ -48,6 +50,7 @@ impl Content {
                 "system" => Role::System,
                 _ => return Err(Failure::invalid("role", r#"must be "user", "assistant" or "system""#)),
             };
+            check_content(role, &message)?;
             users_to_come -= usize::from(role == Role::User);
             let is_passing = message.take_string("clear_at")?.is_some_and(|when| when == "next_user_message");
             let is_cleared = is_passing && users_to_come > 0;

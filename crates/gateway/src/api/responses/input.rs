@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     api::{
-        blocks::{History, arguments_text, image, read_blocks, unserved_type},
+        blocks::{History, arguments_text, check_content, image, read_blocks, unserved_type},
         options::MOST_MESSAGES,
     },
     body::Fields,
@@ -40,6 +40,7 @@ fn read_item(mut item: Fields, history: &mut History, tools: &mut Tools) -> Resu
         "message" => {
             let role = item.take("role", ROLES)?.filter(|role| *role != Role::Tool);
             let role = role.ok_or_else(|| Failure::invalid("role", format!("must be {ROLES}")))?;
+            check_content(role, &item)?;
             read_parts(&mut item, "content")?.into_iter().for_each(|part| history.say(role, part));
         }
         "reasoning" => read_reasoning(item)?.iter().for_each(|text| history.reason(text)),

@@ -329,6 +329,7 @@ fn what_is_wrong_or_not_served_is_refused_by_name() {
         ("messages", json!({"messages": [user("Hi"), {"role": "assistant", "content": "{"}]})),
         ("messages[0].role", json!({"messages": [{"role": "tool", "content": "Hi"}]})),
         ("messages[0].content", json!({"messages": [user(7)]})),
+        ("messages[0].content", json!({"messages": [{"role": "user", "text": "Hi"}]})),
         ("messages[0].content[0]", saying(json!("Hi"))),
         ("messages[0].content[0].type", saying(call("a"))),
         ("messages[0].content[0].content[0].text", saying(result("a", [json!({"type": "text"})]))),

@@ -276,6 +276,7 @@ fn what_is_wrong_or_not_served_is_refused_by_name() {
         ("input", json!({"input": []})),
         ("input", json!({"input": 7})),
         ("input[0].type", json!({"input": [{"id": "msg_1"}]})),
+        ("input[0].content", json!({"input": [{"role": "user", "text": "Hi"}]})),
         ("input[0].role", json!({"input": [{"role": "tool", "content": "Hi"}]})),
         ("input[0].content[0].type", json!({"input": [user([json!({"type": "input_file"})])]})),
         ("input[0].arguments", json!({"input": [{"type": "function_call", "call_id": "1", "name": "glob"}]})),
