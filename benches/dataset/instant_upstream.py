@@ -33,7 +33,7 @@ def completions(answers: list[str], in_reasoning: int) -> Iterator[bytes]:
 
 
 async def main() -> None:
-    answers = [json.loads(line)["answer"] for line in Path(sys.argv[1]).read_text().splitlines()]
+    answers = [json.loads(line)["answer"] for line in Path(sys.argv[1]).read_bytes().splitlines()]
     replies = cycle(list(completions(answers, int(sys.argv[2]))))
     models = response({"data": [{"id": MODEL, "top_provider": {}}]})
 

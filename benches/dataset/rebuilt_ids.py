@@ -17,12 +17,11 @@ from typing import Any
 Json = dict[str, Any]
 
 
-def sample(args: argparse.Namespace, seed: int, record: Json) -> Json:
+def sample(args: argparse.Namespace, record: Json) -> Json:
     body = {
         "messages": [{"role": "user", "content": record.get("prompt") or record["question"]}],
         "max_tokens": args.max_tokens,
         "temperature": args.temperature,
-        "seed": seed,
         "return_token_ids": True,
     }
     if "tools" in record:
@@ -61,9 +60,9 @@ def main() -> None:
     parser.add_argument("--truetoken", default=Path(__file__).parents[2] / "target/release/truetoken")
     args = parser.parse_args()
 
-    records = [json.loads(line) for line in args.prompts.read_text().splitlines()[: args.limit]]
+    records = [json.loads(line) for line in args.prompts.read_bytes().splitlines()[: args.limit]]
     with ThreadPoolExecutor(64) as pool:
-        turns = list(pool.map(lambda numbered: sample(args, *numbered), enumerate(records)))
+        turns = list(pool.map(lambda record: sample(args, record), records))
     sampled, rebuilt = [turn["token_ids"] for turn in turns], codec(args, "rebuild", turns, "ids")
     texts = [codec(args, "decode", [{"ids": ids} for ids in side], "text") for side in (sampled, rebuilt)]
 

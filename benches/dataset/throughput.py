@@ -39,7 +39,7 @@ def measure(command: Command) -> tuple[float, float]:
 
 
 def write_prompts(gsm8k: Path, path: Path, count: int) -> None:
-    questions = [json.loads(line)["question"] for line in gsm8k.read_text().splitlines()]
+    questions = [json.loads(line)["question"] for line in gsm8k.read_bytes().splitlines()]
     with path.open("w") as prompts:
         for number, question in enumerate(islice(cycle(questions), count)):
             prompts.write(json.dumps({"prompt": f"{number}. {question}"}) + "\n")
@@ -51,7 +51,7 @@ def generate(args: argparse.Namespace, folder: Path, url: str) -> Command:
 
 
 def read_outputs(path: Path) -> list[list[int]]:
-    rows = map(json.loads, path.read_text().splitlines())
+    rows = map(json.loads, path.read_bytes().splitlines())
     return sorted(row["input_ids"][row["loss_mask"].index(1) :] for row in rows)
 
 

@@ -1,7 +1,6 @@
 //! Asks for one turn until it is a row, or is given up.
 
 use truetoken_codec::Conversation;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     Price, Session, Stop,
@@ -51,12 +50,12 @@ impl Session<'_> {
         affinity: &mut Affinity,
     ) -> Result<Option<Row>, Error> {
         let job = self.job;
-        let seed = xxh3_64_with_seed(turn.label().id.as_bytes(), job.settings.seed);
         let mut setbacks = Setbacks::new(self, &turn);
         while let Some(slot) = self.slot(*affinity).await {
             let avoided = setbacks.providers_to_avoid();
+            let sample = format!("{} {}", turn.label().id, setbacks.losses());
             let request =
-                job.template.request(&turn.conversation, seed.wrapping_add(setbacks.losses()), &avoided);
+                job.template.request(&turn.conversation, &sample, &avoided);
             let reply = job.drivers[slot.replica].complete(request).await;
             *affinity = Affinity::Avoid(slot.replica);
             let next = match reply.and_then(|record| Ok(job.model.row(record, turn.label())?)) {

@@ -58,8 +58,8 @@ impl<'a> Setbacks<'a> {
         }
     }
 
-    pub(super) fn losses(&self) -> u64 {
-        self.losers.len() as u64
+    pub(super) fn losses(&self) -> usize {
+        self.losers.len()
     }
 
     /// For the request that is about to be sent: the excluded ones, and those that have failed this turn.

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use truetoken_codec::{Conversation, Message, Quoting, Role, Start};
 use truetoken_turn::{Dialect, Driver, Request, Sampling, ToolChoice};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{Error, Model};
 
@@ -23,8 +24,8 @@ pub struct Settings {
     pub max_tokens: Option<NonZeroUsize>,
     /// Whether the model reasons first. `None` leaves it to the template.
     pub thinking: Option<bool>,
-    /// Each turn's own seed follows from this one and the turn's id.
-    pub seed: u64,
+    /// Each turn's own seed follows from this one and the turn's id. Without it, a server is sent none.
+    pub seed: Option<u64>,
     /// When a recorded tool result may answer the model's call.
     pub call_match: CallMatch,
     /// The most requests in flight, over all replicas.
@@ -45,7 +46,7 @@ impl Default for Settings {
             sampling: Sampling::default(),
             max_tokens: None,
             thinking: None,
-            seed: 0,
+            seed: None,
             call_match: CallMatch::default(),
             concurrency: const { NonZeroUsize::new(128).unwrap() },
             retries: 8,
@@ -137,6 +138,7 @@ pub(super) struct Template {
     sampling: Sampling,
     thinking: Option<bool>,
     tool_choice: ToolChoice,
+    seed: Option<u64>,
     /// Present if the server is OpenRouter.
     routing: Option<Routing>,
     pub(super) max_tokens: usize,
@@ -174,7 +176,7 @@ impl Template {
         let filled = given.filled(codec.sampling_defaults());
         let mut recorded = json!(filled).as_object().cloned().unwrap_or_default();
         let own =
-            [("max_tokens", json!(max_tokens)), ("thinking", json!(thinks)), ("seed", json!(settings.seed))];
+            [("max_tokens", json!(max_tokens)), ("thinking", json!(thinks)), ("seed", json!(settings.seed.unwrap_or(0)))];
         recorded.extend(own.map(|(name, value)| (name.into(), value)));
 
         let is_hosted = server.is_some_and(|server| !server.dialect.has_token_mode());
@@ -185,6 +187,9 @@ impl Template {
             thinking: settings.thinking.or((is_router && thinks).then_some(true)),
             // With no markup to read, calls stay the text that the model wrote, and token mode can be used.
             tool_choice: if codec.family().has_calls() { ToolChoice::Auto } else { ToolChoice::None },
+            // vLLM samples each seeded request apart from the batch, and its CPU build dies of one whose prompt is
+            // read in chunks. The embedded engine has no such cost.
+            seed: settings.seed.or(server.is_none().then_some(0)),
             routing: is_router.then(|| settings.routing.clone()),
             max_tokens,
             price: settings.price.or(settings.routing.max_price).or(listed),
@@ -201,11 +206,13 @@ impl Template {
         Conversation { thinking: self.thinking, ..conversation }
     }
 
+    /// `sample` names the reply that is asked for, and decides its seed.
+    ///
     /// Never streamed: llama.cpp's streams omit ids, and other servers' parsers lose text between deltas.
     pub(super) fn request(
         &self,
         conversation: &Conversation,
-        seed: u64,
+        sample: &str,
         avoided_providers: &[String],
     ) -> Request {
         let mut request = Request::default();
@@ -214,7 +221,7 @@ impl Template {
         request.tool_choice = self.tool_choice.clone();
         request.sampling = self.sampling.clone();
         // Every server takes a seed of 31 bits.
-        request.sampling.seed = Some(seed as i64 & i64::from(i32::MAX));
+        request.sampling.seed = self.seed.map(|seed| (xxh3_64_with_seed(sample.as_bytes(), seed) >> 33) as i64);
         if let Some(routing) = &self.routing {
             let provider = routing.to_json(avoided_providers);
             request.extra.extend((!provider.is_empty()).then(|| ("provider".into(), provider.into())));

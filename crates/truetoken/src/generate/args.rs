@@ -126,9 +126,9 @@ struct SamplingArgs {
     #[arg(long, value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     thinking: Option<bool>,
 
-    /// Decides the shuffle, and each request's seed
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    seed: u64,
+    /// Decides the shuffle, and gives each request a seed. Without it, a server is sent none
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
 }
 
 #[derive(clap::Args)]
@@ -157,7 +157,7 @@ impl Args {
         let mut selection = Selection::default();
         selection.fields = self.selection.field.clone();
         selection.limit = self.selection.limit.map(usize::from);
-        selection.seed = self.sampling.seed;
+        selection.seed = self.sampling.seed.unwrap_or(0);
         selection.shard = self.selection.shard;
         selection
     }

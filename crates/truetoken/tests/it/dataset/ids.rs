@@ -112,7 +112,7 @@ fn a_model_without_call_markup_stays_in_token_mode_with_tools() {
 }
 
 #[test]
-fn sampling_is_the_models_own_unless_given_and_each_turn_has_its_seed() {
+fn sampling_is_the_models_own_unless_given() {
     let rig = Rig::new(Server::Vllm, 2);
     let own = json!({"temperature": 0.6, "top_p": 0.95});
     std::fs::write(rig.upstream.model().join("generation_config.json"), own.to_string()).unwrap();
@@ -124,5 +124,16 @@ fn sampling_is_the_models_own_unless_given_and_each_turn_has_its_seed() {
             [0.6, 0.5, 16384.0]
         );
     }
-    assert_ne!(requests[0].seed().unwrap(), requests[1].seed().unwrap());
+    assert_eq!(requests[0].seed(), None);
+}
+
+#[test]
+fn a_seed_gives_each_turn_its_own_and_the_same_in_every_run() {
+    let seeds = || {
+        let rig = Rig::new(Server::Vllm, 2);
+        rig.generate("--seed 7 --concurrency 1").succeeded();
+        rig.upstream.requests().iter().map(|request| request.seed().unwrap()).collect::<Vec<_>>()
+    };
+    let first = seeds();
+    assert!(first[0] != first[1] && first == seeds());
 }
