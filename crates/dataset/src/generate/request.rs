@@ -54,8 +54,7 @@ impl Session<'_> {
         while let Some(slot) = self.slot(*affinity).await {
             let avoided = setbacks.providers_to_avoid();
             let sample = format!("{} {}", turn.label().id, setbacks.losses());
-            let request =
-                job.template.request(&turn.conversation, &sample, &avoided);
+            let request = job.template.request(&turn.conversation, &sample, &avoided);
             let reply = job.drivers[slot.replica].complete(request).await;
             *affinity = Affinity::Avoid(slot.replica);
             let next = match reply.and_then(|record| Ok(job.model.row(record, turn.label())?)) {

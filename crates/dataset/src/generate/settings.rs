@@ -175,8 +175,11 @@ impl Template {
 
         let filled = given.filled(codec.sampling_defaults());
         let mut recorded = json!(filled).as_object().cloned().unwrap_or_default();
-        let own =
-            [("max_tokens", json!(max_tokens)), ("thinking", json!(thinks)), ("seed", json!(settings.seed.unwrap_or(0)))];
+        let own = [
+            ("max_tokens", json!(max_tokens)),
+            ("thinking", json!(thinks)),
+            ("seed", json!(settings.seed.unwrap_or(0))),
+        ];
         recorded.extend(own.map(|(name, value)| (name.into(), value)));
 
         let is_hosted = server.is_some_and(|server| !server.dialect.has_token_mode());
@@ -221,7 +224,8 @@ impl Template {
         request.tool_choice = self.tool_choice.clone();
         request.sampling = self.sampling.clone();
         // Every server takes a seed of 31 bits.
-        request.sampling.seed = self.seed.map(|seed| (xxh3_64_with_seed(sample.as_bytes(), seed) >> 33) as i64);
+        request.sampling.seed =
+            self.seed.map(|seed| (xxh3_64_with_seed(sample.as_bytes(), seed) >> 33) as i64);
         if let Some(routing) = &self.routing {
             let provider = routing.to_json(avoided_providers);
             request.extra.extend((!provider.is_empty()).then(|| ("provider".into(), provider.into())));

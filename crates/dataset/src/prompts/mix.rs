@@ -143,7 +143,6 @@ impl Mix {
         let spool = tempfile::tempfile().map_err(spool_error)?;
         let mut reader = Reader {
             layouts: Layouts::new(&selection.fields),
-            seed: selection.seed,
             unused_fields: selection.fields.iter().map(Some).collect(),
             seen: HashSet::new(),
             spool: BufWriter::with_capacity(1 << 16, spool),
@@ -151,15 +150,19 @@ impl Mix {
         };
         let (mut picks, mut counts) = (Vec::new(), Vec::new());
         for (index, source) in (0..).zip(sources) {
-            let room = source.cap.into_iter().chain(selection.limit).min().unwrap_or(usize::MAX);
+            // A cap draws lots of its own. If it took the lowest ranks, its source would crowd the head of the mix.
+            let seed = if source.cap.is_some() { !selection.seed } else { selection.seed };
+            let room = source.cap.or(selection.limit).unwrap_or(usize::MAX);
             let count = SourceCount { source: source.name.clone(), ..SourceCount::default() };
-            let mut intake = Intake { index, room, lowest: BinaryHeap::new(), count };
+            let mut intake = Intake { index, seed, room, lowest: BinaryHeap::new(), count };
             source.files.iter().try_for_each(|file| reader.read_file(file, &mut intake))?;
             if intake.count.read == intake.count.bad {
                 let first = intake.count.problems.first().map_or("it has no records", String::as_str);
                 return Err(Error::Refused(format!("{} holds no prompts: {first}", source.name)));
             }
-            picks.extend(intake.lowest);
+            picks.extend(
+                intake.lowest.into_iter().map(|pick| Pick { rank: rank(pick.id, selection.seed), ..pick }),
+            );
             counts.push(intake.count);
         }
         if let Some(field) = reader.unused_fields.iter().flatten().next() {
@@ -206,7 +209,6 @@ impl Mix {
 /// What reading needs across all sources.
 struct Reader<'a> {
     layouts: Layouts,
-    seed: u64,
     unused_fields: Vec<Option<&'a String>>,
     seen: HashSet<u64>,
     spool: BufWriter<File>,
@@ -216,6 +218,7 @@ struct Reader<'a> {
 /// One source while it is read.
 struct Intake {
     index: u32,
+    seed: u64,
     room: usize,
     lowest: BinaryHeap<Pick>,
     count: SourceCount,
@@ -263,7 +266,7 @@ impl Reader<'_> {
             intake.count.duplicates += 1;
             return Ok(());
         }
-        let rank = xxh3_64_with_seed(&id.to_le_bytes(), self.seed);
+        let rank = rank(id, intake.seed);
         if intake.lowest.len() == intake.room {
             if intake.lowest.peek().is_none_or(|highest| highest.rank < rank) {
                 return Ok(());
@@ -275,6 +278,10 @@ impl Reader<'_> {
         self.spooled += u64::from(length);
         self.spool.write_all(&json)
     }
+}
+
+fn rank(id: u64, seed: u64) -> u64 {
+    xxh3_64_with_seed(&id.to_le_bytes(), seed)
 }
 
 fn spool_error(cause: io::Error) -> Error {

@@ -31,6 +31,17 @@ fn duplicates_are_dropped_and_caps_hold() {
 }
 
 #[test]
+fn a_capped_source_is_spread_over_the_mix_like_any_other() {
+    let folder = TempDir::new().unwrap();
+    let files = [numbered(&folder, "a.txt", 0..5000), numbered(&folder, "b.txt", 5000..5200)];
+    let mut sources = Source::find(&files).unwrap();
+    sources[0].cap = Some(200);
+    let head = pick(&sources, |selection| selection.limit = Some(100));
+    assert!((35..65).contains(&head.counts()[0].selected), "{:?}", head.counts());
+    assert_eq!(openings(&head), openings(&pick(&sources, |_| {}))[..100]);
+}
+
+#[test]
 fn the_order_follows_the_seed_alone_and_a_higher_limit_extends_a_lower() {
     let folder = TempDir::new().unwrap();
     let (a, b) = (numbered(&folder, "a.txt", 0..100), numbered(&folder, "b.txt", 100..200));
