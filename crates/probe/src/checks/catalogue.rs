@@ -12,8 +12,9 @@ const COUNT: &str = "Count to 20";
 const TWO_STEPS: &str = "List all .rs files. Then read the file src/main.rs";
 /// No model needs a tool for this, so a call shows that the server forced it.
 const NEEDS_NO_TOOL: &str = r#"Say "Paris""#;
-const LONG_TEXT: &str = "the quick brown fox jumps over the lazy dog and runs far away into the green forest where \
-    the old river turns north past the small stone house and the tall trees grow close together under the open sky";
+/// The stand-in model loses its place in a longer one.
+const LONG_TEXT: &str = "the quick brown fox jumps over the lazy dog and runs far away into the green forest where the old river turns";
+const QUOTATION: Expect = Expect::Quotation(["the", "</think>", "tag"]);
 const AGENT_PROMPT: &str = "You are a coding agent in a terminal. Use the tools to look at the project before you \
     answer. Never guess what a file contains.";
 
@@ -60,11 +61,7 @@ const CATALOGUE: &[Entry] = &[
     })
     .against("reasoning", FaultKind::ThinkingMode),
     check("quoted-marker", "An answer can quote a marker", Needs::Reasoning, |author| {
-        turn(
-            author,
-            author.asking(r#"Say "the </think> tag""#, &[]),
-            Expect::Quotation(["the", "</think>", "tag"]),
-        )
+        turn(author, author.asking(r#"Say "the </think> tag""#, &[]), QUOTATION)
     })
     .against("reasoning", FaultKind::QuotedMarker),
     check("call", "A call with tool_choice auto", Needs::Tools, |author| {
@@ -72,11 +69,13 @@ const CATALOGUE: &[Entry] = &[
     }),
     check("call-required", "tool_choice required forces a call", Needs::Tools, |author| {
         choosing(author, NEEDS_NO_TOOL, &[get_weather()], "required".into())
-    }),
+    })
+    .against("call", FaultKind::ToolChoice),
     check("call-named", "A named tool is the one called", Needs::Tools, |author| {
         let choice = json!({"type": "function", "function": {"name": "get_weather"}});
         choosing(author, NEEDS_NO_TOOL, &[get_weather(), glob()], choice)
-    }),
+    })
+    .against("call", FaultKind::ToolChoice),
     check("call-none", "tool_choice none gives no call", Needs::Tools, |author| {
         choosing(author, LIST_FILES, &[glob()], "none".into())
     })
@@ -102,7 +101,7 @@ const CATALOGUE: &[Entry] = &[
         writes(author, "naïve café 北京 🦀")
     }),
     check("quoted-in-call", "An argument can quote a marker", Needs::Both, |author| {
-        writes(author, "the </think> tag")
+        turn(author, author.asking(&write_request("the </think> tag"), &[write_file()]), QUOTATION)
     })
     .against("non-ascii", FaultKind::QuotedMarker),
     check("schema", "Typed arguments fit their schema", Needs::Tools, |author| {
@@ -142,7 +141,7 @@ const CATALOGUE: &[Entry] = &[
         Script::Turn(author.body_within(author.asking(COUNT, &[]), 16).into(), Expect::Cut)
     }),
     check("cut-call", "A call that is cut says length", Needs::Tools, |author| {
-        let mut conversation = author.asking(&write_request(LONG_TEXT), &[write_file()]);
+        let mut conversation = author.asking(&write_request(&[LONG_TEXT; 2].join(" ")), &[write_file()]);
         // Otherwise the cut would fall in the reasoning.
         conversation.thinking = author.profile.reasons.then_some(false);
         Script::Turn(author.body_within(conversation, 40).into(), Expect::Cut)

@@ -53,7 +53,7 @@ pub(crate) enum Expect {
     Reasoning,
     /// An answer, and no reasoning.
     NoReasoning,
-    /// An answer that quotes a marker between two words.
+    /// An answer, or a call's `content`, that quotes a marker between two words.
     Quotation([&'static str; 3]),
     /// These calls, each with at least these arguments.
     Calls(Vec<(&'static str, Value)>),

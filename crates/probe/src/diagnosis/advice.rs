@@ -1,5 +1,7 @@
 //! The likely cause of each kind of fault, its fix, and what the gateway can do about it.
 
+use std::collections::BTreeSet;
+
 use truetoken_codec::FaultKind;
 use truetoken_turn::Dialect;
 
@@ -251,19 +253,30 @@ fn request_rejected(case: &Case<'_>) -> (String, String, Cover) {
 }
 
 fn tool_choice(case: &Case<'_>) -> (String, String, Cover) {
-    let cause = match (case.shows(Symptom::ChoiceIgnored), case.shows(Symptom::CallsInContent)) {
-        (true, true) => {
-            "The server does not enforce every `tool_choice`, and under `none` it stops parsing calls."
-        }
-        (false, true) => {
-            "Under `tool_choice: none` the server still shows the model its tools, but stops parsing calls."
-        }
-        _ => "The server does not enforce every `tool_choice`.",
-    };
-    let fix = "Send no tools in place of `none`, and only the wanted tool, with `required`, in place of a named one.";
+    let spoils =
+        |symptoms: &BTreeSet<Symptom>| symptoms.iter().any(|&symptom| symptom != Symptom::ChoiceIgnored);
+    let parts = [
+        (
+            case.shows(Symptom::ChoiceIgnored),
+            "The server does not enforce every `tool_choice`.",
+            "Declare only the tools that may be called, and check that the call came.",
+        ),
+        (
+            spoils(&case.when_forced),
+            "The server mishandles a call that it forces, though under `auto` its parser works.",
+            "Use `auto`, and ask for the call in the prompt.",
+        ),
+        (
+            spoils(&case.when_free),
+            "Under `none` the server still shows the model its tools, but stops parsing calls.",
+            "Send no tools in place of `none`.",
+        ),
+    ];
+    let (causes, fixes): (Vec<_>, Vec<_>) =
+        parts.into_iter().filter(|part| part.0).map(|(_, cause, fix)| (cause, fix)).unzip();
     let cover = Cover::Tokens(
         "It opens a call that is required, and withholds one that is not allowed.",
         Some("It asks again for a call that is required, and withholds one that is not allowed."),
     );
-    (cause.into(), fix.into(), cover)
+    (causes.join(" "), fixes.join(" "), cover)
 }

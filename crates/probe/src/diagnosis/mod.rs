@@ -17,7 +17,7 @@ use crate::{
     checks::Author,
     judge::{Symptom, markup},
     report::{Exhibit, Finding},
-    session::{Reply, Session},
+    session::{Reply, Session, is_forced},
     stats::Support,
     trial::{Trial, Witness},
 };
@@ -29,6 +29,9 @@ const MOST_EXHIBITS: (usize, usize) = (2, 40);
 struct Case<'a> {
     kind: FaultKind,
     symptoms: BTreeSet<Symptom>,
+    /// Those of them that were seen where the request forced a call, and those seen elsewhere.
+    when_forced: BTreeSet<Symptom>,
+    when_free: BTreeSet<Symptom>,
     is_streaming_only: bool,
     target: &'a Target,
     family: Family,
@@ -75,10 +78,18 @@ pub(crate) async fn findings(
         let shown_family =
             || sightings.iter().find_map(|seen| markup::family_of_calls(reply_of(trial_of(seen))?));
         let known_family = Some(author.profile.family).filter(|&family| family != Family::PLAIN);
+        let symptoms_where = |forced: bool| {
+            let is_meant = |seen: &&&Sighting| {
+                reply_of(trial_of(seen)).is_some_and(|reply| is_forced(&reply.body)) == forced
+            };
+            sightings.iter().filter(is_meant).map(|seen| seen.flaw.symptom).collect()
+        };
         let ledger = session.ledger();
         let case = Case {
             kind,
             symptoms: sightings.iter().map(|seen| seen.flaw.symptom).collect(),
+            when_forced: symptoms_where(true),
+            when_free: symptoms_where(false),
             is_streaming_only: rates.is_streaming_only(),
             target: author.target,
             family: known_family.or_else(shown_family).unwrap_or(Family::PLAIN),

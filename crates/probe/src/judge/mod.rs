@@ -90,9 +90,9 @@ pub(crate) fn judge_failure(reply: &Reply, expect: &Expect) -> Option<Outcome> {
 /// Each step looks only at turns that the earlier ones let through, so that one fault gives one symptom.
 fn judge_turn(reply: &Reply, expect: &Expect, profile: &Profile) -> Outcome {
     if let Some(tail) = runaway(reply, profile) {
-        // A grammar that bars the end of the turn leaves an unwilling model nothing better to do.
-        return match is_forced(&reply.body) {
-            true => Outcome::Otherwise("it ran on rather than make the call", quoted(tail)),
+        // The check itself provokes this, where a grammar bars the end of the turn or the prompt has a stray marker.
+        return match is_forced(&reply.body) || matches!(expect, Expect::Quotation(_)) {
+            true => Outcome::Otherwise("it ran on", quoted(tail)),
             false => Symptom::Runaway.shown_by(quoted(tail)).into(),
         };
     }

@@ -113,7 +113,8 @@ async fn a_stream_that_loses_the_tail_of_arguments_or_of_an_answer_or_a_call_aft
 
 #[tokio::test]
 async fn a_wrong_finish_reason_or_a_broken_stream() {
-    let faults: [(fn(Turn) -> Reply, &str); 4] = [
+    type Delivery = fn(Turn) -> Reply;
+    let faults: [(Delivery, &str); 4] = [
         (|turn| turn.written().labelled("stop"), "disagrees with the calls"),
         (|turn| turn.written().labelled("eos"), "no standard finish reason"),
         (|turn| turn.written().then(Fault::Close), "no standard finish reason"),
@@ -163,7 +164,8 @@ async fn events_that_clients_misread() {
 
 #[tokio::test]
 async fn arguments_that_are_broken_encoded_twice_or_off_schema() {
-    let faults: [(fn(&str) -> String, &str); 3] = [
+    type Change = fn(&str) -> String;
+    let faults: [(Change, &str); 3] = [
         (|text| text[..text.len() - 1].into(), "end before their JSON does"),
         (|text| json!(text).to_string(), "not a JSON object"),
         (|text| text.replace("12", "\"12\""), "break the tool's schema"),
@@ -234,6 +236,9 @@ async fn a_quoted_marker_that_cuts_an_answer_or_destroys_a_call() {
     let upstream =
         faulty(Server::Vllm, |_, turn| turn.calls.first()?.1.contains("</think>").then(|| dropped(turn))?);
     assert_eq!(sole(&probe(&upstream).await, "quoted-marker")["checks"], json!(["quoted-in-call"]));
+
+    let upstream = faulty(Server::Vllm, |_, turn| with_arguments(turn, |text| text.replace("</think>", "")));
+    assert_eq!(sole(&probe(&upstream).await, "quoted-marker")["checks"], json!(["quoted-in-call"]));
 }
 
 #[tokio::test]
@@ -255,6 +260,17 @@ async fn a_tool_choice_that_is_ignored() {
     let report = probe(&upstream).await;
     assert_eq!(sole(&report, "tool-choice")["checks"], json!(["call-named", "call-none"]));
     assert!(!text(&report["findings"][0]["fix"]).contains("--jinja"));
+}
+
+/// As vLLM 0.32 does with Kimi's parsers. No flag is missing.
+#[tokio::test]
+async fn a_forced_call_that_leaks_in_a_stream() {
+    let upstream = faulty(Server::Vllm, |request, turn| {
+        leaked(turn).filter(|_| request.is_streamed() && request.body["tool_choice"] != "auto")
+    });
+    let report = probe(&upstream).await;
+    assert_says(&sole(&report, "tool-choice")["cause"], "a call that it forces");
+    assert_eq!(report["findings"][0]["streaming_only"], true);
 }
 
 #[tokio::test]

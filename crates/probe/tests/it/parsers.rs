@@ -8,6 +8,8 @@ use crate::rig::*;
 const CALLS: &str = "--tool-call-parser kimi_k2";
 const REASONING: &str = "--reasoning-parser kimi_k2";
 
+type Fault = fn(Turn) -> Option<Reply>;
+
 fn unparsed(turn: Turn) -> Option<Reply> {
     Some(Turn { content: turn.text(), ..Turn::default() }.delivered())
 }
@@ -18,7 +20,7 @@ fn reasoning_inline(turn: Turn) -> Option<Reply> {
 }
 
 /// A server that lacks a parser lacks it for turns that are cut, too.
-fn lacking(setup: Setup, fault: fn(Turn) -> Option<Reply>) -> Upstream {
+fn lacking(setup: Setup, fault: Fault) -> Upstream {
     let upstream = setup.start();
     upstream.script(move |request| {
         let turn = Turn::for_request(request);
@@ -35,7 +37,7 @@ async fn fix(upstream: &Upstream) -> Value {
 #[tokio::test]
 async fn each_missing_parser_is_named() {
     let auto = "--enable-auto-tool-choice";
-    let cases: [(_, fn(Turn) -> Option<Reply>, _); 6] = [
+    let cases: [(_, Fault, _); 6] = [
         (Server::Sglang, unparsed, format!("SGLang with `{CALLS} {REASONING}`")),
         (Server::Sglang, leaked, format!("SGLang with `{CALLS}`")),
         (Server::Sglang, reasoning_inline, format!("SGLang with `{REASONING}`")),
