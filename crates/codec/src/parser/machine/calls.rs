@@ -98,7 +98,8 @@ impl Machine {
     pub(in crate::parser) fn adopt(&mut self, mut call: ToolCall) {
         if !self.tools.iter().any(|tool| tool.name() == call.name) {
             // Servers' parsers cut names short or leave the whole header in them, but keep the id.
-            let named = self.tool_named_by(&call.name).or_else(|| self.tool_named_by(&call.id));
+            let header = self.family.call_id("", 0).and(Some(&call.id));
+            let named = self.tool_named_by(&call.name).or_else(|| self.tool_named_by(header?));
             if named.as_ref().is_some_and(|name| *name != call.name) {
                 self.note(FaultKind::ToolId, "the server misread a call's name");
             }
