@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::{
-    Codec, Error, Family, Message, Start,
+    Codec, Error, Family, Message, Start, ToolCall,
     family::{CallNumber, Elements, Marker},
     schema::type_of,
 };
@@ -120,7 +120,13 @@ fn calls_text(family: Family, message: &Message, circumstances: Circumstances) -
         ]
         .concat()
     });
-    [layout.section[0], &calls.collect::<Vec<_>>().join(layout.between_calls), layout.section[1]].concat()
+    let calls = calls.collect::<Vec<_>>().join(layout.between_calls);
+    // Servers deliver a call that the token limit cut short, but the model never closed it.
+    let is_open = |call: &ToolCall| serde_json::from_str::<Value>(&call.arguments).is_err();
+    if !circumstances.stopped && message.tool_calls.last().is_some_and(is_open) {
+        return [layout.section[0], calls.strip_suffix(layout.call[2]).unwrap_or(&calls)].concat();
+    }
+    [layout.section[0], &calls, layout.section[1]].concat()
 }
 
 /// The arguments as elements, if they are a JSON object.

@@ -64,3 +64,11 @@ fn what_a_family_cannot_write_is_refused_rather_than_dropped() {
         assert!(matches!(PLAIN.rebuild(&message(fields), UNOPENED), Err(Error::NoMarkup(_))));
     }
 }
+
+#[test]
+fn a_call_that_the_limit_cut_is_left_open() {
+    let call = json!({"id": "functions.f:3", "function": {"name": "f", "arguments": "{\"a\": \"b"}});
+    let written = "r</think><|tool_calls_section_begin|><|tool_call_begin|>functions.f:3\
+                   <|tool_call_argument_begin|>{\"a\": \"b";
+    check(json!({"reasoning": "r", "tool_calls": [call]}), CUT, written);
+}
