@@ -108,9 +108,14 @@ impl Corpus {
 fn select(run: &Run, target: &Target, store: &Store, selection: &Selection) -> Result<Vec<Document>> {
     let mut documents: Vec<Document> = Vec::new();
     let mut conversations: HashMap<u64, Vec<usize>> = HashMap::new();
-    let (mut bytes, mut unusable) = (0, 0);
+    let (mut bytes, mut short, mut defective) = (0, 0, 0);
     for (row, stored) in run.rows().enumerate() {
         let stored = stored?;
+        // As in an export. One runaway can have more tokens than a hundred sound rows.
+        if !stored.defects.is_empty() {
+            defective += 1;
+            continue;
+        }
         let length = stored.input_ids.len().min(selection.max_length);
         let mut document = Document {
             row,
@@ -126,7 +131,7 @@ fn select(run: &Run, target: &Target, store: &Store, selection: &Selection) -> R
             )));
         }
         if document.draft_positions().next().is_none() {
-            unusable += 1;
+            short += 1;
             continue;
         }
 
@@ -145,16 +150,19 @@ fn select(run: &Run, target: &Target, store: &Store, selection: &Selection) -> R
         documents.push(document);
     }
 
-    let reason = format!("fewer than two generated tokens within --max-length {}", selection.max_length);
-    match (documents.len(), unusable) {
-        (0, 0) => Err(Error::read(run.path(), "it has no rows yet")),
-        (0, _) => Err(Error::Refused(format!("there is nothing to learn from: every row has {reason}"))),
-        (_, 0) => Ok(documents),
-        _ => {
-            tracing::warn!("leaving out {unusable} rows that have {reason}");
-            Ok(documents)
+    let too_short = format!("fewer than two generated tokens within --max-length {}", selection.max_length);
+    let counts = [(defective, "defects"), (short, &too_short)].into_iter().filter(|&(count, _)| count > 0);
+    let left_out =
+        counts.map(|(count, reason)| format!("{count} with {reason}")).collect::<Vec<_>>().join(", and ");
+    match (documents.is_empty(), left_out.is_empty()) {
+        (true, true) => return Err(Error::read(run.path(), "it has no rows yet")),
+        (true, false) => {
+            return Err(Error::Refused(format!("there is nothing to learn from; rows left out: {left_out}")));
         }
+        (false, false) => tracing::warn!("rows left out: {left_out}"),
+        (false, true) => {}
     }
+    Ok(documents)
 }
 
 fn longest_prefix<'a>(ids: &[u32], candidates: impl Iterator<Item = &'a Document>) -> Option<Prefix> {

@@ -12,7 +12,7 @@ use crate::{Error, corpus::Document, error::Result};
 const HELD_OUT_ONE_IN: usize = 20;
 const MAX_HELD_OUT: usize = 256;
 /// A prompt's token costs far less than a generated one, but it takes memory.
-const TOKENS_PER_GENERATED_TOKEN: usize = 16;
+const TOKENS_PER_GENERATED_TOKEN: usize = 8;
 
 pub(super) type Group<'a> = Vec<&'a Document>;
 

@@ -69,6 +69,11 @@ async fn limits_choose_rows_or_say_that_none_is_left() {
     );
     assert_fails(world.corpus(&selection(|selection| selection.taps = Some([2, 3, 7]))), "has 7 blocks");
 
+    let rows = fs::read_to_string(world.path("run/rows/0.jsonl")).unwrap();
+    let defective = rows.replacen('{', r#"{"defects": [{"kind": "runaway", "detail": ""}],"#, 1);
+    fs::write(world.path("run/rows/0.jsonl"), defective).unwrap();
+    assert_eq!(world.corpus(&Selection::default()).unwrap().rows(), 4);
+
     world.write_run(&[(0, vec![1; 200], 5)]);
     assert_fails(world.extract(&world.corpus(&Selection::default()).unwrap()).await, "--max-length 199");
     world.write_run(&[(0, vec![1, 2, 600, 4], 1)]);

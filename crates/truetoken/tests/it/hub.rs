@@ -162,3 +162,28 @@ fn sharded_weights_are_fetched_as_their_index_lists_them() {
     let shards: Vec<_> = served.filter(|name| name.ends_with(".safetensors")).collect();
     assert_eq!(shards, ["1.safetensors", "2.safetensors"]);
 }
+
+#[test]
+fn training_fetches_only_the_shards_of_the_embedding_the_final_norm_and_the_head() {
+    let (hub, run) = (Hub::start(), TempDir::new().unwrap());
+    let shape = json!({"vocab_size": 275, "hidden_size": 16, "num_hidden_layers": 61});
+    hub.add("config.json", json!({"model_type": "kimi_k25", "text_config": shape}));
+    let tensors = ["model.embed_tokens", "model.layers.0.input_layernorm", "model.norm", "lm_head"];
+    let mut weight_map = json!({});
+    for (shard, tensor) in tensors.iter().enumerate() {
+        weight_map[format!("language_model.{tensor}.weight")] = json!(format!("{shard}.safetensors"));
+        hub.add(&format!("{shard}.safetensors"), json!("not weights, so training stops at the first"));
+    }
+    hub.add("model.safetensors.index.json", json!({"weight_map": weight_map}));
+    let manifest = json!({
+        "format_version": 1, "model": "", "model_files": "", "family": "plain", "sources": [],
+        "tokenizer_sha256": "", "template_sha256": "",
+    });
+    fs::write(run.path().join("manifest.json"), manifest.to_string()).unwrap();
+
+    let extract = ["drafter", "extract", run.path().to_str().unwrap(), "--model", "toy/open"];
+    assert!(hub.run(&extract, &[]).unwrap_err().lines().last().unwrap().contains("0.safetensors"));
+    let served = hub.take_served().into_iter().map(|(name, _)| name);
+    let shards: Vec<_> = served.filter(|name| name.ends_with(".safetensors")).collect();
+    assert_eq!(shards, ["0.safetensors", "2.safetensors", "3.safetensors"]);
+}
