@@ -65,7 +65,9 @@ def work(truetoken, tmp_path_factory):
     folder, lines = tmp_path_factory.mktemp("drafter"), prompts(230)
     (folder / "train.jsonl").write_text("".join(lines[:200]))
     (folder / "test.jsonl").write_text("".join(lines[200:]))
-    assert truetoken("generate", folder / "train.jsonl", "--out", folder / "run")["rows"] == 200
+    # The limit only shortens the few answers that run away.
+    run = truetoken("generate", folder / "train.jsonl", "--out", folder / "run", "--max-tokens", "128")
+    assert run["rows"] == 200
     return folder
 
 

@@ -59,7 +59,7 @@ pub(super) fn run(kernel: &str, blocks: usize, out: &Tensor, arguments: &[Argume
         },
     };
 
-    static PTX: LazyLock<Result<String, String>> = LazyLock::new(|| {
+    static PTX: LazyLock<std::result::Result<String, String>> = LazyLock::new(|| {
         compile_ptx(include_str!("kernels.cu")).map(|ptx| ptx.to_src()).map_err(|error| error.to_string())
     });
 

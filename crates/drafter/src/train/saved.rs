@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Point, optimiser::Optimiser};
+use super::{Point, optimiser::Optimiser, start::TapScales};
 use crate::{
     Error,
     error::Result,
@@ -23,6 +23,7 @@ use crate::{
 const FORMAT_VERSION: u32 = 1;
 const LABEL: &str = "truetoken";
 const CURVE: &str = "curve";
+const SCALES: &str = "tap_scales";
 const REMEDY: &str = "train into another --out, with this folder as --init";
 
 #[derive(Serialize, Deserialize)]
@@ -86,6 +87,10 @@ impl Saved {
         self.points.last().map_or(0, |point| point.step)
     }
 
+    pub(super) fn scales(&self, model: &Model) -> Result<TapScales> {
+        self.file.require(SCALES)?.shaped(&[3 * model.config.hidden])?.floats().map(TapScales)
+    }
+
     pub(super) fn optimiser(&self, model: &Model) -> Result<Optimiser> {
         Optimiser::restore(model, &self.file, self.step())
     }
@@ -94,10 +99,12 @@ impl Saved {
         out: &Path,
         identity: &Identity,
         optimiser: &Optimiser,
+        scales: &TapScales,
         points: &[Point],
     ) -> Result<()> {
         let path = path(out);
         let mut entries = optimiser.entries()?;
+        entries.push(Entry::f32(SCALES, &[scales.0.len()], &scales.0));
         entries.push(Entry::bytes(CURVE, serde_json::to_vec(points).expect("points are plain data")));
         entries.sort_by(|a, b| a.name.cmp(&b.name));
         let mut checksum = Xxh3::new();

@@ -43,19 +43,21 @@ impl<'a> Session<'a> {
     pub(super) fn open(job: &'a Training) -> Result<Self> {
         let Training { corpus, model, .. } = job;
         let [training, validation] = schedule::split(&corpus.documents)?;
-        let sample = training.iter().take(SAMPLE_ROWS).map(|&document| load(job, &[document], None));
-        let scales = TapScales::measure(&model.config, sample)?;
-        let (optimiser, points) = match (&job.saved, &job.init) {
-            (Some(saved), _) => (saved.optimiser(model)?, saved.points.clone()),
-            (None, Some(init)) => {
-                let mut values = init.values()?;
-                scales.unfold(&mut values);
-                (Optimiser::new(model, values)?, Vec::new())
+        let (scales, optimiser, points) = match &job.saved {
+            Some(saved) => (saved.scales(model)?, saved.optimiser(model)?, saved.points.clone()),
+            None => {
+                let sample = training.iter().take(SAMPLE_ROWS).map(|&document| load(job, &[document], None));
+                let scales = TapScales::measure(&model.config, sample)?;
+                let values = match &job.init {
+                    Some(init) => {
+                        let mut values = init.values()?;
+                        scales.unfold(&mut values);
+                        values
+                    }
+                    None => start::fresh(model, &corpus.target, job.plan.settings.seed)?,
+                };
+                (scales, Optimiser::new(model, values)?, Vec::new())
             }
-            (None, None) => (
-                Optimiser::new(model, start::fresh(model, &corpus.target, job.plan.settings.seed)?)?,
-                Vec::new(),
-            ),
         };
         let session = Self { job, training, validation, scales, optimiser, points };
         session.check()?;
@@ -169,7 +171,7 @@ impl<'a> Session<'a> {
         if !values.values().all(|values| all_finite(values)) {
             return Err(Error::Diverged { step: self.optimiser.step });
         }
-        Saved::write(out, identity, &self.optimiser, &self.points)?;
+        Saved::write(out, identity, &self.optimiser, &self.scales, &self.points)?;
         self.scales.fold(&mut values);
         let config = model.config.trained_on(&corpus.target, corpus.store.taps);
         checkpoint::write(out, &config, checkpoint::entries(&config, &values), &model.vocabulary)?;

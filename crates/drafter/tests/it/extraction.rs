@@ -5,7 +5,9 @@ use std::{fs, os::unix::fs::PermissionsExt};
 use safetensors::{Dtype, SafeTensors};
 use truetoken_drafter::{Corpus, Extraction, Selection};
 
-use crate::support::{HIDDEN, PROMPT, SLOTS, World, assert_fails, flip_last_byte, floats, options, rounded};
+use crate::support::{
+    HIDDEN, PROMPT, SLOTS, World, assert_fails, fixture, flip_last_byte, floats, options, rounded,
+};
 
 fn selection(change: impl FnOnce(&mut Selection)) -> Selection {
     let mut selection = Selection::default();
@@ -152,4 +154,19 @@ async fn two_jobs_do_not_write_at_once() {
     assert_fails(Extraction::plan(&corpus), "another job is writing");
     let _training = world.prepare("out", &options(1)).unwrap();
     assert_fails(world.prepare("out", &options(1)), "another job is writing");
+}
+
+#[tokio::test]
+async fn states_of_format_1_are_still_read() {
+    let world = World::new(0);
+    fs::create_dir_all(world.path("run/hidden_states")).unwrap();
+    let [first, rest] = [0, 1].map(|row| {
+        let bytes = fs::read(fixture(&format!("states-v1/hs_{row}.safetensors"))).unwrap();
+        fs::write(world.states_file(row), &bytes).unwrap();
+        let ids = SafeTensors::deserialize(&bytes).unwrap().tensor("token_ids").unwrap().data().as_chunks().0;
+        ids.iter().map(|&id| i64::from_le_bytes(id) as u32).collect::<Vec<_>>()
+    });
+    world.write_run(&[(0, first.clone(), 50), (0, [&first[..60], &rest[..]].concat(), 63)]);
+    assert_eq!(Extraction::plan(&world.corpus(&Selection::default()).unwrap()).unwrap().rows(), 0);
+    assert_eq!(world.train("out", &options(1)).await.unwrap().step, 1);
 }
