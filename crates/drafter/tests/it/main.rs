@@ -1,6 +1,8 @@
 //! The drafter crate, through its public interface.
 
+mod agreement;
 mod conversion;
+mod evaluation;
 mod extraction;
 mod reference;
 mod servers;
