@@ -69,9 +69,10 @@ impl Attention<'_> {
                 }));
             }
         }
-        let batches = tasks.par_iter().with_max_len(TASKS_PER_BATCH);
-        let results: Vec<Rows> =
-            batches.map_init(Rows::default, |scores, task| self.attend(task, scores)).collect();
+        let batches = tasks.par_iter().enumerate().with_max_len(TASKS_PER_BATCH);
+        let attend =
+            |scores: &mut Rows, (index, task): (usize, _)| self.attend(task, tasks.get(index + 1), scores);
+        let results: Vec<Rows> = batches.map_init(Rows::default, attend).collect();
 
         out.reshape(self.qkv.count(), self.config.heads * self.head_lines());
         for (task, result) in tasks.iter().zip(&results) {
@@ -96,8 +97,8 @@ impl Attention<'_> {
         }
     }
 
-    /// Returns a row for each of the task's [`queries`](Self::queries).
-    fn attend(&self, task: &Task, scores: &mut Rows) -> Rows {
+    /// Returns a row for each of the task's [`queries`](Self::queries), and starts to fetch the `next` one's keys.
+    fn attend(&self, task: &Task, next: Option<&Task>, scores: &mut Rows) -> Rows {
         let count = task.rows.len() * self.group();
         let mut heads = Rows::default();
         heads.reshape(count, self.head_lines());
@@ -141,7 +142,8 @@ impl Attention<'_> {
         for (line, out) in heads.lines_mut().chunks_mut(count).enumerate() {
             for (page, x) in scores.lines().chunks(count).enumerate() {
                 let weights = &values(page, line)[..PAGE_TOKENS.min(positions - page * PAGE_TOKENS)];
-                let upcoming = values((page + 1).min(pages - 1), line);
+                let after = next.map_or(weights, |next| next.cache.keys(0, self.layer, next.kv_head));
+                let upcoming = if page + 1 < pages { values(page + 1, line) } else { after };
                 Product { x, x_rows: count, weights, upcoming, out, write: Write::Add }.run(self.arch);
             }
             for (line, total) in out.iter_mut().zip(&totals) {

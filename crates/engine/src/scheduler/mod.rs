@@ -68,7 +68,7 @@ impl Scheduler {
     fn step(&mut self) {
         self.waiting.retain(|sequence| !sequence.is_over());
         let over = self.running.extract_if(.., |running| running.sequence.is_over());
-        for over in over.filter(Running::shares_cache) {
+        for over in over.filter(|over| over.sequence.shares_cache()) {
             self.prefixes.keep(over.cache);
         }
         if self.grow_caches() {
@@ -87,7 +87,7 @@ impl Scheduler {
             if self.prefixes.reserve(cache, sequence.tokens.len(), 0) {
                 index += 1;
             } else if let Some(youngest) = self.running.pop() {
-                if youngest.shares_cache() {
+                if youngest.sequence.shares_cache() {
                     self.prefixes.keep(youngest.cache);
                 }
                 self.waiting.push_front(youngest.sequence);
@@ -106,19 +106,25 @@ impl Scheduler {
                 index += 1;
                 continue;
             }
-            let running =
-                self.running.iter().filter(|running| running.shares_cache()).map(|running| &running.cache);
+            let running = self
+                .running
+                .iter()
+                .filter(|running| running.sequence.shares_cache())
+                .map(|running| &running.cache);
             let mut cache = self.prefixes.longest(reusable, running);
+            // A turn takes over the cache of the one that it continues, which spares copying the last page.
+            if self.waiting[index].shares_cache() {
+                self.prefixes.forget_starts_of(tokens);
+            }
             // A spare page for each running sequence, or the newcomer would soon be sent back.
             if !self.prefixes.reserve(&mut cache, tokens.len(), self.running.len()) {
                 return;
             }
             let Some(mut sequence) = self.waiting.remove(index) else { return };
             sequence.admit(cache.len());
-            let mut running = Running { sequence, cache, drafting: None };
-            let drafter = self.drafter.as_ref().filter(|_| running.shares_cache());
-            running.drafting = drafter.map(|drafter| drafter.start(&self.model, running.cache.len()));
-            self.running.push(running);
+            let drafter = self.drafter.as_ref().filter(|_| sequence.shares_cache());
+            let drafting = drafter.map(|drafter| drafter.start(&self.model, cache.len()));
+            self.running.push(Running { sequence, cache, drafting });
         }
     }
 

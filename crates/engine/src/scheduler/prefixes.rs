@@ -23,11 +23,16 @@ impl Prefixes {
 
     pub(super) fn keep(&mut self, mut cache: KvCache) {
         cache.truncate(cache.len());
-        self.kept.retain(|older| !cache.tokens().starts_with(older.tokens()));
+        self.forget_starts_of(cache.tokens());
         self.kept.push_back(cache);
         if self.kept.len() > MAX_KEPT {
             self.kept.pop_front();
         }
+    }
+
+    /// Forgets the caches that one of `tokens` makes redundant.
+    pub(super) fn forget_starts_of(&mut self, tokens: &[u32]) {
+        self.kept.retain(|kept| !tokens.starts_with(kept.tokens()));
     }
 
     /// A cache of the longest start of `tokens` that a kept or a `running` cache holds.

@@ -17,15 +17,10 @@ impl Running {
         self.sequence.tokens.len() - self.cache.len()
     }
 
-    /// Whether others may start from its cache. A reading's lacks the drafter's rows.
-    pub(super) fn shares_cache(&self) -> bool {
-        matches!(self.sequence.job, Job::Complete(_))
-    }
-
     /// Whether this sequence is about to read a page's worth of what `tokens` would have to read too.
     pub(super) fn will_read_for(&self, tokens: &[u32]) -> bool {
         let start = self.sequence.tokens.get(..self.cache.len() + PAGE_TOKENS);
-        self.shares_cache() && start.is_some_and(|start| tokens.starts_with(start))
+        self.sequence.shares_cache() && start.is_some_and(|start| tokens.starts_with(start))
     }
 
     /// The most drafts that could be of use now. The model adds a token of its own to those that it accepts.

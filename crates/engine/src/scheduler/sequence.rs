@@ -49,6 +49,11 @@ impl Sequence {
         Self { tokens, job: Job::Read(Reading { taps, reply: Some((place, reply)) }) }
     }
 
+    /// Whether others may start from its cache. A reading's lacks the drafter's rows.
+    pub(super) fn shares_cache(&self) -> bool {
+        matches!(self.job, Job::Complete(_))
+    }
+
     /// The tokens that may be taken from another sequence's cache.
     pub(super) fn reusable(&self) -> &[u32] {
         match self.job {
