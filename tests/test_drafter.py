@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from conftest import TRUETOKEN
+from turns import ask, user
 
 CITIES = ["Paris", "Lagos", "Lima", "Oslo", "Tokyo", "Cairo", "Berlin", "Sydney", "Toronto", "北京"]
 WORDS = ["red", "quiet", "river", "parser", "token", "garden", "stone", "winter", "notes", "signal"]
@@ -71,8 +72,17 @@ def work(truetoken, tmp_path_factory):
     return folder
 
 
-def test_200_rows_and_default_settings_give_a_drafter_that_is_accepted(truetoken, work):
-    trained = truetoken("drafter", "train", work / "run", "--out", work / "drafter")
+@pytest.fixture(scope="module")
+def trained(truetoken, work):
+    return truetoken("drafter", "train", work / "run", "--out", work / "drafter")
+
+
+@pytest.fixture(scope="module")
+def gateways(serve, standin, work, trained):
+    return serve("--model", standin), serve("--model", standin, "--drafter", work / "drafter")
+
+
+def test_200_rows_and_default_settings_give_a_drafter_that_is_accepted(truetoken, work, trained):
     assert truetoken("drafter", "extract", work / "run")["new_rows"] == 0
     measured = truetoken("drafter", "eval", work / "drafter", work / "test.jsonl")
     print("acceptance length:", measured["acceptance_length"], "in validation:", trained["after"])
@@ -96,3 +106,20 @@ def test_a_signal_saves_and_the_same_command_finishes_with_launch_lines(standin,
     assert "resuming after step" in resumed.stderr
     lines = [shlex.split(line) for line in resumed.stdout.splitlines() if "--speculative" in line]
     assert json.loads(lines[0][-1])["model"] == str(out) and str(out) in lines[1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 0}, {"temperature": 1.5, "seed": 7}, {"temperature": 0, "max_tokens": 19}],
+)
+def test_the_gateway_gives_the_same_turns_with_a_drafter(gateways, options):
+    def turn(gateway, prompt):
+        reply = ask(gateway, stream=True, **{"max_tokens": 128, **prompt, **options})
+        message = reply.choices[0].message
+        calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or []]
+        return message.reasoning_content, message.content, calls, reply.usage.completion_tokens
+
+    plain, drafting = gateways
+    stopped = {"messages": [user("Count to 20")], "stop": ["7"]}
+    for prompt in [*map(json.loads, prompts(6)), stopped]:
+        assert turn(drafting, prompt) == turn(plain, prompt)
