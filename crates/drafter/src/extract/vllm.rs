@@ -63,7 +63,9 @@ pub(super) async fn states(
         let waited = tokio::task::spawn_blocking(move || file.lock_shared()).await;
         waited.expect("waiting cannot panic").map_err(|error| Error::read(&lock, error))?;
     }
-    if !path.is_file() {
+    if !path.is_file() && lock.exists() {
+        return Err(Error::Refused(format!("vLLM failed before it wrote {path:?}; its log says why")));
+    } else if !path.is_file() {
         return Err(unfit(&format!(
             "{path:?} is not on this machine, which must see the folder at that path"
         )));

@@ -111,7 +111,10 @@ async fn a_vllm_that_is_set_up_wrongly_gets_its_flags() {
         "not finite",
     );
     let elsewhere = json!({"kv_transfer_params": {"hidden_states_path": world.path("elsewhere")}});
-    assert_fails(extract(&world, "vllm", move |_| elsewhere.clone()).await, "not on this machine");
+    let name_only = move |_: Vec<i64>| elsewhere.clone();
+    assert_fails(extract(&world, "vllm", name_only.clone()).await, "not on this machine");
+    fs::write(world.path("elsewhere.lock"), "").unwrap();
+    assert_fails(extract(&world, "vllm", name_only).await, "vLLM failed before it wrote");
 
     assert_fails(extract(&world, "vllm", vllm(shared(), 4, |ids, _| ids[3] += 1)).await, "other tokens");
     assert!(world.path("shared/0.safetensors").exists(), "a file that is not ours must stay");
