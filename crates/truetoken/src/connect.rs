@@ -234,7 +234,8 @@ impl Connector {
             (Some(model), Some(codec)) if has_token_mode => {
                 Driver::tokens(server, model, codec, self.policy)?
             }
-            (model, _) => Driver::chat(server, model, family, self.policy),
+            (model, Some(codec)) => Driver::chat_with_codec(server, model, codec, self.policy),
+            (model, None) => Driver::chat(server, model, family, self.policy),
         };
         if family.is_none() {
             tracing::warn!(

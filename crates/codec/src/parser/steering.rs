@@ -35,6 +35,11 @@ impl Parser {
         matches!(self.machine.state, State::Trailing | State::Message).then_some(self.machine.held_at)
     }
 
+    /// Says that a call is being made here, even inside a code fence that the model has left open.
+    pub fn expect_call(&mut self) {
+        self.machine.give_up_fences();
+    }
+
     /// The markup that ends the reasoning, or nothing if the output is not inside it.
     pub fn markup_to_answer(&self) -> &'static str {
         if self.reading().in_reasoning {

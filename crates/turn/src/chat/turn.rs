@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use truetoken_codec::{Family, FaultKind, Faults, Parser, Reading, Start, ToolCall};
+use truetoken_codec::{Codec, Family, FaultKind, Faults, Parser, Reading, Start, ToolCall};
 
 use super::{Habits, body::Body, habits::Habit, reply::Reply};
 use crate::{
@@ -17,6 +17,7 @@ pub(crate) struct ChatTurn {
     request: Arc<Request>,
     model: String,
     family: Family,
+    prompt_opens_reasoning: bool,
     habit: Habit,
     /// The habit as it was last shared, so that a turn that learns nothing undoes nothing.
     known: Habit,
@@ -40,7 +41,16 @@ impl ChatTurn {
         request: Arc<Request>,
         model: String,
         family: Family,
+        codec: Option<&Codec>,
     ) -> Self {
+        // The template knows. Without it, an operator's alias may say less than where the model came from.
+        let thinking = request.conversation.thinking;
+        let source = server.model(&model).and_then(|listed| listed.source.as_deref());
+        let name = source.filter(|source| Family::of_model_name(source) == family).unwrap_or(&model);
+        let prompt_opens_reasoning = match codec.and_then(|codec| codec.start(thinking).ok()) {
+            Some(start) => start == Start::Reasoning,
+            None => family.opens_reasoning(name, thinking),
+        };
         let known = habits.of(&model);
         let mut turn = Self {
             habit: known,
@@ -58,19 +68,16 @@ impl ChatTurn {
             request,
             model,
             family,
+            prompt_opens_reasoning,
         };
         turn.parser = turn.new_parser();
         turn
     }
 
-    fn prompt_opens_reasoning(&self) -> bool {
-        self.family.opens_reasoning(&self.model, self.request.conversation.thinking)
-    }
-
     /// Where the prompt opens the reasoning, `content` is either that from a server without a parser, or an answer.
     fn new_parser(&self) -> Parser {
         let start = match self.habit.start {
-            _ if !self.prompt_opens_reasoning() => Start::Content,
+            _ if !self.prompt_opens_reasoning => Start::Content,
             Some(Start::Reasoning) => Start::Reasoning,
             // Holding text back costs nothing when it is not streamed.
             Some(start) if self.allowance.stream => start,
@@ -194,7 +201,7 @@ impl ChatTurn {
             (false, false) => None,
         };
         // OpenRouter may send the next turn to another provider.
-        if self.prompt_opens_reasoning() && self.server.dialect != Dialect::OpenRouter {
+        if self.prompt_opens_reasoning && self.server.dialect != Dialect::OpenRouter {
             self.habit.start = match (self.habit.start, shown) {
                 (Some(known), Some(shown)) => Some(known).filter(|&known| known == shown),
                 (Some(_), None) if reading.in_reasoning && ending == Ending::Stop => None,

@@ -53,6 +53,8 @@ impl Mode {
 pub struct Driver {
     tokens: Option<(Arc<dyn Backend>, Arc<Codec>)>,
     chat: Option<(Arc<Server>, Arc<Habits>)>,
+    /// The model's files, which chat mode can do without.
+    files: Option<Arc<Codec>>,
     model: Option<String>,
     family: Option<Family>,
     policy: Policy,
@@ -61,7 +63,19 @@ pub struct Driver {
 impl Driver {
     /// Chat mode. Without a `model`, each request names its own. Without a `family`, it is the model's.
     pub fn chat(server: Server, model: Option<String>, family: Option<Family>, policy: Policy) -> Self {
-        Self { tokens: None, chat: Some((Arc::new(server), Arc::default())), model, family, policy }
+        Self {
+            tokens: None,
+            chat: Some((Arc::new(server), Arc::default())),
+            files: None,
+            model,
+            family,
+            policy,
+        }
+    }
+
+    /// Chat mode with the model's template at hand, which tells where its output begins better than its name does.
+    pub fn chat_with_codec(server: Server, model: Option<String>, codec: Arc<Codec>, policy: Policy) -> Self {
+        Self { files: Some(Arc::clone(&codec)), ..Self::chat(server, model, Some(codec.family()), policy) }
     }
 
     /// Token mode on a server, with chat mode for the requests that it cannot honour.
@@ -80,6 +94,7 @@ impl Driver {
         codec.tokenizer()?;
         Ok(Self {
             family: Some(codec.family()),
+            files: Some(Arc::clone(&codec)),
             tokens: Some((backend, codec)),
             chat: None,
             model: Some(model),
@@ -196,7 +211,14 @@ impl Driver {
         let turn = Turn::new(Arc::clone(&request), model.clone(), family, self.policy, repairs);
 
         if let (Mode::Chat, Some((server, habits))) = (mode, self.chat.clone()) {
-            return Ok(turn.run(ChatTurn::begin(server, habits, request, model, family)));
+            return Ok(turn.run(ChatTurn::begin(
+                server,
+                habits,
+                request,
+                model,
+                family,
+                self.files.as_deref(),
+            )));
         }
         let (backend, codec) = self.tokens.clone().expect("a driver without chat mode has token mode");
         let prompt = self.render(&codec, &request).await?;

@@ -78,7 +78,15 @@ impl TokenTurn {
         };
         // Stop strings are ours to find, and only in a stream can we stop the model at one.
         turn.allowance.stream |= !turn.request.stop.is_empty();
-        turn.start_job(None);
+        // With no reasoning to wait for, anything before a forced call would be wasted.
+        let request = Arc::clone(&turn.request);
+        let calls_at_once =
+            constrains && request.requires_call() && request.conversation.thinking == Some(false);
+        let constraint = match calls_at_once && start != Start::Reasoning {
+            true => Some(turn.open_call(request.only_tool())?),
+            false => None,
+        };
+        turn.start_job(constraint);
         Ok(turn)
     }
 
@@ -190,6 +198,7 @@ impl TokenTurn {
 
     /// Opens a call and, where the tool is settled, writes its header and holds its arguments to the schema.
     fn open_call(&mut self, tool: Option<&Tool>) -> Result<Constraint, Error> {
+        self.parser.expect_call();
         let history = self.request.conversation.messages.iter().map(|message| message.tool_calls.len());
         let number = history.sum::<usize>() + self.parser.reading().calls.len();
         self.write_markup(&self.parser.markup_to_call(tool.map(|tool| (tool.name(), number))))?;

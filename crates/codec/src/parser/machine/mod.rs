@@ -316,6 +316,16 @@ impl Machine {
         matches!(self.family.layout().arguments, Arguments::Json)
     }
 
+    /// Takes a code fence that is still open never to close, so that a call in it is no example.
+    pub(super) fn give_up_fences(&mut self) {
+        self.honour_fences = false;
+        if let State::Fenced(_, deferred) = &mut self.state {
+            let deferred = take(deferred);
+            self.state = State::Prose;
+            self.replay(&deferred);
+        }
+    }
+
     /// Ends whatever the output left open. Calls of the server's own may still be adopted after this.
     pub(super) fn end_output(&mut self, cut: bool) {
         match std::mem::replace(&mut self.state, State::Prose) {

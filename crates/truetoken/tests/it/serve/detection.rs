@@ -137,3 +137,13 @@ fn another_server_at_the_same_address_is_detected_anew() {
     eventually("it is healthy", || rig.health() == 200);
     assert_eq!(route(&rig), "/generate");
 }
+
+#[test]
+fn the_template_outranks_an_alias_that_suggests_no_reasoning() {
+    let upstream = Upstream::of(Server::VllmWithoutParsers).names(&["kimi-k2"]).start();
+    let model = upstream.model().display().to_string();
+    let rig = Rig::in_mode(Mode::Chat, upstream, &["--model", &model]);
+    for answer in rig.both_ways(&with(&question(), json!({"model": "kimi-k2"})), writes(GREETING)) {
+        assert_eq!(answer.turn(), ["Easy.", "Hi.", "", "stop"]);
+    }
+}

@@ -123,3 +123,19 @@ fn strict_and_forced_arguments_are_sampled_under_their_schema_from_the_start() {
         }
     }
 }
+
+#[test]
+fn a_call_can_be_forced_inside_a_code_fence_that_was_left_open() {
+    let answer =
+        Rig::new(Mode::Tokens, Server::Vllm, &[]).ask(&named(), once(reply("PLAN</think>```sh\nls")));
+    assert_eq!(answer.outcome(), ["```sh\nls", GLOB, "tool_calls"]);
+}
+
+#[test]
+fn with_thinking_off_a_forced_call_is_opened_at_once() {
+    let body = with(&named(), json!({"thinking": {"type": "disabled"}}));
+    let answer =
+        Rig::new(Mode::Tokens, Server::Vllm, &[]).ask(&body, |request: &Request| resume(request, CALL));
+    assert_eq!(answer.turn(), ["", "", GLOB, "tool_calls"]);
+    assert_eq!(prefill(&answer.sent[0]), kimi("</think>«‹functions.glob:0¦"));
+}
