@@ -73,7 +73,7 @@ impl Format for DeepSeekV31 {
         }
     }
 
-    /// The layout and wording are the model card's, since they are what the model was trained on.
+    /// The template ignores `tools`. The headings follow the model card's layout, which the model was trained on.
     fn describe_tools(&self, tools: &[Value]) -> Option<String> {
         let sections = tools.iter().map(|tool| {
             let function = &tool["function"];
@@ -82,13 +82,10 @@ impl Format for DeepSeekV31 {
             format!("### {name}\nDescription: {description}\n\nParameters: {parameters}\n\n")
         });
         Some(format!(
-            "## Tools\nYou have access to the following tools:\n\n{}\
-             IMPORTANT: ALWAYS adhere to this exact format for tool use:\n\
-             {SECTION_OPEN}{CALL_OPEN}tool_call_name{ARGUMENTS_OPEN}tool_call_arguments{CALL_CLOSE}\
-             {{additional_tool_calls}}{SECTION_CLOSE}\n\nWhere:\n\
-             - `tool_call_name` must be an exact match to one of the available tools\n\
-             - `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema\n\
-             - For multiple tool calls, chain them directly without separators or spaces",
+            "## Tools\n\n{}\
+             To call these tools, write one section with a call for each, and nothing between the calls:\n\
+             {SECTION_OPEN}{CALL_OPEN}NAME{ARGUMENTS_OPEN}ARGUMENTS{CALL_CLOSE}{SECTION_CLOSE}\n\n\
+             NAME is a tool's heading, exactly. ARGUMENTS is one JSON object that fits its parameters.",
             sections.collect::<String>()
         ))
     }
