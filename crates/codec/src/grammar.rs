@@ -12,6 +12,9 @@ use crate::{
 
 const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 
+/// Many keys can refer to one long enum, so a grammar can be far larger than its schemas.
+const MAX_GRAMMAR_BYTES: usize = 4 << 20;
+
 /// Whitespace is bounded, or a model that is barred from what it wants can write nothing else.
 const JSON_RULES: &str = r#"value ::= object | array | quoted | number | "true" | "false" | "null"
 object ::= "{" ws (member (ws "," ws member)* ws)? "}"
@@ -33,15 +36,22 @@ pub(crate) struct Branch<'a> {
 
 /// A grammar for any one of `branches`. It holds arguments to the declared keys in their order, the required ones
 /// present, and to their types and enums. Within a list or an object it asks only for JSON.
-pub(crate) fn for_elements(elements: &Elements, branches: &[Branch<'_>]) -> String {
+///
+/// Returns `None` if it would be too large.
+pub(crate) fn for_elements(elements: &Elements, branches: &[Branch<'_>]) -> Option<String> {
+    let mut room = MAX_GRAMMAR_BYTES;
     let branches = branches.iter().map(|branch| {
-        let arguments = branch.arguments.map(|schema| arguments(elements, schema)).unwrap_or_default();
-        format!("({} {arguments} {})", literal(&branch.before), literal(branch.after))
+        let arguments = match branch.arguments {
+            Some(schema) => arguments(elements, schema, &mut room)?,
+            None => String::new(),
+        };
+        Some(format!("({} {arguments} {})", literal(&branch.before), literal(branch.after)))
     });
-    format!("root ::= {}\n{}{JSON_RULES}", branches.collect::<Vec<_>>().join(" | "), raw_text(elements))
+    let branches: Vec<_> = branches.collect::<Option<_>>()?;
+    Some(format!("root ::= {}\n{}{JSON_RULES}", branches.join(" | "), raw_text(elements)))
 }
 
-fn arguments(elements: &Elements, root: &Value) -> String {
+fn arguments(elements: &Elements, root: &Value, room: &mut usize) -> Option<String> {
     let schema = resolve(root, root);
     let required: Vec<_> =
         schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
@@ -54,16 +64,17 @@ fn arguments(elements: &Elements, root: &Value) -> String {
         .map(|key| {
             let element =
                 element(elements, &Allowed::for_key(root, key), |kind| literal(&(elements.open)(key, kind)));
-            element + if required.contains(key) { "" } else { "?" }
+            *room = room.checked_sub(element.len())?;
+            Some(element + if required.contains(key) { "" } else { "?" })
         })
-        .collect();
+        .collect::<Option<_>>()?;
     if declared.is_none() && schema["additionalProperties"] != false {
         let open = |kind: &str| {
             (elements.open)("\0", kind).split('\0').map(literal).collect::<Vec<_>>().join(" key ")
         };
         rule.push(element(elements, &Allowed::default(), open) + "*");
     }
-    rule.join(" ")
+    Some(rule.join(" "))
 }
 
 /// One argument. `open` gives the rule for what stands before a value of a type.

@@ -129,7 +129,7 @@ impl Parser {
                     Arguments::Elements(elements) => {
                         let branch =
                             Branch { before: String::new(), arguments: Some(schema), after: layout.call[2] };
-                        Guide::Grammar(grammar::for_elements(elements, &[branch]))
+                        Guide::Grammar(grammar::for_elements(elements, &[branch])?)
                     }
                     _ => Guide::Json { lead: "", schema: schema.clone() },
                 })
@@ -168,7 +168,7 @@ impl Parser {
         if matches!(self.machine.state, State::Section) && self.machine.committed {
             branches.extend(branch(layout.section[1].into(), None, ""));
         }
-        (!branches.is_empty()).then(|| Guide::Grammar(grammar::for_elements(elements, &branches)))
+        grammar::for_elements(elements, &branches).filter(|_| !branches.is_empty()).map(Guide::Grammar)
     }
 
     /// `markup` without the newlines at its start that the output already ends with.

@@ -1,7 +1,7 @@
 //! What is particular to each way of writing calls: elements, envelopes and messages.
 
 use serde_json::json;
-use truetoken_codec::Guide;
+use truetoken_codec::{Guide, Parser, Start, Tool};
 
 use crate::families::Model;
 
@@ -165,6 +165,20 @@ fn a_messages_header_says_what_it_is() {
             ("to be or not", " | to be or not"),
         ],
     );
+}
+
+#[test]
+fn a_grammar_that_would_be_huge_is_not_built() {
+    let has_guide = |size: usize| {
+        let keys = (0..size).map(|key| (format!("k{key}"), json!({"$ref": "#/$defs/choice"})));
+        let choice = json!({"enum": Vec::from_iter(0..size)});
+        let schema = json!({"properties": serde_json::Map::from_iter(keys), "$defs": {"choice": choice}});
+        let tool = Tool::new(json!({"function": {"name": "f", "parameters": schema}})).unwrap();
+        let mut parser = Parser::new("minimax-m2".parse().unwrap(), Start::Content, &[tool]);
+        parser.push("<minimax:tool_call>");
+        parser.guide(|_| true).is_some()
+    };
+    assert_eq!([50, 5000].map(has_guide), [true, false]);
 }
 
 #[test]
