@@ -1,6 +1,7 @@
 //! A model's folder as one value: its family, template, vocabulary and settings.
 
 use std::{
+    borrow::Cow,
     fmt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -13,12 +14,15 @@ use crate::{
     family::Marker,
     folder,
     template::{self, Guard, Sources, Template},
+    tokenizer::StretchCache,
 };
 
 /// The variables that transformers fills from the tokenizer's settings.
 const SPECIAL_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 const SAMPLING_SETTINGS: [&str; 5] = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"];
+/// A shorter prompt is encoded in a fraction of a millisecond, and would only crowd the cache.
+const SHORTEST_CACHED_PROMPT: usize = 16 << 10;
 
 /// What becomes of a marker that is spelled in the caller's strings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,6 +53,7 @@ pub struct Codec {
     template: Template,
     /// Absent if the folder has only a template.
     encoder: Option<(Arc<Tokenizer>, Guard)>,
+    recent: StretchCache,
     end_ids: Vec<u32>,
     sampling_defaults: Map<String, Value>,
 }
@@ -87,6 +92,7 @@ impl Codec {
             template_source: sources.default,
             template,
             encoder,
+            recent: StretchCache::default(),
             end_ids: Vec::new(),
             sampling_defaults: SAMPLING_SETTINGS.iter().filter_map(setting).collect(),
         };
@@ -141,7 +147,8 @@ impl Codec {
         self.template.render(&self.variables(messages.to_vec(), tools.to_vec(), options.clone()))
     }
 
-    /// Renders and encodes a conversation, ready for the model to write the next turn.
+    /// Renders and encodes a conversation, ready for the model to write the next turn. Messages that a
+    /// recent prompt had are not encoded again.
     pub fn render(&self, conversation: &Conversation, quoting: Quoting) -> Result<Prompt, Error> {
         let (tokenizer, guard) = self.encoder()?;
         let messages: Vec<Value> = conversation.messages.iter().map(template_message).collect();
@@ -154,14 +161,13 @@ impl Codec {
         let mut options = conversation.variables.clone();
         options.extend(thinking_switches(conversation.thinking));
         let variables = self.variables(messages, tools, options);
-        let mut completed = variables.clone();
-        self.describe_tools(&mut completed);
-        let text = self.template.render(&completed)?;
+        let text = self.template.render(&self.with_tools_described(&variables))?;
+        let cache = Some(&self.recent).filter(|_| text.len() >= SHORTEST_CACHED_PROMPT);
         let ids = match quoting {
-            Quoting::Reference => tokenizer.encode(&text)?,
-            Quoting::Guarded => match guard.stencil(variables, |masked| self.describe_tools(masked))? {
+            Quoting::Reference => tokenizer.encode_cached(&text, cache)?,
+            Quoting::Guarded => match guard.stencil(variables, |masked| self.with_tools_described(masked))? {
                 Some(stencil) if !tokenizer.fits(&text, &stencil) => return Err(Error::Unguardable),
-                stencil => tokenizer.encode_stencilled(&text, stencil.as_deref().unwrap_or(&text))?,
+                stencil => tokenizer.encode_stencilled(&text, stencil.as_deref().unwrap_or(&text), cache)?,
             },
         };
         Ok(Prompt { text, ids })
@@ -194,14 +200,18 @@ impl Codec {
     }
 
     /// Declares the tools after the system text, if the template takes no notice of them.
-    fn describe_tools(&self, variables: &mut Map<String, Value>) {
+    fn with_tools_described<'a>(&self, variables: &'a Map<String, Value>) -> Cow<'a, Map<String, Value>> {
         let tools = variables["tools"].as_array().filter(|_| !self.template_source.contains("tools"));
-        let description = tools.and_then(|tools| self.family.0.describe_tools(tools));
-        if let (Some(text), Value::Array(messages)) = (description, &mut variables["messages"]) {
+        let Some(text) = tools.and_then(|tools| self.family.0.describe_tools(tools)) else {
+            return Cow::Borrowed(variables);
+        };
+        let mut variables = variables.clone();
+        if let Value::Array(messages) = &mut variables["messages"] {
             let place =
                 messages.iter().rposition(|message| message["role"] == "system").map_or(0, |at| at + 1);
             messages.insert(place, serde_json::json!({"role": "system", "content": text}));
         }
+        Cow::Owned(variables)
     }
 
     fn find_end_ids(&self, configs: [&Value; 3], eos: Option<&str>) -> Vec<u32> {

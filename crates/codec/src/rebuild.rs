@@ -41,8 +41,11 @@ impl Codec {
         });
         let usual_end = self.end_ids().first().copied().filter(|_| circumstances.stopped);
         let (text, end) = leaked_end.unwrap_or((&text, usual_end));
-        let mut ids = tokenizer
-            .encode_stencilled(text, guard.stencil_of_output(text, family).as_deref().unwrap_or(text))?;
+        let mut ids = tokenizer.encode_stencilled(
+            text,
+            guard.stencil_of_output(text, family).as_deref().unwrap_or(text),
+            None,
+        )?;
         ids.extend(end);
         Ok(ids)
     }

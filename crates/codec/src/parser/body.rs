@@ -42,6 +42,17 @@ impl Body {
         }
     }
 
+    /// A shortcut for [`Self::text`] within a JSON object. Returns whether it applied.
+    #[inline]
+    pub(super) fn append(&mut self, text: &str) -> bool {
+        let Reader::Json(JsonReader { place, is_object: Some(true), .. }) = &mut self.reader else {
+            return false;
+        };
+        place.advance(text);
+        self.call.arguments.push_str(text);
+        true
+    }
+
     pub(super) fn marker(&mut self, marker: Marker, spelling: &str, tools: &[Tool]) -> Step {
         use Marker::{
             ArgumentsOpen, CallClose, CallOpen, MessageClose, MessageOpen, SectionClose, SectionOpen,

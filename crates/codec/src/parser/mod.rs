@@ -110,6 +110,7 @@ impl Parser {
     }
 
     /// The turn so far, less what may yet prove to be markup.
+    #[inline]
     pub fn reading(&self) -> &Reading {
         &self.machine.prose.reading
     }
@@ -172,7 +173,10 @@ impl Parser {
         self.scan(&String::from_utf8_lossy(&pending), is_ordinary);
     }
 
+    #[inline]
     fn scan(&mut self, text: &str, is_ordinary: bool) {
-        self.scanner.scan(text, is_ordinary, &mut |piece| self.machine.read(piece));
+        if !(self.scanner.is_plain(text) && self.machine.append(text)) {
+            self.scanner.scan(text, is_ordinary, &mut |piece| self.machine.read(piece));
+        }
     }
 }

@@ -56,16 +56,32 @@ impl Prose {
         self.padding.push_str(&text[body.len()..]);
     }
 
-    fn release_padding(&mut self) {
-        let target = match self.channel {
+    /// A shortcut for [`Self::write`] where no whitespace is or will be held back. Returns whether it applied.
+    #[inline]
+    pub(super) fn append(&mut self, text: &str) -> bool {
+        let applies = !self.after_markup && self.padding.is_empty() && !text.ends_with('\n');
+        if applies {
+            self.fence.advance(text);
+            self.target().push_str(text);
+        }
+        applies
+    }
+
+    #[inline]
+    fn target(&mut self) -> &mut String {
+        match self.channel {
             Channel::Reasoning => &mut self.reading.reasoning,
             Channel::Content => &mut self.reading.content,
             Channel::Unsettled => &mut self.unsettled,
-        };
-        let is_framed = self.framing == Framing::All && target.is_empty();
-        target.push_str(if is_framed { self.padding.trim_start_matches('\n') } else { &self.padding });
-        self.padding.clear();
-        self.after_markup = false;
+        }
+    }
+
+    fn release_padding(&mut self) {
+        let mut padding = std::mem::take(&mut self.padding);
+        let is_framed = self.framing == Framing::All && self.target().is_empty();
+        self.target().push_str(if is_framed { padding.trim_start_matches('\n') } else { &padding });
+        padding.clear();
+        (self.padding, self.after_markup) = (padding, false);
     }
 
     /// The text is over, and no call follows it.

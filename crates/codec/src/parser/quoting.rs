@@ -10,6 +10,7 @@ pub(super) enum JsonPlace {
 }
 
 impl JsonPlace {
+    #[inline]
     pub(super) fn advance(&mut self, text: &str) {
         for byte in text.bytes() {
             *self = match (*self, byte) {
@@ -34,7 +35,11 @@ const PAST_START: u8 = u8::MAX;
 
 impl Fence {
     /// Returns whether a fence closed in `text`.
+    #[inline]
     pub(super) fn advance(&mut self, text: &str) -> bool {
+        if self.backticks == PAST_START && text.bytes().all(|byte| byte != b'\n') {
+            return false;
+        }
         let mut closed = false;
         for byte in text.bytes() {
             self.backticks = match (self.backticks, byte) {

@@ -59,6 +59,12 @@ impl Scanner {
             .sum()
     }
 
+    /// Whether `text` can be no part of a marker, as is true of nearly every chunk.
+    #[inline]
+    pub(super) fn is_plain(&self, text: &str) -> bool {
+        self.held.is_empty() && text.bytes().all(|byte| self.starting_with[usize::from(byte)] == 0)
+    }
+
     /// Emits the pieces of `text`. `is_ordinary` says that it is known not to be an added token.
     pub(super) fn scan(&mut self, mut text: &str, is_ordinary: bool, emit: &mut dyn FnMut(Piece<'_>)) {
         let allowed = self.allowed(0, is_ordinary);
@@ -73,6 +79,14 @@ impl Scanner {
                 }
                 self.candidates = begins(text.as_bytes()[start]);
                 text = &text[start..];
+                // Most markers arrive whole.
+                let whole =
+                    self.markers.iter().find(|(spelling, _)| !is_ordinary && text.starts_with(spelling));
+                if let Some(&(spelling, marker)) = whole {
+                    text = &text[spelling.len()..];
+                    emit(Piece::Marker(marker, spelling, text.is_empty()));
+                    continue;
+                }
             }
             let (next, rest) = split_first_char(text);
             self.candidates &= self.allowed(self.held.len(), is_ordinary);

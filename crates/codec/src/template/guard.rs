@@ -4,7 +4,7 @@
 //! by characters of the same width. That gives a *stencil*, which lines up with the prompt byte for byte and has
 //! only the true markers. The prompt itself is never escaped, so there is no escape to imitate.
 
-use std::{collections::BTreeSet, ops::Bound};
+use std::{borrow::Cow, collections::BTreeSet, ops::Bound};
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::{Map, Value};
@@ -41,7 +41,7 @@ impl Guard {
     pub(crate) fn stencil(
         &self,
         mut variables: Map<String, Value>,
-        complete: impl Fn(&mut Map<String, Value>),
+        complete: impl Fn(&Map<String, Value>) -> Cow<'_, Map<String, Value>>,
     ) -> Result<Option<String>, Error> {
         let mut masked = false;
         for (name, value) in &mut variables {
@@ -49,8 +49,9 @@ impl Guard {
                 .masker
                 .mask_value(value, if name == "messages" { Place::Messages } else { Place::Other });
         }
-        complete(&mut variables);
-        masked.then(|| self.template.render(&variables).map_err(|_| Error::Unguardable)).transpose()
+        masked
+            .then(|| self.template.render(&complete(&variables)).map_err(|_| Error::Unguardable))
+            .transpose()
     }
 
     /// The stencil of what a model wrote within one turn, or `None` if all its markers are true.

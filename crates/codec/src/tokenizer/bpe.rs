@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
 
 use foldhash::HashMap;
 
-use super::vocabulary::Vocabulary;
+use super::{characters::WholeCharacters, vocabulary::Vocabulary};
 
 /// Up to this many symbols, scanning for the best pair is faster than keeping a heap.
 const SCAN_LIMIT: usize = 48;
@@ -19,8 +19,14 @@ pub(super) struct Bpe {
     pub(super) unknown: Option<Unknown>,
     /// Whether a piece that is a token becomes that token, even if no merges lead to it.
     pub(super) takes_whole_pieces: bool,
-    /// The pairs that join. Without a list, any two that spell a token do, and its id is their rank.
-    pub(super) merges: Option<HashMap<(u32, u32), Merge>>,
+    pub(super) merges: Merges,
+}
+
+/// The pairs that join.
+pub(super) enum Merges {
+    Listed(HashMap<(u32, u32), Merge>),
+    /// Any two that spell a token, whose id is their rank.
+    Spelled(WholeCharacters),
 }
 
 #[derive(Clone, Copy)]
@@ -41,6 +47,7 @@ impl Merge {
 }
 
 impl Bpe {
+    #[inline]
     pub(super) fn encode(
         &self,
         piece: &str,
@@ -48,37 +55,47 @@ impl Bpe {
         merger: &mut Merger,
         ids: &mut Vec<u32>,
     ) {
-        if self.takes_whole_pieces
-            && let Some(id) = vocabulary.id(piece.as_bytes())
-        {
-            return ids.push(id);
-        }
-        merger.symbols.clear();
-        if self.starts_from_characters {
-            for character in piece.split_inclusive(|_| true).map(str::as_bytes) {
-                match vocabulary.id(character) {
-                    Some(id) => merger.push(id),
-                    None => self.push_bytes(character, merger),
-                }
-            }
-        } else {
-            piece.bytes().for_each(|byte| self.push_bytes(&[byte], merger));
-        }
-        match &self.merges {
-            Some(merges) => merger.run(ids, |pair, _| merges.get(&pair).copied()),
-            None => merger
-                .run(ids, |_, span| vocabulary.id(&piece.as_bytes()[span]).map(|id| Merge { rank: id, id })),
+        match self.takes_whole_pieces.then(|| vocabulary.id(piece.as_bytes())).flatten() {
+            Some(id) => ids.push(id),
+            None => self.merge(piece, vocabulary, merger, ids),
         }
     }
 
-    fn push_bytes(&self, bytes: &[u8], merger: &mut Merger) {
-        let ids = bytes.iter().map(|&byte| self.bytes[usize::from(byte)]);
+    fn merge(&self, piece: &str, vocabulary: &Vocabulary, merger: &mut Merger, ids: &mut Vec<u32>) {
+        let bytes = piece.as_bytes();
+        merger.symbols.clear();
+        for (start, character) in piece.char_indices() {
+            let span = start..start + character.len_utf8();
+            let whole = match &self.merges {
+                Merges::Spelled(characters) if !character.is_ascii() => {
+                    characters.id(character, start, bytes)
+                }
+                _ if self.starts_from_characters => vocabulary.id(&bytes[span.clone()]),
+                _ => None,
+            };
+            match whole {
+                Some(id) => merger.push(id, span),
+                None if self.starts_from_characters => self.push_bytes(bytes, span, merger),
+                None => span.for_each(|at| self.push_bytes(bytes, at..at + 1, merger)),
+            }
+        }
+        match &self.merges {
+            Merges::Listed(merges) => merger.run(ids, |pair, _| merges.get(&pair).copied()),
+            Merges::Spelled(_) => {
+                merger.run(ids, |_, span| vocabulary.id(&bytes[span]).map(|id| Merge { rank: id, id }))
+            }
+        }
+    }
+
+    #[inline]
+    fn push_bytes(&self, piece: &[u8], span: Range<usize>, merger: &mut Merger) {
+        let ids = piece[span.clone()].iter().map(|&byte| self.bytes[usize::from(byte)]);
         if ids.clone().all(|id| id.is_some()) {
-            ids.flatten().for_each(|id| merger.push(id));
+            ids.flatten().zip(span).for_each(|(id, at)| merger.push(id, at..at + 1));
         } else if let Some(unknown) = self.unknown
             && !(unknown.fuses && merger.symbols.last().is_some_and(|last| last.id == unknown.id))
         {
-            merger.push(unknown.id);
+            merger.push(unknown.id, span);
         }
     }
 }
@@ -87,26 +104,42 @@ impl Bpe {
 #[derive(Clone, Copy)]
 struct Symbol {
     id: u32,
+    /// Its bytes in the piece.
+    start: u32,
+    end: u32,
     previous: u32,
     next: u32,
     with_next: Merge,
+}
+
+/// A merge's rank above its position, so that the least is the one to make.
+fn candidate(rank: u32, at: u32) -> u64 {
+    u64::from(rank) << 32 | u64::from(at)
 }
 
 /// Working memory, kept from one piece to the next.
 #[derive(Default)]
 pub(super) struct Merger {
     symbols: Vec<Symbol>,
-    /// Rank and position. An entry is stale once its symbol has another rank.
-    queue: BinaryHeap<Reverse<(u32, u32)>>,
+    /// A candidate is stale once its symbol has another rank.
+    queue: BinaryHeap<Reverse<u64>>,
 }
 
 impl Merger {
-    fn push(&mut self, id: u32) {
-        let at = self.symbols.len() as u32;
-        self.symbols.push(Symbol { id, previous: at.wrapping_sub(1), next: at + 1, with_next: Merge::NEVER });
+    #[inline]
+    fn push(&mut self, id: u32, span: Range<usize>) {
+        let (at, start, end) = (self.symbols.len() as u32, span.start as u32, span.end as u32);
+        self.symbols.push(Symbol {
+            id,
+            start,
+            end,
+            previous: at.wrapping_sub(1),
+            next: at + 1,
+            with_next: Merge::NEVER,
+        });
     }
 
-    /// Merges the symbols into `ids`. `merge` is given two ids, and the first symbols that they cover.
+    /// Merges the symbols into `ids`. `merge` is given two ids, and the bytes that they cover.
     fn run(&mut self, ids: &mut Vec<u32>, merge: impl Fn((u32, u32), Range<usize>) -> Option<Merge>) {
         for at in 0..self.symbols.len() as u32 {
             self.rank(at, &merge);
@@ -115,8 +148,8 @@ impl Merger {
             let left = self.symbols[at as usize];
             let right = &mut self.symbols[left.next as usize];
             right.with_next = Merge::NEVER;
-            let next = right.next;
-            self.symbols[at as usize] = Symbol { id: left.with_next.id, next, ..left };
+            let Symbol { next, end, .. } = *right;
+            self.symbols[at as usize] = Symbol { id: left.with_next.id, next, end, ..left };
             if let Some(after) = self.symbols.get_mut(next as usize) {
                 after.previous = at;
             }
@@ -131,26 +164,34 @@ impl Merger {
     }
 
     /// Looks up how the symbol at this position, if there is one, joins the next.
+    #[inline]
     fn rank(&mut self, at: u32, merge: impl Fn((u32, u32), Range<usize>) -> Option<Merge>) {
         let Some(left) = self.symbols.get(at as usize) else { return };
         let right = self.symbols.get(left.next as usize);
-        let found = right.and_then(|right| merge((left.id, right.id), at as usize..right.next as usize));
+        let found =
+            right.and_then(|right| merge((left.id, right.id), left.start as usize..right.end as usize));
         self.symbols[at as usize].with_next = found.unwrap_or(Merge::NEVER);
-        if let Some(found) = found
-            && self.symbols.len() > SCAN_LIMIT
+        if self.symbols.len() > SCAN_LIMIT
+            && let Some(found) = found
         {
-            self.queue.push(Reverse((found.rank, at)));
+            self.queue.push(Reverse(candidate(found.rank, at)));
         }
     }
 
     fn best(&mut self) -> Option<u32> {
         if self.symbols.len() <= SCAN_LIMIT {
-            let (rank, at) = self.symbols.iter().map(|symbol| symbol.with_next.rank).zip(0..).min()?;
-            return (rank != Merge::NEVER.rank).then_some(at);
+            let least = self
+                .symbols
+                .iter()
+                .zip(0..)
+                .map(|(symbol, at)| candidate(symbol.with_next.rank, at))
+                .min()?;
+            return (least < candidate(Merge::NEVER.rank, 0)).then_some(least as u32);
         }
         loop {
-            let Reverse((rank, at)) = self.queue.pop()?;
-            if self.symbols[at as usize].with_next.rank == rank {
+            let Reverse(least) = self.queue.pop()?;
+            let at = least as u32;
+            if candidate(self.symbols[at as usize].with_next.rank, at) == least {
                 return Some(at);
             }
         }

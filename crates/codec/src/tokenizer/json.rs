@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{
     Tokenizer,
-    bpe::{Bpe, Merge, Unknown},
+    bpe::{Bpe, Merge, Merges, Unknown},
     markers::{AddedToken, Markers},
     split::{Matches, Pattern, Splitter, Step},
     vocabulary::Vocabulary,
@@ -17,7 +17,8 @@ use super::{
 use crate::folder;
 
 /// What a `ByteLevel` step splits by, unless told not to.
-const GPT2_PATTERN: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+pub(super) const GPT2_PATTERN: &str =
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 /// SentencePiece's space.
 const METASPACE: &str = "▁";
 
@@ -124,7 +125,7 @@ pub(super) fn load(text: &str, named: Vec<AddedToken>) -> Result<Tokenizer, Stri
             starts_from_characters: !byte_level,
             unknown: unknown.map(|&id| Unknown { id, fuses: model.fuse_unk }),
             takes_whole_pieces: model.ignore_merges,
-            merges: Some(merges(&model, &markup)?),
+            merges: Merges::Listed(merges(&model, &markup)?),
         },
         cuts_long_text: false,
         strips_first_space: flatten(&decoder, "decoders").iter().any(strips_space),

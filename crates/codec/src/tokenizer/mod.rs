@@ -3,7 +3,10 @@
 //! Text is cut at markers, each stretch between them is normalized and split into pieces, and each piece is
 //! merged into tokens. Splitting never backtracks, and merging a piece of n bytes takes O(n log n).
 
+mod ascii;
 mod bpe;
+mod cache;
+mod characters;
 mod json;
 mod markers;
 mod split;
@@ -12,6 +15,7 @@ mod vocabulary;
 
 use std::{fmt, ops::Range, path::Path};
 
+pub(crate) use self::cache::StretchCache;
 use self::{
     bpe::{Bpe, Merger},
     markers::Markers,
@@ -53,12 +57,12 @@ impl Tokenizer {
 
     /// Encodes as the model's own tokenizer does: a marker's spelling is that marker, wherever it stands.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.encode_marked(text, Some(text), self.cuts(text))
+        self.encode_marked(text, Some(text), self.cuts(text), None)
     }
 
     /// Encodes with markers off, so that their spellings are ordinary text.
     pub fn encode_text(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.encode_marked(text, None, self.cuts(text))
+        self.encode_marked(text, None, self.cuts(text), None)
     }
 
     /// The text of these ids, markers included. Broken UTF-8 becomes U+FFFD.
@@ -110,24 +114,40 @@ impl Tokenizer {
         self.markers.spellings()
     }
 
+    /// [`Self::encode`], which does not encode again what is in `cache`.
+    pub(crate) fn encode_cached(&self, text: &str, cache: Option<&StretchCache>) -> Result<Vec<u32>, Error> {
+        self.encode_marked(text, Some(text), self.cuts(text), cache)
+    }
+
     /// Encodes `text` with markers only where `stencil`, which has as many bytes, spells them.
     ///
     /// Unlike the model's own tokenizer it never cuts a marker in two, so that no length of text can undo one.
-    pub(crate) fn encode_stencilled(&self, text: &str, stencil: &str) -> Result<Vec<u32>, Error> {
+    pub(crate) fn encode_stencilled(
+        &self,
+        text: &str,
+        stencil: &str,
+        cache: Option<&StretchCache>,
+    ) -> Result<Vec<u32>, Error> {
         let mut cuts = self.cuts(text);
         let mut spans = self.markers.spans(stencil).peekable();
         cuts.retain(|&cut| {
             while spans.next_if(|span| span.end <= cut).is_some() {}
             spans.peek().is_none_or(|span| cut <= span.start)
         });
-        self.encode_marked(text, Some(stencil), cuts)
+        self.encode_marked(text, Some(stencil), cuts, cache)
     }
 
     fn cuts(&self, text: &str) -> Vec<usize> {
         if self.cuts_long_text { tiktoken::cuts(text) } else { Vec::new() }
     }
 
-    fn encode_marked(&self, text: &str, stencil: Option<&str>, cuts: Vec<usize>) -> Result<Vec<u32>, Error> {
+    fn encode_marked(
+        &self,
+        text: &str,
+        stencil: Option<&str>,
+        cuts: Vec<usize>,
+        cache: Option<&StretchCache>,
+    ) -> Result<Vec<u32>, Error> {
         if text.len() > MAX_TEXT_BYTES {
             let limit = MAX_TEXT_BYTES >> 20;
             return Err(Error::TooLarge(format!("the text is longer than {limit} MiB; shorten it")));
@@ -135,9 +155,16 @@ impl Tokenizer {
         let mut ids = Vec::with_capacity(text.len() / 4);
         let mut merger = Merger::default();
         let mut encode_stretch = |stretch: &str, opens_text: bool, ids: &mut Vec<u32>| {
-            self.splitter.split(stretch, opens_text, &mut |piece| {
-                self.bpe.encode(piece, &self.vocabulary, &mut merger, ids);
-            });
+            let mut encode = |ids: &mut Vec<u32>| {
+                self.splitter.split(stretch, opens_text, &mut |piece| {
+                    self.bpe.encode(piece, &self.vocabulary, &mut merger, ids);
+                });
+            };
+            // Some vocabularies put a space before the first stretch alone.
+            match cache.filter(|_| !opens_text) {
+                Some(cache) => cache.append(stretch, ids, encode),
+                None => encode(ids),
+            }
         };
         let mut start = 0;
         for end in cuts.into_iter().chain([text.len()]) {

@@ -6,6 +6,8 @@ use regex_automata::{Anchored, Input, meta::Regex};
 use serde::Deserialize;
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
+use super::ascii::AsciiTable;
+
 /// The one use that split patterns have for look-ahead: a run of whitespace leaves its last character to
 /// the word after it.
 const SPACES_BEFORE_WORD: &str = r"|\s+(?!\S)|";
@@ -57,10 +59,11 @@ fn apply(steps: &[Step], text: &str, mut first: bool, emit: &mut impl FnMut(&str
         Step::Prepend(prefix) => [prefix, text].concat().into(),
         Step::PrefixSpace { first_only } if text.starts_with(' ') || (*first_only && !first) => text.into(),
         Step::PrefixSpace { .. } => [" ", text].concat().into(),
+        Step::Split(pattern, matches) if rest.is_empty() => return pattern.split(text, *matches, emit),
         Step::Split(pattern, matches) => {
             return pattern.split(text, *matches, |piece| {
                 apply(rest, piece, first, emit);
-                first &= piece.is_empty();
+                first = false;
             });
         }
     };
@@ -70,6 +73,7 @@ fn apply(steps: &[Step], text: &str, mut first: bool, emit: &mut impl FnMut(&str
 /// A split pattern, run by a finite automaton so that no input makes it backtrack.
 pub(super) struct Pattern {
     regex: Regex,
+    ascii: Option<Box<AsciiTable>>,
 }
 
 impl Pattern {
@@ -93,7 +97,7 @@ impl Pattern {
         let config = Regex::config().hybrid_cache_capacity(8 << 20);
         let regex =
             Regex::builder().configure(config).build_many(&alternatives).map_err(|_| unsupported())?;
-        Ok(Self { regex })
+        Ok(Self { regex, ascii: AsciiTable::new(&alternatives, Self::LOOKS_AHEAD).map(Box::new) })
     }
 
     pub(super) fn literal(text: &str) -> Result<Self, String> {
@@ -102,7 +106,13 @@ impl Pattern {
         )
     }
 
+    #[inline]
     fn find(&self, text: &str, from: usize) -> Option<Range<usize>> {
+        let length = self.ascii.as_ref().and_then(|table| table.match_length(&text.as_bytes()[from..]));
+        length.map(|length| from..from + length).or_else(|| self.search(text, from))
+    }
+
+    fn search(&self, text: &str, from: usize) -> Option<Range<usize>> {
         // Most patterns match everywhere, and an anchored search need not run backwards to find its start.
         let input = Input::new(text).range(from..);
         let (start, end, alternative) = match self.regex.search_half(&input.clone().anchored(Anchored::Yes)) {
@@ -113,6 +123,7 @@ impl Pattern {
         Some(start..if looks_ahead { text.floor_char_boundary(end - 1) } else { end })
     }
 
+    /// Emits no empty piece.
     fn split(&self, text: &str, matches: Matches, mut emit: impl FnMut(&str)) {
         let (mut done, mut from) = (0, 0);
         while from < text.len()
@@ -127,13 +138,40 @@ impl Pattern {
             if matches != Matches::Kept && !before.is_empty() {
                 emit(&text[before]);
             }
-            if matches!(matches, Matches::Isolated | Matches::Kept) {
+            if matches!(matches, Matches::Isolated | Matches::Kept) && !found.is_empty() {
                 emit(&text[found]);
             }
             done = end;
         }
-        if matches != Matches::Kept {
+        if matches != Matches::Kept && done < text.len() {
             emit(&text[done..]);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{
+        prelude::*,
+        test_runner::{RngSeed, TestRunner},
+    };
+
+    use super::Pattern;
+    use crate::tokenizer::{json::GPT2_PATTERN, tiktoken};
+
+    #[test]
+    fn the_ascii_table_finds_what_the_regex_finds() {
+        for source in [tiktoken::PATTERN, GPT2_PATTERN, r"\p{N}{1,3}", r"a*|ab"] {
+            let pattern = Pattern::new(source).unwrap();
+            assert!(pattern.ascii.is_some(), "{source}");
+            let config = ProptestConfig { rng_seed: RngSeed::Fixed(7), ..ProptestConfig::with_cases(500) };
+            let agrees = |text: String| {
+                for (from, _) in text.char_indices() {
+                    prop_assert_eq!(pattern.find(&text, from), pattern.search(&text, from));
+                }
+                Ok(())
+            };
+            TestRunner::new(config).run(&"[ \t\r\nabelrsSL'1.(éſ北\u{a0}\u{301}]{0,24}", agrees).unwrap();
         }
     }
 }

@@ -4,14 +4,15 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 
 use super::{
     Tokenizer,
-    bpe::Bpe,
+    bpe::{Bpe, Merges},
+    characters::WholeCharacters,
     markers::{AddedToken, Markers},
     split::{Matches, Pattern, Splitter, Step},
     vocabulary::Vocabulary,
 };
 use crate::folder;
 
-const PATTERN: &str = concat!(
+pub(super) const PATTERN: &str = concat!(
     r"[\p{Han}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+",
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
@@ -67,17 +68,12 @@ pub(super) fn load(text: &str, named: Vec<AddedToken>) -> Result<Tokenizer, Stri
         None => AddedToken::new(id, format!("<|reserved_token_{id}|>"), true),
     });
 
+    let merges = Merges::Spelled(WholeCharacters::new(&vocabulary));
     Ok(Tokenizer {
         markers: Markers::new(markers.collect(), &mut vocabulary)?,
         vocabulary,
         splitter: Splitter(vec![Step::Split(Pattern::new(PATTERN)?, Matches::Kept)]),
-        bpe: Bpe {
-            bytes,
-            starts_from_characters: false,
-            unknown: None,
-            takes_whole_pieces: true,
-            merges: None,
-        },
+        bpe: Bpe { bytes, starts_from_characters: false, unknown: None, takes_whole_pieces: true, merges },
         cuts_long_text: true,
         strips_first_space: false,
         fingerprint: folder::fingerprint(text),
@@ -86,10 +82,27 @@ pub(super) fn load(text: &str, named: Vec<AddedToken>) -> Result<Tokenizer, Stri
 
 /// Where Moonshot's tokenizer cuts a text before it looks for markers. We need no cuts, but they change the ids.
 pub(super) fn cuts(text: &str) -> Vec<usize> {
+    if may_have_long_run(text) { cuts_of_runs_and_slices(text) } else { cuts_of_slices(text) }
+}
+
+/// A long run covers one of these blocks, and most show in their first few bytes that they are no run.
+fn may_have_long_run(text: &str) -> bool {
+    text.as_bytes()
+        .chunks_exact(RUN_CHARACTERS / 2)
+        .any(|block| !(block.iter().any(u8::is_ascii_whitespace) && block.iter().any(u8::is_ascii_graphic)))
+}
+
+fn cuts_of_slices(text: &str) -> Vec<usize> {
+    let next_cut = |&start: &usize| {
+        let mut rest = text[start..].chars();
+        // Unlike that of `char_indices`, this `nth` skips whole blocks.
+        rest.nth(SLICE_CHARACTERS).map(|first| text.len() - rest.as_str().len() - first.len_utf8())
+    };
+    std::iter::successors(Some(0), next_cut).skip(1).collect()
+}
+
+fn cuts_of_runs_and_slices(text: &str) -> Vec<usize> {
     let mut cuts = Vec::new();
-    if text.len() <= RUN_CHARACTERS {
-        return cuts;
-    }
     let (mut slice, mut run, mut in_space) = (0, 0, false);
     for (at, character) in text.char_indices() {
         let is_space = crate::template::is_space(character);
@@ -101,4 +114,23 @@ pub(super) fn cuts(text: &str) -> Vec<usize> {
         (slice, run, in_space) = (slice + 1, run + 1, is_space);
     }
     cuts
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), ..ProptestConfig::with_cases(24) })]
+
+        #[test]
+        fn cuts_are_the_same_when_runs_are_ruled_out_first(
+            parts in vec((select(&["a b", "é 北", "a b ", "x", " ", "\u{a0}"][..]), select(&[24_999, 25_001, 70_000, 200_000][..])), 1..4),
+        ) {
+            let text: String = parts.iter().map(|(unit, count)| unit.repeat(*count)).collect();
+            prop_assert_eq!(cuts(&text), cuts_of_runs_and_slices(&text));
+        }
+    }
 }

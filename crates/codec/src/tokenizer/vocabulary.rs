@@ -13,7 +13,7 @@ const MAX_ID: u32 = 1 << 24;
 pub(super) struct Vocabulary {
     arena: Vec<u8>,
     by_id: Vec<Option<Span>>,
-    by_bytes: HashTable<(Span, u32)>,
+    by_bytes: HashTable<Entry>,
     hasher: RandomState,
 }
 
@@ -23,6 +23,37 @@ struct Span {
     end: u32,
 }
 
+/// Most tokens fit in their key, so finding one touches no other memory.
+#[derive(Clone, Copy)]
+struct Entry {
+    key: u64,
+    length: u32,
+    id: u32,
+}
+
+/// With their length, this tells apart any two texts of up to eight bytes. It reads no byte in a loop.
+#[inline]
+fn key(bytes: &[u8]) -> u64 {
+    if let Some(&first) = bytes.first_chunk() {
+        u64::from_le_bytes(first)
+    } else if let (Some(&first), Some(&last)) = (bytes.first_chunk(), bytes.last_chunk()) {
+        u64::from(u32::from_le_bytes(first)) << 32 | u64::from(u32::from_le_bytes(last))
+    } else if let (Some(&first), Some(&last)) = (bytes.first(), bytes.last()) {
+        u64::from(first) << 16 | u64::from(bytes[bytes.len() / 2]) << 8 | u64::from(last)
+    } else {
+        0
+    }
+}
+
+#[inline]
+fn hash(hasher: &RandomState, bytes: &[u8]) -> u64 {
+    if bytes.len() <= size_of::<u64>() {
+        hasher.hash_one((key(bytes), bytes.len()))
+    } else {
+        hasher.hash_one(bytes)
+    }
+}
+
 impl Span {
     fn of(self, arena: &[u8]) -> &[u8] {
         &arena[self.start as usize..self.end as usize]
@@ -30,20 +61,18 @@ impl Span {
 }
 
 impl Vocabulary {
-    /// Adds a token that decodes to these bytes, but that [`Self::id`] does not find.
-    pub(super) fn add_hidden(&mut self, id: u32, bytes: &[u8]) -> Result<(), String> {
-        self.store(id, bytes).map(drop)
-    }
-
     /// Adds a token that ordinary text may become.
     pub(super) fn add(&mut self, id: u32, bytes: &[u8]) -> Result<(), String> {
-        let span = self.store(id, bytes)?;
-        let hash = |(span, _): &(Span, u32)| self.hasher.hash_one(span.of(&self.arena));
-        self.by_bytes.insert_unique(hash(&(span, id)), (span, id), hash);
+        self.add_hidden(id, bytes)?;
+        let entry = Entry { key: key(bytes), length: bytes.len() as u32, id };
+        let stored = |id: u32| self.by_id[id as usize].map_or(&[][..], |span| span.of(&self.arena));
+        self.by_bytes
+            .insert_unique(hash(&self.hasher, bytes), entry, |entry| hash(&self.hasher, stored(entry.id)));
         Ok(())
     }
 
-    fn store(&mut self, id: u32, bytes: &[u8]) -> Result<Span, String> {
+    /// Adds a token that decodes to these bytes, but that [`Self::id`] does not find.
+    pub(super) fn add_hidden(&mut self, id: u32, bytes: &[u8]) -> Result<(), String> {
         if id >= MAX_ID {
             return Err(format!("the id {id} is above the limit of {MAX_ID}"));
         }
@@ -53,17 +82,21 @@ impl Vocabulary {
         self.arena.extend_from_slice(bytes);
         self.by_id.resize(self.by_id.len().max(id as usize + 1), None);
         self.by_id[id as usize] = Some(span);
-        Ok(span)
+        Ok(())
     }
 
     pub(super) fn bytes(&self, id: u32) -> Option<&[u8]> {
         Some((*self.by_id.get(id as usize)?)?.of(&self.arena))
     }
 
+    #[inline]
     pub(super) fn id(&self, bytes: &[u8]) -> Option<u32> {
-        let found =
-            self.by_bytes.find(self.hasher.hash_one(bytes), |(span, _)| span.of(&self.arena) == bytes);
-        found.map(|&(_, id)| id)
+        let (key, length) = (key(bytes), bytes.len());
+        let is_same = |entry: &Entry| {
+            (entry.key, entry.length as usize) == (key, length)
+                && (length <= size_of::<u64>() || self.bytes(entry.id) == Some(bytes))
+        };
+        self.by_bytes.find(hash(&self.hasher, bytes), is_same).map(|entry| entry.id)
     }
 
     pub(super) fn len(&self) -> usize {

@@ -9,6 +9,7 @@ mod message;
 mod parser;
 mod properties;
 mod rebuild;
+mod shortcuts;
 mod support;
 mod template;
 mod tokenizer;

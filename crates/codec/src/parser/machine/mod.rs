@@ -108,6 +108,16 @@ impl Machine {
         }
     }
 
+    /// Takes text that only lengthens the prose or the arguments being written. Returns whether it was such.
+    #[inline]
+    pub(super) fn append(&mut self, text: &str) -> bool {
+        match &mut self.state {
+            State::Prose => self.prose.append(text),
+            State::Arguments(body) => body.append(text),
+            _ => false,
+        }
+    }
+
     /// The next id is about to be read. `is_fresh` says that no marker has begun in those before it.
     pub(super) fn count_id(&mut self, is_fresh: bool) {
         if is_fresh {
