@@ -1,6 +1,6 @@
 //! Sends a turn as server-sent events, in whichever API's words.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, pin::pin, time::Duration};
 
 use async_stream::stream;
 use axum::{
@@ -8,12 +8,16 @@ use axum::{
     http::header,
     response::{IntoResponse, Response},
 };
-use tokio::time::timeout;
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     failure::Failure,
     turn::{Step, Turn},
 };
+
+/// Events that are ready together leave in one write, up to this size.
+const BATCH_BYTES: usize = 16 << 10;
 
 /// How an API words a stream. Each method appends whole events.
 pub(crate) trait Wording: Send + 'static {
@@ -45,23 +49,39 @@ pub(crate) async fn respond(
 ) -> Result<Response, Failure> {
     let mut next = match timeout(keep_alive, turn.next()).await {
         Ok(Err(failure)) if !wording.is_event(&failure) => return Err(failure),
-        next => next,
+        next => next.ok(),
     };
     let body = stream! {
         let mut events = String::new();
         wording.open(&mut events);
+        // One timer, set again only when it rings, costs less than one for each step.
+        let mut alarm = pin!(sleep(keep_alive));
         loop {
-            let is_last = matches!(next, Ok(Ok(Step::Done(_)) | Err(_)));
+            let is_last = matches!(next, Some(Ok(Step::Done(_)) | Err(_)));
             match next {
-                Ok(Ok(step)) => wording.step(step, &mut events),
-                Ok(Err(failure)) => wording.fail(&failure, &mut events),
-                Err(_silence) => wording.keep_alive(&mut events),
+                Some(Ok(step)) => wording.step(step, &mut events),
+                Some(Err(failure)) => wording.fail(&failure, &mut events),
+                None => wording.keep_alive(&mut events),
             }
             if is_last {
                 break;
             }
+            next = (events.len() < BATCH_BYTES).then(|| turn.next().now_or_never()).flatten();
+            if next.is_some() {
+                continue;
+            }
             yield Ok::<_, Infallible>(std::mem::take(&mut events));
-            next = timeout(keep_alive, turn.next()).await;
+            let silent_since = Instant::now();
+            next = loop {
+                tokio::select! {
+                    biased;
+                    step = turn.next() => break Some(step),
+                    () = &mut alarm => match keep_alive.checked_sub(silent_since.elapsed()) {
+                        Some(left) => alarm.set(sleep(left)),
+                        None => break None,
+                    },
+                }
+            };
         }
         // Counted before the client can see the end.
         drop(turn);

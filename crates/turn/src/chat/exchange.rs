@@ -6,11 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use truetoken_codec::Message;
 
-use super::{
-    body::Body,
-    habits::Habit,
-    reply::{Chunk, Reply},
-};
+use super::{body::Body, chunk::Chunk, habits::Habit, reply::Reply};
 use crate::{Error, Request, Server, Usage, driver::Allowance, upstream::Replies};
 
 /// What a server answered, as far as it got. Nothing in it is repaired.
@@ -54,7 +50,8 @@ impl Server {
     /// Sends `body` to the chat API once, and reads the answer to its end.
     pub async fn exchange(&self, body: &Value) -> Exchange {
         let start = Instant::now();
-        let mut replies = match self.endpoint.post_unchecked("/v1/chat/completions", body).await {
+        let (stream, json) = (body["stream"] == true, body.to_string().into());
+        let mut replies = match self.endpoint.post_unchecked("/v1/chat/completions", stream, json).await {
             Ok(replies) => replies,
             Err(error) => return Exchange { error: Some(error), ..Exchange::default() },
         };

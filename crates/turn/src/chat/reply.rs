@@ -1,36 +1,13 @@
 //! Gathers a chat reply, whole or in chunks, into the message that the server meant.
 
-use serde::Deserialize;
 use serde_json::{Map, Value};
 use truetoken_codec::{Message, Role, ToolCall, take_reasoning};
 
+use super::chunk::{Chunk, Extra, Fields};
 use crate::{Error, Extras, Usage, upstream};
 
 /// The most calls in one turn.
 const MOST_CALLS: usize = 1024;
-
-/// The fields of a reply that we write ourselves.
-const ENVELOPE: [&str; 5] = ["id", "object", "created", "model", "obfuscation"];
-
-/// A whole reply, or an event of a stream.
-#[derive(Deserialize)]
-pub(super) struct Chunk {
-    choices: Option<Vec<Choice>>,
-    usage: Option<Map<String, Value>>,
-    #[serde(flatten)]
-    extra: Map<String, Value>,
-}
-
-#[derive(Deserialize)]
-struct Choice {
-    delta: Option<Map<String, Value>>,
-    message: Option<Map<String, Value>>,
-    finish_reason: Option<String>,
-    /// Where Moonshot puts it.
-    usage: Option<Map<String, Value>>,
-    #[serde(flatten)]
-    extra: Map<String, Value>,
-}
 
 /// The text that one chunk added.
 #[derive(Default)]
@@ -63,8 +40,8 @@ impl Reply {
         }
         let Some(choice) = choice else { return Ok(Delta::default()) };
         // OpenRouter reports a provider's failure here.
-        if choice.extra.get("error").is_some_and(|error| !error.is_null()) {
-            return Err(upstream::from_report(None, None, &choice.extra.into()));
+        if choice.extra.iter().any(|(name, _)| name == "error") {
+            return Err(upstream::from_report(None, None, &Value::from_iter(choice.extra)));
         }
         let is_first = !std::mem::replace(&mut self.has_choice, true);
         self.finish_reason =
@@ -72,47 +49,76 @@ impl Reply {
         gather(&mut self.extras.choice, choice.extra, Repeats::Append);
         // Some servers end a stream with the whole message again.
         let is_whole = choice.delta.is_none();
-        self.add_fields(choice.delta.or(choice.message.filter(|_| is_first)).unwrap_or_default(), is_whole)
+        self.add_fields(
+            choice
+                .delta
+                .or_else(|| choice.message.filter(|_| is_first).map(|message| *message))
+                .unwrap_or_default(),
+            is_whole,
+        )
     }
 
-    fn add_fields(&mut self, mut fields: Map<String, Value>, is_whole: bool) -> Result<Delta, Error> {
-        let has_text =
-            |field: &&str| fields.get(*field).and_then(Value::as_str).is_some_and(|text| !text.is_empty());
-        self.reasoning_field =
-            self.reasoning_field.or_else(|| ["reasoning_content", "reasoning"].into_iter().find(has_text));
-        let calls = fields.shift_remove("tool_calls");
+    fn add_fields(&mut self, fields: Fields, is_whole: bool) -> Result<Delta, Error> {
+        let Fields { content, reasoning_content, reasoning, tool_calls, mut extra } = fields;
+        let mut delta = Delta::default();
+        for (field, text) in [("reasoning_content", reasoning_content), ("reasoning", reasoning)] {
+            if let Some(text) = text.filter(|text| !text.is_empty() && delta.reasoning.is_empty()) {
+                delta.reasoning = text;
+                self.reasoning_field.get_or_insert(field);
+            }
+        }
+        match content {
+            Value::Null => {}
+            Value::String(text) => delta.content = text,
+            parts => extra.push(("content".into(), parts)),
+        }
+        if !extra.is_empty() {
+            self.add_rare_fields(extra, &mut delta)?;
+        }
+        self.reasoning.push_str(&delta.reasoning);
+        self.content.push_str(&delta.content);
+
+        for piece in tool_calls.into_iter().flatten() {
+            let function = piece.function.unwrap_or_default();
+            let arguments = match function.arguments {
+                Value::Null => String::new(),
+                Value::String(text) => text,
+                parsed => parsed.to_string(),
+            };
+            let [id, name] = [&piece.id, &function.name].map(|text| text.as_str().unwrap_or_default());
+            self.call_for(piece.index.as_u64(), id, name, is_whole)?.arguments.push_str(&arguments);
+            delta.arguments.push_str(&arguments);
+        }
+        Ok(delta)
+    }
+
+    /// Content in parts, reasoning under its other names, and fields that we do not know.
+    fn add_rare_fields(&mut self, extra: Extra, delta: &mut Delta) -> Result<(), Error> {
+        let mut fields = Map::from_iter(extra);
         // A signature comes after the text that it signs, so every piece is kept until the end.
         let details = fields.get("reasoning_details").cloned();
         fields.insert("role".into(), "assistant".into());
         let mut message = Message::from_json(fields)
             .map_err(|error| Error::broken(format!("the upstream's message cannot be read: {error}")))?;
         message.extra.extend(details.map(|details| ("reasoning_details".into(), details)));
-
-        let content = message.text();
-        let mut delta =
-            Delta { reasoning: message.reasoning.unwrap_or_default(), content, arguments: String::new() };
-        self.reasoning.push_str(&delta.reasoning);
-        self.content.push_str(&delta.content);
-        gather(&mut self.extras.message, message.extra, Repeats::Join);
-        for piece in calls.as_ref().and_then(Value::as_array).into_iter().flatten() {
-            let arguments = match &piece["function"]["arguments"] {
-                Value::Null => String::new(),
-                Value::String(text) => text.clone(),
-                parsed => parsed.to_string(),
-            };
-            self.call_for(piece, is_whole)?.arguments.push_str(&arguments);
-            delta.arguments.push_str(&arguments);
+        delta.content += &message.text();
+        if delta.reasoning.is_empty() {
+            delta.reasoning = message.reasoning.unwrap_or_default();
         }
-        Ok(delta)
+        gather(&mut self.extras.message, message.extra, Repeats::Join);
+        Ok(())
     }
 
     /// The call that a piece belongs to, with the piece's id and name put in.
     ///
     /// Servers omit the index, give every call the same one, send the name late or in parts, or repeat it.
-    fn call_for(&mut self, piece: &Value, is_whole: bool) -> Result<&mut ToolCall, Error> {
-        let index = piece["index"].as_u64();
-        let [id, name] =
-            [&piece["id"], &piece["function"]["name"]].map(|text| text.as_str().unwrap_or_default());
+    fn call_for(
+        &mut self,
+        index: Option<u64>,
+        id: &str,
+        name: &str,
+        is_whole: bool,
+    ) -> Result<&mut ToolCall, Error> {
         let begins_another = |call: &ToolCall| {
             let has_other_id = !id.is_empty() && !call.id.is_empty() && id != call.id;
             let has_begun = !call.name.is_empty() && !call.arguments.is_empty();
@@ -146,8 +152,6 @@ impl Reply {
 
     pub(super) fn into_message(self) -> (Message, Extras) {
         let mut extras = self.extras;
-        extras.reply.retain(|name, _| !ENVELOPE.contains(&name.as_str()));
-        extras.choice.shift_remove("index");
         // This drops `reasoning_details` where it only repeats the reasoning.
         let _ = take_reasoning(&mut extras.message);
         let message = Message {
@@ -169,7 +173,7 @@ enum Repeats {
     Join,
 }
 
-fn gather(known: &mut Map<String, Value>, more: Map<String, Value>, repeats: Repeats) {
+fn gather(known: &mut Map<String, Value>, more: impl IntoIterator<Item = (String, Value)>, repeats: Repeats) {
     for (name, value) in more.into_iter().filter(|(_, value)| !value.is_null()) {
         match (known.entry(name).or_insert(Value::Null), value) {
             (Value::Object(known), Value::Object(more)) => gather(known, more, repeats),

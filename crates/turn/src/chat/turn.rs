@@ -97,15 +97,14 @@ impl ChatTurn {
     }
 
     async fn send(&mut self) -> Result<Replies, Error> {
-        let body = Body {
-            request: &self.request,
-            model: &self.model,
-            dialect: self.server.dialect,
-            habit: self.habit,
-            allowance: self.allowance,
-            tool_choice: self.tool_choice(),
+        let (request, model, tool_choice) =
+            (Arc::clone(&self.request), self.model.clone(), self.tool_choice().clone());
+        let (dialect, habit, allowance) = (self.server.dialect, self.habit, self.allowance);
+        let body = move || {
+            Body { request: &request, model: &model, dialect, habit, allowance, tool_choice: &tool_choice }
+                .to_json()
         };
-        self.server.endpoint.post("/v1/chat/completions", &body.to_json()).await
+        self.server.endpoint.post("/v1/chat/completions", allowance.stream, body).await
     }
 
     /// Changes the request where the server's refusal shows a way round it. Returns whether it did.

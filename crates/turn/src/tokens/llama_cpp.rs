@@ -37,12 +37,11 @@ impl Protocol for LlamaCpp {
 
     type Reply = Reply;
 
-    fn body(mut job: Job, model: &str) -> Value {
+    fn settings(mut job: Job, model: &str) -> Value {
         let repetition_penalty = job.sampling.repetition_penalty.take();
         job.sampling.top_k = job.sampling.top_k.map(|count| count.max(0));
         let mut body = Value::Object(job.sampling.to_json());
         body["model"] = model.into();
-        body["prompt"] = job.prompt.into();
         body["n_predict"] = job.max_tokens.into();
         body["repeat_penalty"] = repetition_penalty.into();
         body["return_tokens"] = true.into();

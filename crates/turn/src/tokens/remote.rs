@@ -1,10 +1,10 @@
 //! A [`Backend`] over HTTP. Each server supplies only its [`Protocol`].
 
-use std::{marker::PhantomData, sync::Arc};
+use std::{collections::BTreeMap, marker::PhantomData, mem, sync::Arc};
 
 use async_stream::try_stream;
 use futures_util::stream::BoxStream;
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{Backend, Job, Sampled, llama_cpp::LlamaCpp, sglang::Sglang, vllm::Vllm};
@@ -20,11 +20,14 @@ pub(super) const NOT_BLANK_TOKENS: usize = 2;
 /// One server's token API. A value reads one response.
 pub(super) trait Protocol: Default + Send + 'static {
     const ROUTE: &'static str;
+    /// The field for the prompt's ids.
+    const PROMPT: &'static str = "prompt";
 
     /// A whole reply, or an event of a stream.
     type Reply: DeserializeOwned + Send;
 
-    fn body(job: Job, model: &str) -> Value;
+    /// The request, but for its prompt.
+    fn settings(job: Job, model: &str) -> Value;
 
     /// The output in a reply.
     fn read(&mut self, reply: Self::Reply) -> Result<Vec<Sampled>, Error>;
@@ -48,6 +51,15 @@ pub(crate) fn connect(server: &Server, model: &str) -> Result<Arc<dyn Backend>, 
             format!("token mode needs vLLM, SGLang or llama.cpp, and this server's dialect is {other}"),
         )),
     }
+}
+
+/// The ids stay out of the JSON tree, in which each would take eighteen times the memory.
+#[derive(Serialize)]
+struct Body {
+    #[serde(flatten)]
+    settings: Value,
+    #[serde(flatten)]
+    prompt: BTreeMap<&'static str, Vec<u32>>,
 }
 
 struct Remote<P> {
@@ -75,11 +87,12 @@ impl<P: Protocol> Backend for Remote<P> {
         self.context.map_or(ROOM_IF_UNKNOWN, |context| P::usable(context.saturating_sub(prompt_tokens)))
     }
 
-    fn generate(&self, job: Job) -> BoxStream<'static, Result<Sampled, Error>> {
-        let (endpoint, body) = (self.endpoint.clone(), P::body(job, &self.model));
+    fn generate(&self, mut job: Job) -> BoxStream<'static, Result<Sampled, Error>> {
+        let (endpoint, stream) = (self.endpoint.clone(), job.stream);
+        let prompt = [(P::PROMPT, mem::take(&mut job.prompt))].into();
+        let body = Body { settings: P::settings(job, &self.model), prompt };
         Box::pin(try_stream! {
-            let mut replies = endpoint.post(P::ROUTE, &body).await?;
-            drop(body);
+            let mut replies = endpoint.post(P::ROUTE, stream, || body).await?;
             let mut protocol = P::default();
             while let Some(reply) = replies.next().await? {
                 for sampled in protocol.read(reply)? {

@@ -36,10 +36,11 @@ struct Meta {
 
 impl Protocol for Sglang {
     const ROUTE: &'static str = "/generate";
+    const PROMPT: &'static str = "input_ids";
 
     type Reply = Reply;
 
-    fn body(mut job: Job, _model: &str) -> Value {
+    fn settings(mut job: Job, _model: &str) -> Value {
         let seed = job.sampling.seed.take();
         let mut sampling = Value::Object(job.sampling.to_json());
         sampling["max_new_tokens"] = job.max_tokens.into();
@@ -56,7 +57,7 @@ impl Protocol for Sglang {
             Some(Constraint::Grammar(grammar)) => sampling["ebnf"] = grammar.into(),
             None => {}
         }
-        json!({"input_ids": job.prompt, "sampling_params": sampling, "stream": job.stream})
+        json!({"sampling_params": sampling, "stream": job.stream})
     }
 
     fn read(&mut self, reply: Reply) -> Result<Vec<Sampled>, Error> {

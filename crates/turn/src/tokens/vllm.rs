@@ -35,10 +35,9 @@ impl Protocol for Vllm {
 
     type Reply = Reply;
 
-    fn body(job: Job, model: &str) -> Value {
+    fn settings(job: Job, model: &str) -> Value {
         let mut body = Value::Object(job.sampling.to_json());
         body["model"] = model.into();
-        body["prompt"] = job.prompt.into();
         body["max_tokens"] = job.max_tokens.into();
         body["stop_token_ids"] = job.stop_ids.into();
         body["return_token_ids"] = true.into();

@@ -2,7 +2,8 @@
 
 use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
 
-use reqwest::{Client, Method, RequestBuilder, Url, redirect};
+use reqwest::{Client, Method, RequestBuilder, Url, header::CONTENT_TYPE, redirect};
+use serde::Serialize;
 use serde_json::Value;
 
 use super::{Replies, failure, replies};
@@ -119,17 +120,30 @@ impl Endpoint {
         replies::without_key(text, self.key.as_deref())
     }
 
-    /// Asks the model to generate. The body says whether to stream.
-    pub(crate) async fn post(&self, route: &str, body: &Value) -> Result<Replies, Error> {
-        let mut replies = self.post_unchecked(route, body).await?;
+    /// Asks the model to generate. `body` is made on a thread of its own, where a long prompt holds up no stream.
+    pub(crate) async fn post<B: Serialize>(
+        &self,
+        route: &str,
+        stream: bool,
+        body: impl FnOnce() -> B + Send + 'static,
+    ) -> Result<Replies, Error> {
+        let written = tokio::task::spawn_blocking(move || serde_json::to_vec(&body()).ok()).await;
+        let failed = || Error::new(ErrorKind::Misconfigured, "writing the request failed; see the log");
+        let mut replies =
+            self.post_unchecked(route, stream, written.ok().flatten().ok_or_else(failed)?).await?;
         replies.accept().await?;
         Ok(replies)
     }
 
     /// Like [`Endpoint::post`], whatever the answer's status.
-    pub(crate) async fn post_unchecked(&self, route: &str, body: &Value) -> Result<Replies, Error> {
-        let stream = body["stream"] == true;
-        self.open(self.request(Method::POST, route).json(body), stream, self.patience(stream)).await
+    pub(crate) async fn post_unchecked(
+        &self,
+        route: &str,
+        stream: bool,
+        json: Vec<u8>,
+    ) -> Result<Replies, Error> {
+        let request = self.request(Method::POST, route).header(CONTENT_TYPE, "application/json");
+        self.open(request.body(json), stream, self.patience(stream)).await
     }
 
     async fn open(

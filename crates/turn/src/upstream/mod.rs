@@ -2,6 +2,7 @@
 
 mod endpoint;
 mod failure;
+mod feed;
 mod replies;
 mod server;
 

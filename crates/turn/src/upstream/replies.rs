@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use reqwest::{
-    Response,
+    Response, StatusCode, Url,
     header::{CONTENT_TYPE, HeaderName, RETRY_AFTER},
 };
 use serde::de::DeserializeOwned;
@@ -12,7 +12,7 @@ use serde_json::Value;
 use sse_core::{SseDecoder, SseEvent};
 use tokio::time::timeout;
 
-use super::failure;
+use super::{failure, feed::Feed};
 use crate::Error;
 
 /// The largest reply or event.
@@ -22,11 +22,13 @@ const CLOSING_GRACE: Duration = Duration::from_millis(50);
 
 /// A response in progress. Dropping it hangs up, which stops the model.
 pub(crate) struct Replies {
-    response: Response,
+    url: Url,
+    status: StatusCode,
+    retry_after: Option<Duration>,
+    body: Feed,
     /// Absent for a whole reply.
     decoder: Option<SseDecoder>,
     unread: Bytes,
-    patience: Duration,
     key: Option<Arc<str>>,
     is_over: bool,
     is_complete: bool,
@@ -39,11 +41,14 @@ impl Replies {
     pub(super) fn new(response: Response, stream: bool, patience: Duration, key: Option<Arc<str>>) -> Self {
         let content_type = header(&response, CONTENT_TYPE);
         let is_stream = content_type.contains("event-stream") || (stream && !content_type.contains("json"));
+        let seconds = header(&response, RETRY_AFTER).parse().ok();
         Self {
-            response,
+            url: response.url().clone(),
+            status: response.status(),
+            retry_after: seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
+            body: Feed::new(response, patience),
             decoder: is_stream.then(|| SseDecoder::with_limit(MAX_REPLY_BYTES)),
             unread: Bytes::new(),
-            patience,
             key,
             is_over: false,
             is_complete: false,
@@ -53,23 +58,21 @@ impl Replies {
 
     /// Fails unless the status is a success.
     pub(crate) async fn accept(&mut self) -> Result<(), Error> {
-        let status = self.response.status();
+        let status = self.status;
         if status.is_success() {
             return Ok(());
         }
-        let seconds = header(&self.response, RETRY_AFTER).parse().ok();
-        let retry_after = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let body = self.whole().await.unwrap_or_default();
         let report = self.report(&body);
-        let mut error = failure::from_report(Some(status.as_u16()), retry_after, &report);
-        if matches!(status.as_u16(), 404 | 405) || self.response.url().path().ends_with("/models") {
-            error.message += &format!(" (at {})", self.response.url());
+        let mut error = failure::from_report(Some(status.as_u16()), self.retry_after, &report);
+        if matches!(status.as_u16(), 404 | 405) || self.url.path().ends_with("/models") {
+            error.message += &format!(" (at {})", self.url);
         }
         Err(error)
     }
 
     pub(crate) fn status(&self) -> u16 {
-        self.response.status().as_u16()
+        self.status.as_u16()
     }
 
     pub(crate) fn is_stream(&self) -> bool {
@@ -89,8 +92,7 @@ impl Replies {
         serde_json::from_str(&text).map(Some).map_err(|error| {
             let problem =
                 if error.is_data() { "JSON of an unexpected shape" } else { "something that is not JSON" };
-            let message =
-                format!("{} sent {problem}; check that it is a model server's URL", self.response.url());
+            let message = format!("{} sent {problem}; check that it is a model server's URL", self.url);
             Error { status: Some(self.status()), ..Error::broken(message) }
         })
     }
@@ -110,7 +112,7 @@ impl Replies {
             match decoder.next(&mut self.unread).transpose().map_err(|_| too_large())? {
                 Some(SseEvent::Message(message)) if message.data.trim() == "[DONE]" => {
                     (self.is_over, self.is_complete) = (true, true);
-                    let _ = timeout(CLOSING_GRACE, self.response.chunk()).await;
+                    let _ = timeout(CLOSING_GRACE, self.body.next()).await;
                 }
                 Some(SseEvent::Message(message)) if message.event == "error" => {
                     return Err(failure::from_report(None, None, &self.report(&message.data)));
@@ -148,10 +150,7 @@ impl Replies {
     }
 
     async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
-        let chunk = timeout(self.patience, self.response.chunk())
-            .await
-            .map_err(|_| failure::stalled(self.patience))?;
-        let chunk = chunk.map_err(|_| Error::broke_off())?;
+        let chunk = self.body.next().await?;
         if let (Some(transcript), Some(chunk)) = (&mut self.transcript, &chunk) {
             if transcript.len() + chunk.len() > MAX_REPLY_BYTES.get() {
                 return Err(too_large());

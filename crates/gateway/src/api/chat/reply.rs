@@ -12,6 +12,9 @@ use crate::{
     turn::{Step, fresh_id},
 };
 
+/// What follows the delta in every chunk but the last.
+const CHUNK_END: &str = ",\"finish_reason\":null}]}\n\n";
+
 pub(crate) fn error_json(failure: &Failure) -> Value {
     let kind = match failure.status.as_u16() {
         401 => "authentication_error",
@@ -67,7 +70,15 @@ impl Reply {
     }
 
     fn write_delta(&self, delta: &Value, events: &mut String) {
-        _ = write!(events, "{}{delta},\"finish_reason\":null}}]}}\n\n", self.chunk_start);
+        _ = write!(events, "{}{delta}{CHUNK_END}", self.chunk_start);
+    }
+
+    /// This runs for every token, so it builds no JSON tree.
+    fn write_text(&self, field: &str, text: &str, events: &mut String) {
+        let text = serde_json::to_string(text).unwrap_or_default();
+        let parts = [&self.chunk_start, "{\"", field, "\":", &text, "}", CHUNK_END];
+        events.reserve(parts.iter().map(|part| part.len()).sum());
+        events.extend(parts);
     }
 
     fn write_end(&self, record: Record, events: &mut String) {
@@ -93,8 +104,8 @@ impl Wording for Reply {
 
     fn step(&mut self, step: Step, events: &mut String) {
         match step {
-            Step::Reasoning(text) => self.write_delta(&json!({"reasoning_content": text}), events),
-            Step::Content(text) => self.write_delta(&json!({"content": text}), events),
+            Step::Reasoning(text) => self.write_text("reasoning_content", &text, events),
+            Step::Content(text) => self.write_text("content", &text, events),
             Step::Call(call) => {
                 let mut call = call.to_json();
                 call["index"] = self.calls_begun.into();
