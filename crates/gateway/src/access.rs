@@ -10,7 +10,7 @@ use axum::{
 };
 use subtle::ConstantTimeEq;
 
-use crate::{Gateway, api, failure::Failure};
+use crate::{Gateway, api, failure::Failure, request_id};
 
 /// Lets in those with the key or, where there is none, all but foreign web pages.
 pub(crate) async fn admit(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
@@ -31,6 +31,7 @@ pub(crate) async fn admit(State(gateway): State<Arc<Gateway>>, request: Request,
         ),
         _ => return next.run(request).await,
     };
+    refusal.log(&request_id::of(headers), None);
     api::refuse(request.uri().path(), &refusal)
 }
 

@@ -46,6 +46,11 @@ impl Failure {
         self.code == ErrorKind::ContextOverflow.name()
     }
 
+    /// Logs a refusal, without the message, which may quote the request.
+    pub(crate) fn log(&self, request_id: &str, api: Option<&str>) {
+        tracing::info!(request_id, api, status = self.status.as_u16(), code = self.code, "request refused");
+    }
+
     /// The response with this status, and `body` in some API's shape.
     pub(crate) fn respond(&self, body: Value) -> Response {
         let mut response = (self.status, Json(body)).into_response();

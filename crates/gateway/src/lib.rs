@@ -10,6 +10,7 @@ mod failure;
 mod link;
 mod metrics;
 mod pass_through;
+mod request_id;
 mod status;
 mod stream;
 mod turn;
@@ -27,7 +28,7 @@ use truetoken_turn::{Driver, Error, ReasoningMemory, Record};
 use self::{link::Link, metrics::Metrics};
 
 /// The most turns in progress at once.
-const MAX_TURNS: usize = 4096;
+pub const MAX_TURNS: usize = 4096;
 /// The reasoning kept for clients that drop it.
 const MEMORY_BYTES: usize = 64 << 20;
 
@@ -101,6 +102,7 @@ where
         .route("/health", get(status::health))
         .route("/metrics", get(status::metrics))
         .fallback(failure::unknown_route)
+        .layer(middleware::from_fn(request_id::assign))
         .with_state(Arc::clone(&gateway));
 
     // A stream is many small writes, which Nagle's algorithm would delay.

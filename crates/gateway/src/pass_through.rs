@@ -10,7 +10,7 @@ use axum::{
 };
 use reqwest::Url;
 
-use crate::{Gateway, api, body, failure::Failure};
+use crate::{Gateway, api, body, failure::Failure, request_id};
 
 /// The headers that describe a body. The client's key, and all that concerns one hop, stay behind.
 const FORWARDED: [HeaderName; 7] = [
@@ -45,6 +45,7 @@ async fn try_forward(gateway: &Gateway, request: Request) -> Result<Response, Fa
         return Err(not_found(""));
     }
 
+    let endpoint = endpoint.on_behalf_of(Some(request_id::of(&head.headers)));
     let request = endpoint.request(head.method.clone(), route).headers(forwarded(&head.headers));
     let sent = endpoint.send(request.body(body::read(body).await?)).await;
     let response = sent.inspect_err(|error| gateway.link.observe(Some(error)))?;

@@ -2,17 +2,20 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use futures_util::{StreamExt, stream::BoxStream};
 use rand::distr::{Alphanumeric, SampleString};
 use tokio::sync::OwnedSemaphorePermit;
 use truetoken_codec::{Fault, FaultKind, ToolCall};
 use truetoken_turn::{Error, ErrorKind, Event, Mode, Record, Request};
 
-use crate::{Gateway, MAX_TURNS, failure::Failure};
+use crate::{Gateway, MAX_TURNS, failure::Failure, request_id};
 
 const RESTORED: Fault =
     Fault { kind: FaultKind::ReasoningHistory, detail: "the client had dropped reasoning" };
+
+/// The outcome of a request that has no other when it is dropped.
+const CANCELLED: &str = "cancelled";
 
 /// An id that nobody can guess, in the characters that every client accepts.
 pub(crate) fn fresh_id(prefix: &str) -> String {
@@ -22,6 +25,8 @@ pub(crate) fn fresh_id(prefix: &str) -> String {
 /// One request's place among those in progress. It is counted when dropped, whatever became of it.
 pub(crate) struct Ticket {
     gateway: Arc<Gateway>,
+    /// Each line of the log names it. A span would do that at a cost to every poll of the stream.
+    id: Arc<str>,
     api: &'static str,
     mode: Option<Mode>,
     outcome: &'static str,
@@ -30,17 +35,25 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
-    pub(crate) fn take(gateway: &Arc<Gateway>, api: &'static str) -> Result<Self, Failure> {
+    pub(crate) fn take(
+        gateway: &Arc<Gateway>,
+        api: &'static str,
+        headers: &HeaderMap,
+    ) -> Result<Self, Failure> {
+        let id = request_id::of(headers);
         let place = Arc::clone(&gateway.turns).try_acquire_owned().map_err(|_| {
             let message = format!("the gateway already has {MAX_TURNS} turns in progress; try again shortly");
-            Failure::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", message)
+            let failure = Failure::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", message);
+            failure.log(&id, Some(api));
+            failure
         })?;
         gateway.metrics.turns_in_progress.inc();
         Ok(Self {
             gateway: Arc::clone(gateway),
+            id,
             api,
             mode: None,
-            outcome: "cancelled",
+            outcome: CANCELLED,
             began: Instant::now(),
             _place: place,
         })
@@ -49,12 +62,7 @@ impl Ticket {
     /// Notes that the request is refused as it stands.
     pub(crate) fn refuse(&mut self, failure: Failure) -> Failure {
         self.outcome = "refused";
-        tracing::info!(
-            api = self.api,
-            status = failure.status.as_u16(),
-            code = failure.code,
-            "request refused"
-        );
+        failure.log(&self.id, Some(self.api));
         failure
     }
 
@@ -65,10 +73,11 @@ impl Ticket {
         let mode = driver.mode_for(&request).map_err(|error| self.fail(error))?;
         self.mode = Some(mode);
         if let Some(field) = driver.beyond_token_mode(&request) {
-            tracing::info!(field = format!("{field:.64}"), "going by chat mode");
+            tracing::info!(request_id = &*self.id, field = format!("{field:.64}"), "going by chat mode");
             gateway.metrics.chat_fallbacks.inc();
         }
         gateway.metrics.attempts.inc();
+        request.id = Some(Arc::clone(&self.id));
         let restored = gateway.memory.restore(caller, &mut request.conversation.messages);
         Ok(Turn {
             model: driver.model().or(request.model.as_deref()).unwrap_or_default().into(),
@@ -88,6 +97,7 @@ impl Ticket {
         let driver = gateway.link.driver().await.map_err(|error| self.fail(error))?;
         self.mode = driver.mode_for(&request).ok();
         gateway.memory.restore(caller, &mut request.conversation.messages);
+        request.id = Some(Arc::clone(&self.id));
         let count = driver.count_prompt(request).await.map_err(|error| self.fail(error))?;
         self.outcome = "counted";
         Ok(count)
@@ -104,6 +114,7 @@ impl Ticket {
         let cause = error.loggable();
         let (api, mode) = (self.api, self.mode.map(Mode::name));
         tracing::warn!(
+            request_id = &*self.id,
             api,
             mode,
             error = error.kind.name(),
@@ -122,6 +133,10 @@ impl Drop for Ticket {
             [("api", self.api), ("mode", self.mode.map_or("none", Mode::name)), ("outcome", self.outcome)];
         metrics.requests.get_or_create(&labels).inc();
         metrics.turns_in_progress.dec();
+        if self.outcome == CANCELLED {
+            let (mode, ms) = (self.mode.map(Mode::name), self.began.elapsed().as_millis() as u64);
+            tracing::info!(request_id = &*self.id, api = self.api, mode, ms, "turn cancelled");
+        }
     }
 }
 
@@ -232,6 +247,7 @@ impl Turn {
             metrics.tokens.get_or_create(&[("kind", "completion")]).inc_by(usage.completion_tokens as u64);
         }
         tracing::info!(
+            request_id = &*self.ticket.id,
             api = self.ticket.api,
             mode = self.ticket.mode.map(Mode::name),
             finish = record.finish.name(),

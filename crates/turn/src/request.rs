@@ -1,6 +1,6 @@
 //! What a caller asks of one turn, whichever API it came by.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -10,6 +10,8 @@ use truetoken_codec::{Conversation, Family, Message, Tool};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Request {
+    /// What logs know it by. See [`Endpoint::on_behalf_of`](crate::Endpoint::on_behalf_of).
+    pub id: Option<Arc<str>>,
     /// The history and the tools.
     pub conversation: Conversation,
     /// The model that the caller named. It counts only where the driver has none of its own.

@@ -13,7 +13,10 @@ use crate::failure::Failure;
 
 /// The response to a failure, in the shape of the API that `path` belongs to.
 pub(crate) fn refuse(path: &str, failure: &Failure) -> Response {
-    // Anywhere in the path, so that a client with a wrong base URL can read what is wrong.
-    let is_messages = path.split('/').any(|segment| segment == "messages");
-    failure.respond(if is_messages { messages::error_json(failure) } else { chat::error_json(failure) })
+    failure.respond(if is_messages(path) { messages::error_json(failure) } else { chat::error_json(failure) })
+}
+
+/// Anywhere in the path, so that a client with a wrong base URL can read what is wrong.
+pub(crate) fn is_messages(path: &str) -> bool {
+    path.split('/').any(|segment| segment == "messages")
 }

@@ -104,7 +104,8 @@ impl ChatTurn {
             Body { request: &request, model: &model, dialect, habit, allowance, tool_choice: &tool_choice }
                 .to_json()
         };
-        self.server.endpoint.post("/v1/chat/completions", allowance.stream, body).await
+        let endpoint = self.server.endpoint.on_behalf_of(self.request.id.clone());
+        endpoint.post("/v1/chat/completions", allowance.stream, body).await
     }
 
     /// Changes the request where the server's refusal shows a way round it. Returns whether it did.

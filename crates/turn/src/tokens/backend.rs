@@ -1,5 +1,7 @@
 //! What token mode needs of a model, wherever it runs.
 
+use std::sync::Arc;
+
 use futures_util::stream::BoxStream;
 use serde_json::Value;
 
@@ -39,6 +41,8 @@ pub struct Job {
     pub constraint: Option<Constraint>,
     /// Whether ids are wanted as they are sampled.
     pub stream: bool,
+    /// The id of the request that it is for.
+    pub request_id: Option<Arc<str>>,
 }
 
 /// A restriction on what is sampled.

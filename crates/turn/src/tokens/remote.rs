@@ -88,7 +88,7 @@ impl<P: Protocol> Backend for Remote<P> {
     }
 
     fn generate(&self, mut job: Job) -> BoxStream<'static, Result<Sampled, Error>> {
-        let (endpoint, stream) = (self.endpoint.clone(), job.stream);
+        let (endpoint, stream) = (self.endpoint.on_behalf_of(job.request_id.take()), job.stream);
         let prompt = [(P::PROMPT, mem::take(&mut job.prompt))].into();
         let body = Body { settings: P::settings(job, &self.model), prompt };
         Box::pin(try_stream! {

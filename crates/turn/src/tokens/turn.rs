@@ -107,6 +107,7 @@ impl TokenTurn {
             pause_at: pause.map(|(marker, _)| marker),
             constraint: constraint.clone(),
             stream: self.allowance.stream,
+            request_id: self.request.id.clone(),
         };
         self.end_id = None;
         let began_at = self.output.ids.len();

@@ -25,6 +25,7 @@ pub struct Endpoint {
     api: Arc<str>,
     key: Option<Arc<str>>,
     stall_timeout: Duration,
+    request_id: Option<Arc<str>>,
 }
 
 impl Endpoint {
@@ -73,12 +74,19 @@ impl Endpoint {
             api: api_base(&url).into(),
             key: key.map(Arc::from),
             stall_timeout: Self::STALL_TIMEOUT,
+            request_id: None,
         })
     }
 
     /// Sets how long a stream may be silent. A reply that is not streamed may take ten times as long.
     pub fn with_stall_timeout(self, stall_timeout: Duration) -> Self {
         Self { stall_timeout, ..self }
+    }
+
+    /// A clone that sends `X-Request-Id`: this id, and a suffix that differs each time. vLLM keys its work by that
+    /// header, so neither a retry nor a client that repeats its id may send the same one twice.
+    pub fn on_behalf_of(&self, request_id: Option<Arc<str>>) -> Self {
+        Self { request_id, ..self.clone() }
     }
 
     /// The URL of a route. One under `/v1` is found under the version that the server's URL has.
@@ -91,7 +99,10 @@ impl Endpoint {
 
     /// A request to a route, with the key. Send it with [`Endpoint::send`].
     pub fn request(&self, method: Method, route: &str) -> RequestBuilder {
-        let request = self.http.request(method, self.url(route));
+        let mut request = self.http.request(method, self.url(route));
+        if let Some(id) = &self.request_id {
+            request = request.header("x-request-id", format!("{id}-{:08x}", rand::random::<u32>()));
+        }
         match &self.key {
             Some(key) => request.bearer_auth(key),
             None => request,

@@ -92,7 +92,7 @@ async fn admit<A: Api>(
     headers: &HeaderMap,
     body: Body,
 ) -> Result<(Ticket, Asked<A::Form>, u64), Failure> {
-    let mut ticket = Ticket::take(gateway, A::NAME)?;
+    let mut ticket = Ticket::take(gateway, A::NAME, headers)?;
     let asked = body::read_json(body, A::read).await.map_err(|failure| ticket.refuse(failure))?;
     let caller = access::caller(gateway, headers, asked.user.as_deref());
     Ok((ticket, asked, caller))

@@ -29,7 +29,7 @@ pub(crate) async fn complete(
 }
 
 async fn try_complete(gateway: &Arc<Gateway>, headers: &HeaderMap, body: Body) -> Result<Response, Failure> {
-    let mut ticket = Ticket::take(gateway, "chat")?;
+    let mut ticket = Ticket::take(gateway, "chat", headers)?;
     let read = body::read_json(body, request::read).await;
     let ChatRequest { request, include_usage } = read.map_err(|failure| ticket.refuse(failure))?;
     let caller = access::caller(gateway, headers, request.extra.get("user").and_then(Value::as_str));
