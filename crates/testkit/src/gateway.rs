@@ -28,7 +28,7 @@ impl Gateway {
             for line in stderr.lines().map_while(Result::ok) {
                 log.lock().expect("a sound lock").extend([&line, "\n"]);
                 if let Some((_, rest)) = line.split_once("listening on ") {
-                    _ = found.send(rest.split_whitespace().next().unwrap_or_default().to_owned());
+                    _ = found.send(rest.split([' ', '"']).next().unwrap_or_default().to_owned());
                 }
             }
         });
@@ -43,7 +43,12 @@ impl Gateway {
 
     /// Sends it SIGTERM.
     pub fn terminate(&self) {
-        let kill = format!("kill -TERM {}", self.child.id());
+        self.signal("TERM");
+    }
+
+    /// Sends it the signal of this name, such as `INT`.
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().expect("a shell").success());
     }
 

@@ -12,8 +12,13 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "Each line of stdin is a JSON object, and gets one line of stdout. For example:\n  \
-    truetoken codec parse --family kimi-k2 < examples/leaked-turn.jsonl")]
+#[command(after_help = "\
+Each line of stdin is a JSON object, and gets one line of stdout.
+
+Examples:
+  truetoken codec parse --family kimi-k2 < examples/leaked-turn.jsonl
+  truetoken codec render --model moonshotai/Kimi-K2.5 < conversations.jsonl
+  echo '{\"text\": \"Hello\"}' | truetoken codec encode --model moonshotai/Kimi-K2.5")]
 pub(crate) struct Args {
     /// What to do with each line
     verb: Verb,

@@ -18,6 +18,10 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  truetoken export run --out train.parquet
+  truetoken export run-a run-b --out train.jsonl --validation 0.02 --max-length 8192")]
 pub(crate) struct Args {
     /// The run folders
     #[arg(required = true, value_name = "RUN")]

@@ -27,6 +27,7 @@ pub(crate) use self::{
 };
 use crate::{
     connect::{self, Connector},
+    environment,
     hub::Dataset,
     terminal::{counted, print_json, printable},
 };
@@ -37,6 +38,9 @@ const CONNECT_RETRY: Duration = Duration::from_secs(1);
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let endpoints: Vec<_> = args.upstream.iter().map(|url| connect::endpoint(url)).collect::<Result<_>>()?;
+    if endpoints.is_empty() {
+        environment::warn_of_unread_upstream();
+    }
     let mut sources = find_sources(&args.prompts).await?;
     args.apply_caps(&mut sources)?;
     let mix = tokio::task::block_in_place(|| Mix::read(&sources, &args.selection())).map_err(plain)?;

@@ -22,6 +22,11 @@ use crate::{
 const BAR_WIDTH: usize = 40;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  truetoken inspect run
+  truetoken inspect run --json
+  truetoken inspect run --row 3f2a")]
 pub(crate) struct Args {
     /// The run folder
     run: PathBuf,

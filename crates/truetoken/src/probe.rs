@@ -7,7 +7,6 @@ use std::{
     io::{self, Read, Write},
     num::NonZeroUsize,
     path::{Path, PathBuf},
-    process::ExitCode,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +15,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use truetoken_probe::{Options, Probe, Report, Target, check_names};
 
 use self::targets::TargetArgs;
-use crate::terminal::has_colour;
+use crate::{FAILURE, SUCCESS, terminal::has_colour};
 
 const MAX_INPUT_BYTES: u64 = 1 << 30;
 
@@ -82,7 +81,8 @@ pub(crate) struct Args {
     targets: TargetArgs,
 }
 
-pub(crate) async fn run(args: Args) -> Result<ExitCode> {
+/// Gives the exit status.
+pub(crate) async fn run(args: Args) -> Result<u8> {
     // Every mistake in a file's name should show before the first request.
     let baseline = args.baseline.as_deref().map(|path| read(path, Report::from_json)).transpose()?;
     let mut options = Options::default();
@@ -100,7 +100,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     if args.dry_run {
         let json = serde_json::json!({"requests": usual, "most_requests": most});
         print(&if args.json { format!("{json}\n") } else { format!("The probe would send {plan}.\n") })?;
-        return Ok(ExitCode::SUCCESS);
+        return Ok(SUCCESS);
     }
     tracing::info!("sending {plan}");
 
@@ -120,7 +120,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     if let Some(path) = &args.html {
         fs::write(path, report.to_html()).with_context(|| format!("cannot write {}", path.display()))?;
     }
-    printed.map(|()| if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    printed.map(|()| if report.passed() { SUCCESS } else { FAILURE })
 }
 
 /// A reader that leaves early, such as `head`, must not turn a failed check into a success.

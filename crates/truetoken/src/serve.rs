@@ -1,28 +1,37 @@
 //! `truetoken serve`: the gateway.
 
+mod lifecycle;
+mod listener;
+
 use std::{env, future, num::NonZeroU32, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use tokio::net::TcpListener;
+use futures_util::{FutureExt, future::BoxFuture};
 use truetoken_codec::Quoting;
 use truetoken_gateway::Settings;
 use truetoken_turn::{FlushReasoning, Policy};
 
+use self::lifecycle::Lifecycle;
 use crate::{
     capture::Recorder,
     connect::{self, ModelArgs, seconds},
+    environment,
+    logging::LogFormat,
 };
 
 #[derive(clap::Args)]
+#[command(mut_args = environment::with_variable)]
 #[command(after_help = "\
 Environment:
   TRUETOKEN_API_KEY       The key that clients must present
   TRUETOKEN_UPSTREAM_KEY  The upstream's key
+  RUST_LOG                The lowest level to log, such as warn [default: info]
 
 Examples:
   truetoken serve
   truetoken serve --upstream http://127.0.0.1:30000 --model moonshotai/Kimi-K2.5
-  truetoken serve --upstream https://openrouter.ai/api/v1 --served-model moonshotai/kimi-k2.5")]
+  truetoken serve --upstream https://openrouter.ai/api/v1 --served-model moonshotai/kimi-k2.5
+  TRUETOKEN_UPSTREAM=http://127.0.0.1:30000 truetoken serve --host 0.0.0.0 --log-format json")]
 pub(crate) struct Args {
     /// The model server, with or without /v1. Without one, the embedded engine runs the model
     #[arg(long, value_name = "URL")]
@@ -58,6 +67,14 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
     keep_alive: Duration,
 
+    /// How long the turns in progress may go on after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds_or_none)]
+    drain_timeout: Duration,
+
+    /// How the log is written: for people, or as one JSON object a line
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub(crate) log_format: LogFormat,
+
     /// Record every turn as a training row in this run folder, which only you can read
     #[arg(long, value_name = "RUN")]
     capture: Option<PathBuf>,
@@ -70,7 +87,12 @@ fn attempts(text: &str) -> Result<NonZeroU32, &'static str> {
     text.parse().map_err(|_| "give a whole number of at least 1, which means no retries")
 }
 
-pub(crate) async fn run(args: Args) -> Result<()> {
+fn seconds_or_none(text: &str) -> Result<Duration, &'static str> {
+    if text == "0" { Ok(Duration::ZERO) } else { seconds(text) }
+}
+
+/// Gives the exit status.
+pub(crate) async fn run(args: Args) -> Result<u8> {
     let endpoint = args.upstream.as_deref().map(connect::endpoint).transpose()?;
     let mut policy = Policy::default();
     policy.attempts = args.attempts;
@@ -81,11 +103,12 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     settings.api_key =
         env::var("TRUETOKEN_API_KEY").ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
     settings.keep_alive = args.keep_alive;
+    let has_unsaved_work = args.capture.is_some();
     let recorder = Recorder::new(args.capture);
     settings.observer = recorder.observer();
 
     // Before the model is fetched, so that a port in use shows at once.
-    let listener = TcpListener::bind((args.host.as_str(), args.port)).await.with_context(|| {
+    let listener = listener::bind(&args.host, args.port).await.with_context(|| {
         format!("cannot listen on {} port {}; choose another --host or --port", args.host, args.port)
     })?;
     let address = listener.local_addr()?;
@@ -94,40 +117,25 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             "anyone who can reach {address} can use the model; set TRUETOKEN_API_KEY to ask for a key"
         );
     }
-    let announce = || tracing::info!("listening on http://{address}");
+    let lifecycle = Lifecycle { address, drain_timeout: args.drain_timeout, has_unsaved_work };
 
-    if let Some(endpoint) = endpoint {
+    let connect: Box<dyn Fn() -> BoxFuture<'static, _> + Send + Sync> = if let Some(endpoint) = endpoint {
         let connector = Arc::new(args.model.connector(policy).await?);
-        let stop = stop_signal()?;
-        announce();
-        let connect = move || {
+        Box::new(move || {
             let (connector, endpoint, recorder) =
                 (Arc::clone(&connector), endpoint.clone(), recorder.clone());
-            async move {
+            Box::pin(async move {
                 let driver = connector.connect(endpoint).await?;
                 recorder.open(connector.model_behind(&driver)).await?;
                 Ok(driver)
-            }
-        };
-        Ok(truetoken_gateway::serve(listener, settings, connect, stop).await?)
+            })
+        })
     } else {
         let driver = args.model.embed(policy).await?;
         recorder.open(async { args.model.embedded_model(&driver) }).await?;
-        let stop = stop_signal()?;
-        announce();
-        Ok(truetoken_gateway::serve(listener, settings, move || future::ready(Ok(driver.clone())), stop)
-            .await?)
-    }
-}
-
-/// Resolves at SIGTERM, with which a service manager asks us to finish. Ctrl-C still ends the program at once.
-fn stop_signal() -> Result<impl Future<Output = ()>> {
-    #[cfg(unix)]
-    let mut signal = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
-    #[cfg(windows)]
-    let mut signal = tokio::signal::windows::ctrl_shutdown()?;
-    Ok(async move {
-        signal.recv().await;
-        tracing::info!("stopping once the turns in progress have ended");
-    })
+        Box::new(move || Box::pin(future::ready(Ok(driver.clone()))))
+    };
+    let served =
+        lifecycle.run(|drain| truetoken_gateway::serve(listener, settings, connect, drain.map(drop)));
+    Ok(served.await?)
 }

@@ -13,6 +13,9 @@ use super::launch;
 use crate::terminal::{print_json, printable};
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  truetoken drafter convert checkpoints/checkpoint_best --out drafter")]
 pub(super) struct Args {
     /// The drafter's folder
     #[arg(value_name = "DIR")]

@@ -21,6 +21,10 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  truetoken drafter extract run --model HuggingFaceTB/SmolLM2-135M-Instruct
+  truetoken drafter extract run --model moonshotai/Kimi-K2.5 --upstream http://127.0.0.1:8000 --max-disk 2TB")]
 pub(super) struct Args {
     /// A folder that `generate` or `serve --capture` wrote
     pub(super) run: PathBuf,

@@ -13,6 +13,10 @@ use clap::Subcommand;
 use crate::terminal::printable;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  truetoken drafter train run --model HuggingFaceTB/SmolLM2-135M-Instruct --out drafter
+  truetoken drafter eval drafter questions.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct")]
 pub(crate) struct Args {
     #[command(subcommand)]
     verb: Verb,

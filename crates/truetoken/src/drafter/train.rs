@@ -22,6 +22,10 @@ use crate::{
 
 #[derive(clap::Args)]
 #[group(id = "train")]
+#[command(after_help = "\
+Examples:
+  truetoken drafter train run --model HuggingFaceTB/SmolLM2-135M-Instruct --out drafter
+  truetoken drafter train run --model moonshotai/Kimi-K2.5 --out tuned --init drafter --device cuda")]
 pub(super) struct Args {
     #[command(flatten)]
     states: extract::Args,

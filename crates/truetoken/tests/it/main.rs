@@ -1,6 +1,7 @@
 //! The `truetoken` binary, run as its users run it.
 
 mod codec;
+mod command_line;
 mod dataset;
 mod hub;
 mod probe;

@@ -52,6 +52,19 @@ fn live_turns_become_private_rows_in_either_mode() {
 }
 
 #[test]
+fn turns_that_wait_for_the_disk_are_written_before_the_program_ends() {
+    for (signal, status) in [("TERM", 0), ("INT", 130)] {
+        let rig = Rig::new(Server::Vllm, 0);
+        let mut gateway = Gateway::start(&mut rig.on_upstream("serve --capture run --mode chat"));
+        // In chat mode a turn is tokenized after its reply, so a long one is still queued when the signal comes.
+        chat(&gateway, json!({"messages": [{"role": "user", "content": "word ".repeat(100_000)}]}));
+        gateway.signal(signal);
+        eventually("the gateway exits", || gateway.exit_code() == Some(status));
+        assert_eq!(rig.rows().len(), 1);
+    }
+}
+
+#[test]
 fn tokens_that_recovery_put_in_are_masked_out() {
     let rig = Rig::new(Server::Sglang, 0);
     rig.upstream.replies([Reply::writes("Unclosed"), Reply::writes("Done")]);
