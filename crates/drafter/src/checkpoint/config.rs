@@ -5,6 +5,7 @@
 
 use std::path::Path;
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 use truetoken_engine::DrafterConfig;
 
@@ -32,8 +33,10 @@ pub(crate) struct Config {
     pub(crate) rope: Rope,
     /// How many positions a query sees, its own included.
     pub(crate) window: Option<usize>,
-    /// If absent, servers take their default.
+    /// Absent if the file leaves them to the servers' default, or has only a list whose meaning depends on the model.
     pub(crate) taps: Option<Taps>,
+    /// The taps as the file that this was read from gives them to SGLang.
+    pub(super) sglang_list: Option<Taps>,
     pub(crate) variant: Variant,
     context: usize,
     origin: Origin,
@@ -57,13 +60,14 @@ pub(crate) struct Variant {
 struct Origin {
     name: Option<String>,
     fingerprint: Option<String>,
-    is_deepseek_like: bool,
+    /// Whether SGLang runs it with its DeepSeek code.
+    is_deepseek_like: Option<bool>,
 }
 
 impl Origin {
     fn of(target: &Target) -> Self {
         let (name, fingerprint) = (Some(target.name.clone()), Some(target.fingerprint.clone()));
-        Self { name, fingerprint, is_deepseek_like: names_deepseek(&target.config["architectures"]) }
+        Self { name, fingerprint, is_deepseek_like: Some(names_deepseek(&target.config["architectures"])) }
     }
 }
 
@@ -104,6 +108,7 @@ impl Config {
             rope: Rope::plain(theta[0].or(theta[1]).unwrap_or(10_000.0)),
             window: None,
             taps: Some(taps),
+            sglang_list: None,
             variant: Variant::default(),
             context: size("max_position_embeddings").unwrap_or(2048),
             origin: Origin::of(target),
@@ -111,7 +116,7 @@ impl Config {
     }
 
     /// The drafter in `folder`, whose config the engine has `read`.
-    pub(super) fn of(read: &DrafterConfig, folder: &Path) -> Result<Self> {
+    pub(super) fn of(read: &DrafterConfig, folder: &Path, target: Option<&Target>) -> Result<Self> {
         let path = folder.join(NAME);
         if read.target_hidden_size != read.hidden_size {
             return Err(Error::read(&path, "target_hidden_size is not hidden_size, which is not supported"));
@@ -119,7 +124,15 @@ impl Config {
             return Err(Error::read(&path, "it has both norm_before_fc and fc_norm, which is not supported"));
         }
         let file: Value = files::read_json(&path)?;
-        let names_taps = !(file[TAPS].is_null() && file["eagle_config"][TAPS].is_null());
+        let verifier = file["speculators_config"]["verifier"].get("architectures");
+        let is_deepseek_like =
+            target.map(|target| &target.config["architectures"]).or(verifier).map(names_deepseek);
+        let sglang_list = Taps::deserialize(&file["eagle_config"][TAPS]).ok();
+        let taps = match (file[TAPS].is_null(), sglang_list, is_deepseek_like) {
+            (true, None, _) | (true, Some([0 | 2.., ..]), None) => None,
+            (true, Some(list @ [0 | 2.., ..]), Some(true)) => Some(list),
+            _ => Some(read.taps(usize::MAX)?),
+        };
         let &DrafterConfig { norm_before_residual, norm_before_fc, fc_norm, norm_output, .. } = read;
         Ok(Self {
             hidden: read.hidden_size,
@@ -133,13 +146,14 @@ impl Config {
             rope: Rope::new(read.rope_theta, read.rope_scaling.clone())
                 .map_err(|why| Error::read(&path, why))?,
             window: read.sliding_window,
-            taps: names_taps.then(|| read.taps(usize::MAX)).transpose()?,
+            taps,
+            sglang_list,
             variant: Variant { norm_before_residual, norm_before_fc, fc_norm, norm_output },
             context: read.context_length,
             origin: Origin {
                 name: read.target.clone(),
                 fingerprint: read.target_fingerprint.clone(),
-                is_deepseek_like: names_deepseek(&file["speculators_config"]["verifier"]["architectures"]),
+                is_deepseek_like,
             },
         })
     }
@@ -199,7 +213,10 @@ impl Config {
         }
         // vLLM reads the list at the top, and SGLang the nested one.
         if let Some(taps) = self.taps {
-            let blocks = sglang_layer_ids(taps, self.origin.is_deepseek_like);
+            let blocks = match (self.origin.is_deepseek_like, self.sglang_list) {
+                (None, Some(as_written)) => as_written,
+                (is_deepseek_like, _) => sglang_layer_ids(taps, is_deepseek_like == Some(true)),
+            };
             (json[TAPS], json["eagle_config"]) =
                 (json!(taps), json!({"use_aux_hidden_state": true, TAPS: blocks}));
         }

@@ -43,7 +43,7 @@ impl Checkpoint {
     /// With a `target`, it must be a drafter for that model.
     pub(crate) fn open(folder: &Path, target: Option<&Target>) -> Result<Self> {
         let read = DrafterConfig::read(folder)?;
-        let config = Config::of(&read, folder)?;
+        let config = Config::of(&read, folder, target)?;
         target.map_or(Ok(()), |target| config.check_target(folder, target))?;
         let weights = Weights::open(folder, |_| true)?;
         let checkpoint = Self { folder: folder.into(), config, vocabulary: read.vocabulary()?, weights };
@@ -119,6 +119,14 @@ pub fn convert(source: &Path, out: &Path) -> Result<(), Error> {
             "{} uses norm_before_residual, which SGLang lacks and no change of weights can replace; serve it with \
              vLLM, or train it with speculators' --no-norm-before-residual",
             source.display()
+        )));
+    }
+    if let (None, Some(list)) = (config.taps, config.sglang_list) {
+        return Err(Error::Refused(format!(
+            "{} lists only SGLang's layers, which mean the taps {list:?} on Kimi or DeepSeek and {:?} on other \
+             models; add the right ones at the top of its config.json, as \"eagle_aux_hidden_state_layer_ids\"",
+            source.display(),
+            list.map(|block| block + 1)
         )));
     }
     let mut entries = Vec::new();

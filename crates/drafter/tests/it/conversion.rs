@@ -62,6 +62,14 @@ fn taps_are_numbered_as_sglang_reads_them_for_each_target() {
     }
     let from_specforge = drafter("plain", |config| config["eagle_config"] = json!({TAPS: [1, 14, 26]}));
     assert_eq!(converted_config(&from_specforge)[TAPS], json!([2, 15, 27]));
+
+    let unclear = drafter("plain", |config| config["eagle_config"] = json!({TAPS: [3, 30, 58]}));
+    assert_fails(
+        convert(unclear.path(), &unclear.path().join("out")),
+        "[3, 30, 58] on Kimi or DeepSeek and [4, 31, 59]",
+    );
+    edit_json(&unclear.path().join("config.json"), |config| config[TAPS] = json!([3, 30, 58]));
+    assert_eq!(converted_config(&unclear)["eagle_config"][TAPS], json!([3, 30, 58]));
 }
 
 #[test]

@@ -7,9 +7,12 @@ use serde_json::json;
 use truetoken_drafter::{Curve, Options, Target, Training, unroll};
 
 use crate::support::{
-    HIDDEN, PROMPT, SLOTS, Tensors, VOCABULARY, World, assert_fails, edit_json, flip_last_byte, options,
-    read_json, save,
+    HIDDEN, PROMPT, SLOTS, Tensors, VOCABULARY, World, assert_fails, edit_json, fixture, flip_last_byte,
+    options, read_json, save,
 };
+
+const FILES: [&str; 4] = ["config.json", "model.safetensors", "training.jsonl", "trainer/state.safetensors"];
+const TAPS: &str = "eagle_aux_hidden_state_layer_ids";
 
 fn with(mut options: Options, change: impl FnOnce(&mut Options)) -> Options {
     change(&mut options);
@@ -17,8 +20,7 @@ fn with(mut options: Options, change: impl FnOnce(&mut Options)) -> Options {
 }
 
 fn contents(out: &Path) -> [Vec<u8>; 4] {
-    ["config.json", "model.safetensors", "training.jsonl", "trainer/state.safetensors"]
-        .map(|name| fs::read(out.join(name)).unwrap())
+    FILES.map(|name| fs::read(out.join(name)).unwrap())
 }
 
 fn draft_ids(out: &Path) -> Vec<u32> {
@@ -65,8 +67,8 @@ async fn the_checkpoint_has_what_both_servers_read() {
 
     let config = read_json(&world.path("out/config.json"));
     assert_eq!(config["architectures"], json!(["LlamaForCausalLMEagle3"]));
-    assert_eq!(config["eagle_aux_hidden_state_layer_ids"], json!([2, 3, 4]));
-    assert_eq!(config["eagle_config"]["eagle_aux_hidden_state_layer_ids"], json!([1, 2, 3]));
+    assert_eq!(config[TAPS], json!([2, 3, 4]));
+    assert_eq!(config["eagle_config"][TAPS], json!([1, 2, 3]));
     assert_eq!((&config["tie_word_embeddings"], &config["draft_vocab_size"]), (&json!(false), &json!(260)));
 
     let ids = draft_ids(&world.path("out"));
@@ -171,10 +173,7 @@ async fn init_starts_where_a_drafter_is_and_only_for_its_own_model() {
     let (before, after) = (report.before.unwrap(), report.after.unwrap());
     assert!((before.loss / left_off.loss - 1.0).abs() < 0.01, "{before:?} is not {left_off:?}");
     assert!(after.loss < before.loss);
-    assert_eq!(
-        read_json(&world.path("second/config.json"))["eagle_aux_hidden_state_layer_ids"],
-        json!([1, 3, 5])
-    );
+    assert_eq!(read_json(&world.path("second/config.json"))[TAPS], json!([1, 3, 5]));
 
     other.generate(2).await;
     assert_fails(other.prepare("out", &further), "a drafter for another model: it was trained for \"tiny\"");
@@ -183,6 +182,39 @@ async fn init_starts_where_a_drafter_is_and_only_for_its_own_model() {
         world.prepare("third", &further),
         "a drafter for another model: it has hidden size 32 and 1000",
     );
+}
+
+#[tokio::test]
+async fn init_reads_sglangs_list_as_sglang_does_for_the_model() {
+    for (architecture, taps) in [("LlamaForCausalLM", [3, 4, 5]), ("DeepseekV3ForCausalLM", [2, 3, 4])] {
+        let world = World::new(0);
+        world.generate(2).await;
+        world.train("first", &options(1)).await.unwrap();
+        edit_json(&world.path("first/config.json"), |config| {
+            config["eagle_config"][TAPS] = config[TAPS].take();
+        });
+        edit_json(&world.model.path().join("config.json"), |config| {
+            config["architectures"] = json!([architecture])
+        });
+        fs::remove_dir_all(world.path("run/hidden_states")).unwrap();
+        let further = with(options(1), |options| options.init = Some(world.path("first")));
+        world.train("second", &further).await.unwrap();
+        assert_eq!(read_json(&world.path("second/config.json"))[TAPS], json!(taps), "{architecture}");
+    }
+}
+
+#[tokio::test]
+async fn a_checkpoint_of_format_1_still_resumes() {
+    let world = World::new(0);
+    world.write_run(&[(0, (0..40).collect(), PROMPT), (1, (30..70).collect(), PROMPT)]);
+    fs::create_dir_all(world.path("out/trainer")).unwrap();
+    for name in FILES {
+        fs::copy(fixture("checkpoint-v1").join(name), world.path("out").join(name)).unwrap();
+    }
+    assert_eq!(world.prepare("out", &options(4)).unwrap().plan().resumed_steps, 2);
+    assert_eq!(world.train("out", &options(4)).await.unwrap().step, 4);
+    let further = with(options(1), |options| options.init = Some(fixture("checkpoint-v1")));
+    world.train("further", &further).await.unwrap();
 }
 
 #[tokio::test]
