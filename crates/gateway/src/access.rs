@@ -4,13 +4,16 @@ use std::{hash::BuildHasher, net::IpAddr, sync::Arc};
 
 use axum::{
     extract::{Request, State},
-    http::{HeaderMap, HeaderValue, StatusCode, Uri, header},
+    http::{HeaderMap, HeaderValue, StatusCode, Uri, header, uri::Authority},
     middleware::Next,
     response::Response,
 };
 use subtle::ConstantTimeEq;
 
 use crate::{Gateway, api, failure::Failure, request_id};
+
+/// Endings that the public DNS does not give out, so that no stranger's page has such a name.
+const LOCAL_DOMAINS: [&str; 6] = [".localhost", ".local", ".internal", ".lan", ".home.arpa", ".svc"];
 
 /// Lets in those with the key or, where there is none, all but foreign web pages.
 pub(crate) async fn admit(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
@@ -28,6 +31,12 @@ pub(crate) async fn admit(State(gateway): State<Arc<Gateway>>, request: Request,
             StatusCode::FORBIDDEN,
             "foreign_origin",
             "a gateway without a key does not serve web pages from other hosts; set TRUETOKEN_API_KEY",
+        ),
+        None if may_be_foreign_get(&request) => Failure::new(
+            StatusCode::FORBIDDEN,
+            "foreign_origin",
+            "a gateway without a key does not pass on a GET that a web page could have sent; call it by its IP \
+             address or a local name, or set TRUETOKEN_API_KEY",
         ),
         _ => return next.run(request).await,
     };
@@ -54,4 +63,24 @@ fn is_foreign_page(origin: &HeaderValue) -> bool {
     let host = origin.host().unwrap_or_default().trim_matches(['[', ']']);
     let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
     matches!(origin.scheme_str(), None | Some("http" | "https")) && !is_local
+}
+
+/// Browsers name no origin in a GET for a picture, or in one to the page's own host, which its owner can point at us
+/// (DNS rebinding). The list of models is left open: clients read it under any name, and it makes nothing happen.
+fn may_be_foreign_get(request: &Request) -> bool {
+    let headers = request.headers();
+    let lists_models = request.uri().path().split('/').nth(2) == Some("models");
+    let is_embedded = headers.get("sec-fetch-site").is_some_and(|site| site == "cross-site");
+    request.method().is_safe()
+        && !lists_models
+        && !headers.contains_key(header::ORIGIN)
+        && (is_embedded || headers.get(header::HOST).is_some_and(is_public_name))
+}
+
+fn is_public_name(host: &HeaderValue) -> bool {
+    let Ok(host) = Authority::try_from(host.as_bytes()) else { return true };
+    let name = host.host().trim_matches(['[', ']']).to_ascii_lowercase();
+    name.contains('.')
+        && name.parse::<IpAddr>().is_err()
+        && !LOCAL_DOMAINS.iter().any(|domain| name.ends_with(domain))
 }

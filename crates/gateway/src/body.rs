@@ -6,54 +6,79 @@ use axum::{
     body::{Body, HttpBody},
     http::StatusCode,
 };
-use bytes::Bytes;
 use futures_util::StreamExt;
+use memchr::memchr2;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
-use crate::failure::Failure;
+use crate::{Gateway, budget::Share, failure::Failure};
 
 /// Room for a full context and dozens of images.
 const MAX_BODY_BYTES: usize = 64 << 20;
-/// The longest pause in a body's upload.
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(60);
+/// About as many as the longest context has tokens. Two bytes of JSON can make a value that takes hundreds.
+const MAX_VALUES: usize = 1_000_000;
+/// In bytes a second. Without it, a byte now and then would keep a turn's place for ever.
+const SLOWEST_UPLOAD: u64 = 16 << 10;
 
-pub(crate) async fn read(body: Body) -> Result<Bytes, Failure> {
-    let too_large = || {
-        let message = format!("the request is larger than {} MiB; shorten it", MAX_BODY_BYTES >> 20);
-        Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
+/// The body, and the memory that it has taken from the gateway's budget.
+pub(crate) async fn read(gateway: &Gateway, body: Body) -> Result<(Vec<u8>, Share), Failure> {
+    let too_large = || too_large(format!("is larger than {} MiB", MAX_BODY_BYTES >> 20));
+    let cut_off = |_| {
+        Failure::new(StatusCode::BAD_REQUEST, "invalid_request", "the request was cut off; send it again")
     };
-    let cut_off =
-        || Failure::new(StatusCode::BAD_REQUEST, "invalid_request", "the request was cut off; send it again");
+    let too_slow = |_| {
+        Failure::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "request_timeout",
+            "the request came too slowly; send it again",
+        )
+    };
     if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(too_large());
     }
-    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-    while let Some(chunk) = timeout(UPLOAD_PATIENCE, chunks.next()).await.map_err(|_| cut_off())? {
-        bytes.extend_from_slice(&chunk.map_err(|_| cut_off())?);
-        if bytes.len() > MAX_BODY_BYTES {
+    let (mut chunks, mut length, began) = (body.into_data_stream(), 0, Instant::now());
+    let mut kept = Ok((Vec::new(), gateway.budget.share()));
+    loop {
+        let behind =
+            began.elapsed().saturating_sub(Duration::from_millis(length as u64 * 1000 / SLOWEST_UPLOAD));
+        let patience = gateway.settings.client_timeout.saturating_sub(behind);
+        let Some(chunk) = timeout(patience, chunks.next()).await.map_err(too_slow)? else { return kept };
+        let chunk = chunk.map_err(cut_off)?;
+        length += chunk.len();
+        if length > MAX_BODY_BYTES {
             return Err(too_large());
         }
+        // A body without room is still read to its end, since a client that is still sending would miss the refusal.
+        kept = kept.and_then(|(mut bytes, mut share)| {
+            share.add_text(chunk.len())?;
+            bytes.extend_from_slice(&chunk);
+            Ok((bytes, share))
+        });
     }
-    Ok(bytes.into())
 }
 
 /// Reads a JSON object with `translate`, on a thread where a large one holds up no stream.
 pub(crate) async fn read_json<T: Send + 'static>(
+    gateway: &Gateway,
     body: Body,
     translate: fn(Fields) -> Result<T, Failure>,
-) -> Result<T, Failure> {
-    let bytes = read(body).await?;
+) -> Result<(T, Share), Failure> {
+    let (mut bytes, mut share) = read(gateway, body).await?;
     let parse = move || {
+        let values = survey(&mut bytes);
+        if values > MAX_VALUES {
+            return Err(too_large(format!("has over {MAX_VALUES} JSON values")));
+        }
+        share.add_values(values)?;
         // Windows editors begin a file with a byte order mark, and `curl -d @file` sends it.
-        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        let json = &without_half_characters(json);
+        let json = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
+        drop(bytes);
         let wrong = |problem| {
             Failure::new(StatusCode::BAD_REQUEST, "invalid_request", format!("the body is {problem}"))
         };
-        match serde_json::from_slice(json).map_err(|error| wrong(format!("not valid JSON: {error}")))? {
-            Value::Object(fields) => translate(Fields::new(fields)),
+        match json.map_err(|error| wrong(format!("not valid JSON: {error}")))? {
+            Value::Object(fields) => Ok((translate(Fields::new(fields))?, share)),
             _ => Err(wrong("not a JSON object".into())),
         }
     };
@@ -63,24 +88,56 @@ pub(crate) async fn read_json<T: Send + 'static>(
     tokio::task::spawn_blocking(parse).await.map_err(crashed)?
 }
 
+fn too_large(problem: String) -> Failure {
+    Failure::new(
+        StatusCode::PAYLOAD_TOO_LARGE,
+        "request_too_large",
+        format!("the request {problem}; shorten it"),
+    )
+}
+
+/// Mends the strings in `json`, and counts its values before any is built. Those in a call's `arguments` count
+/// too, since most templates get them parsed.
+fn survey(json: &mut [u8]) -> usize {
+    let opens_value = |byte: &&u8| matches!(byte, b',' | b'[' | b'{');
+    let (mut values, mut at, mut may_be_arguments) = (0, 0, false);
+    while let Some(byte) = json.get(at) {
+        values += usize::from(opens_value(&byte));
+        at += 1;
+        if *byte == b'"' {
+            let end = mend_string(json, at);
+            let string = &json[at..end];
+            let is_key = json.get(end + 1..).is_some_and(|rest| rest.trim_ascii_start().starts_with(b":"));
+            if may_be_arguments && !is_key {
+                values += string.iter().filter(opens_value).count();
+            }
+            // A key can be spelled with escapes.
+            may_be_arguments = is_key && (string == b"arguments" || string.contains(&b'\\'));
+            at = end + 1;
+        }
+    }
+    values
+}
+
+/// Returns where the string ends whose text begins `at`.
+///
 /// JavaScript agents cut a tool's output in the middle of an emoji, and the half stays in every later request. JSON
 /// can spell it and text cannot hold it, so it becomes U+FFFD, as in Kimi's own tokenizer.
-fn without_half_characters(json: &[u8]) -> Vec<u8> {
-    let mut json = json.to_vec();
+fn mend_string(json: &mut [u8], mut at: usize) -> usize {
     let unit = |json: &[u8], at: usize| {
         u16::from_str_radix(str::from_utf8(json.get(at..at + 6)?.strip_prefix(b"\\u")?).ok()?, 16).ok()
     };
-    let mut at = 0;
-    while let Some(distance) = json.get(at..).and_then(|rest| rest.iter().position(|&byte| byte == b'\\')) {
+    while let Some(distance) = json.get(at..).and_then(|rest| memchr2(b'"', b'\\', rest)) {
         at += distance;
-        match (unit(&json, at), unit(&json, at + 6)) {
-            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => at += 6,
-            (Some(0xD800..0xE000), _) => json[at..at + 6].copy_from_slice(b"\\ufffd"),
+        match unit(json, at) {
+            _ if json[at] == b'"' => return at,
+            Some(0xD800..0xDC00) if matches!(unit(json, at + 6), Some(0xDC00..0xE000)) => at += 6,
+            Some(0xD800..0xE000) => json[at..at + 6].copy_from_slice(b"\\ufffd"),
             _ => {}
         }
         at += 2;
     }
-    json
+    json.len()
 }
 
 /// The fields of a request that have not been read yet. Null counts as absent.

@@ -6,8 +6,11 @@
 mod access;
 mod api;
 mod body;
+mod budget;
+mod connections;
 mod failure;
 mod link;
+mod memory;
 mod metrics;
 mod pass_through;
 mod request_id;
@@ -20,12 +23,11 @@ use std::{hash::RandomState, io, sync::Arc, time::Duration};
 use axum::{
     Router, middleware,
     routing::{any, get, post},
-    serve::ListenerExt,
 };
 use tokio::{net::TcpListener, sync::Semaphore};
-use truetoken_turn::{Driver, Error, ReasoningMemory, Record};
+use truetoken_turn::{Driver, Error, Record};
 
-use self::{link::Link, metrics::Metrics};
+use self::{budget::Budget, link::Link, memory::ReasoningMemory, metrics::Metrics};
 
 /// The most turns in progress at once.
 pub const MAX_TURNS: usize = 4096;
@@ -42,13 +44,23 @@ pub struct Settings {
     pub api_key: Option<String>,
     /// The longest silence in a stream before a keep-alive is sent.
     pub keep_alive: Duration,
+    /// How long a client may send or read nothing before its connection is closed.
+    pub client_timeout: Duration,
+    /// About how many bytes the requests in progress may take together.
+    pub request_memory: usize,
     /// Told of every delivered turn.
     pub observer: Option<Observer>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { api_key: None, keep_alive: Duration::from_secs(5), observer: None }
+        Self {
+            api_key: None,
+            keep_alive: Duration::from_secs(5),
+            client_timeout: Duration::from_secs(120),
+            request_memory: (4_u64 << 30).try_into().unwrap_or(usize::MAX),
+            observer: None,
+        }
     }
 }
 
@@ -61,6 +73,7 @@ struct Gateway {
     /// Turns a caller's key and name into the number that its reasoning is kept under.
     callers: RandomState,
     turns: Arc<Semaphore>,
+    budget: Arc<Budget>,
 }
 
 /// Serves on `listener` until `shutdown`, and then until the requests in progress have ended.
@@ -79,6 +92,7 @@ where
 {
     let metrics = Metrics::new();
     let gateway = Arc::new(Gateway {
+        budget: Budget::new(settings.request_memory),
         settings,
         link: Link::new(move || Box::pin(connect()), metrics.upstream_up.clone()),
         metrics,
@@ -105,10 +119,8 @@ where
         .layer(middleware::from_fn(request_id::assign))
         .with_state(Arc::clone(&gateway));
 
-    // A stream is many small writes, which Nagle's algorithm would delay.
-    let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
     tokio::select! {
-        served = axum::serve(listener, router).with_graceful_shutdown(shutdown) => served,
+        () = connections::serve(listener, router, gateway.settings.client_timeout, shutdown) => Ok(()),
         Err(misfit) = gateway.link.wait_for_upstream() => Err(io::Error::other(misfit)),
     }
 }

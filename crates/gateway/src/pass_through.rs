@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::{
-    body::Body,
+    body::{Body, to_bytes},
     extract::{Request, State},
     http::{HeaderMap, HeaderName, StatusCode, header},
     response::{IntoResponse, Response},
@@ -11,6 +11,9 @@ use axum::{
 use reqwest::Url;
 
 use crate::{Gateway, api, body, failure::Failure, request_id};
+
+/// Past this, only an error's status is passed on.
+const MAX_REPORT_BYTES: usize = 1 << 20;
 
 /// The headers that describe a body. The client's key, and all that concerns one hop, stay behind.
 const FORWARDED: [HeaderName; 7] = [
@@ -47,15 +50,16 @@ async fn try_forward(gateway: &Gateway, request: Request) -> Result<Response, Fa
 
     let endpoint = endpoint.on_behalf_of(Some(request_id::of(&head.headers)));
     let request = endpoint.request(head.method.clone(), route).headers(forwarded(&head.headers));
-    let sent = endpoint.send(request.body(body::read(body).await?)).await;
+    let (body, _memory) = body::read(gateway, body).await?;
+    let sent = endpoint.send(request.body(body)).await;
     let response = sent.inspect_err(|error| gateway.link.observe(Some(error)))?;
     let (status, headers) = (response.status(), forwarded(response.headers()));
-    let body = Body::from_stream(response.bytes_stream());
+    let body = Body::from_stream(endpoint.body(response));
     if status.is_success() {
         return Ok((status, headers, body).into_response());
     }
     // Some servers quote the key that they refuse.
-    let report = body::read(body).await.unwrap_or_default();
+    let report = to_bytes(body, MAX_REPORT_BYTES).await.unwrap_or_default();
     Ok((status, headers, endpoint.without_key(&String::from_utf8_lossy(&report))).into_response())
 }
 

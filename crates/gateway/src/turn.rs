@@ -2,14 +2,23 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
-use axum::http::{HeaderMap, StatusCode};
+use axum::{
+    body::Body,
+    http::{HeaderMap, StatusCode},
+};
 use futures_util::{StreamExt, stream::BoxStream};
 use rand::distr::{Alphanumeric, SampleString};
 use tokio::sync::OwnedSemaphorePermit;
 use truetoken_codec::{Fault, FaultKind, ToolCall};
 use truetoken_turn::{Error, ErrorKind, Event, Mode, Record, Request};
 
-use crate::{Gateway, MAX_TURNS, failure::Failure, request_id};
+use crate::{
+    Gateway, MAX_TURNS,
+    body::{self, Fields},
+    budget::Share,
+    failure::Failure,
+    request_id,
+};
 
 const RESTORED: Fault =
     Fault { kind: FaultKind::ReasoningHistory, detail: "the client had dropped reasoning" };
@@ -32,6 +41,8 @@ pub(crate) struct Ticket {
     outcome: &'static str,
     began: Instant,
     _place: OwnedSemaphorePermit,
+    /// Until the request takes it along.
+    share: Option<Share>,
 }
 
 impl Ticket {
@@ -45,6 +56,8 @@ impl Ticket {
             let message = format!("the gateway already has {MAX_TURNS} turns in progress; try again shortly");
             let failure = Failure::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", message);
             failure.log(&id, Some(api));
+            let labels = [("api", api), ("mode", "none"), ("outcome", "refused")];
+            gateway.metrics.requests.get_or_create(&labels).inc();
             failure
         })?;
         gateway.metrics.turns_in_progress.inc();
@@ -56,11 +69,24 @@ impl Ticket {
             outcome: CANCELLED,
             began: Instant::now(),
             _place: place,
+            share: None,
         })
     }
 
+    /// Reads the request with `translate`, and keeps its share of memory from here on.
+    pub(crate) async fn read<T: Send + 'static>(
+        &mut self,
+        body: Body,
+        translate: fn(Fields) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let read = body::read_json(&self.gateway, body, translate).await;
+        let (request, share) = read.map_err(|failure| self.refuse(failure))?;
+        self.share = Some(share);
+        Ok(request)
+    }
+
     /// Notes that the request is refused as it stands.
-    pub(crate) fn refuse(&mut self, failure: Failure) -> Failure {
+    fn refuse(&mut self, failure: Failure) -> Failure {
         self.outcome = "refused";
         failure.log(&self.id, Some(self.api));
         failure
@@ -76,9 +102,8 @@ impl Ticket {
             tracing::info!(request_id = &*self.id, field = format!("{field:.64}"), "going by chat mode");
             gateway.metrics.chat_fallbacks.inc();
         }
+        let restored = self.prepare(&mut request, caller)?;
         gateway.metrics.attempts.inc();
-        request.id = Some(Arc::clone(&self.id));
-        let restored = gateway.memory.restore(caller, &mut request.conversation.messages);
         Ok(Turn {
             model: driver.model().or(request.model.as_deref()).unwrap_or_default().into(),
             events: driver.run(request),
@@ -96,11 +121,19 @@ impl Ticket {
         let gateway = Arc::clone(&self.gateway);
         let driver = gateway.link.driver().await.map_err(|error| self.fail(error))?;
         self.mode = driver.mode_for(&request).ok();
-        gateway.memory.restore(caller, &mut request.conversation.messages);
-        request.id = Some(Arc::clone(&self.id));
+        self.prepare(&mut request, caller)?;
         let count = driver.count_prompt(request).await.map_err(|error| self.fail(error))?;
         self.outcome = "counted";
         Ok(count)
+    }
+
+    /// Gives the request its id, its share of memory and the reasoning that it lacks. Returns whether it lacked any.
+    fn prepare(&mut self, request: &mut Request, caller: u64) -> Result<bool, Failure> {
+        let mut share = self.share.take().unwrap_or_else(|| self.gateway.budget.share());
+        let restored = self.gateway.memory.restore(caller, &mut request.conversation.messages, &mut share);
+        request.id = Some(Arc::clone(&self.id));
+        request.tether = Some(Arc::new(share));
+        restored.map_err(|failure| self.refuse(failure))
     }
 
     fn fail(&mut self, error: Error) -> Failure {

@@ -1,5 +1,6 @@
 //! Runs `truetoken serve` for the length of a test.
 
+use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex, mpsc};
@@ -55,6 +56,27 @@ impl Gateway {
     /// Its exit code, if it has ended by itself.
     pub fn exit_code(&mut self) -> Option<i32> {
         self.child.try_wait().expect("a child process")?.code()
+    }
+
+    /// The bytes of memory that it has now. This and the next two need Linux.
+    pub fn memory(&self) -> usize {
+        self.status("VmRSS:")
+    }
+
+    /// The most that it has had.
+    pub fn peak_memory(&self) -> usize {
+        self.status("VmHWM:")
+    }
+
+    /// How many files and connections it has open.
+    pub fn open_files(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.child.id())).expect("a running gateway").count()
+    }
+
+    fn status(&self, name: &str) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).expect("a gateway");
+        let kilobytes = status.split_whitespace().skip_while(|word| *word != name).nth(1);
+        kilobytes.and_then(|count| count.parse::<usize>().ok()).expect("a running gateway") << 10
     }
 
     /// What has been read of its stderr so far.

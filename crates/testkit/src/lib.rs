@@ -8,6 +8,7 @@ mod families;
 mod gateway;
 mod obedient;
 mod toy;
+pub mod traffic;
 mod upstream;
 
 pub use data::shared_data;
@@ -15,4 +16,4 @@ pub use families::{SPECIMENS, Specimen};
 pub use gateway::{Gateway, eventually};
 pub use obedient::Turn;
 pub use toy::{toy_kimi, toy_plain};
-pub use upstream::{Fault, Field, Reply, Request, Server, Setup, Upstream};
+pub use upstream::{Damage, Fault, Field, Gate, Reply, Request, Server, Setup, Upstream};

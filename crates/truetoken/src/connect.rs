@@ -41,7 +41,7 @@ pub(crate) struct ModelArgs {
     mode: ModeChoice,
 
     /// The model's output format, if it is not recognised
-    #[arg(long)]
+    #[arg(long, value_parser = crate::codec::family_parser())]
     family: Option<Family>,
 
     /// The kind of server, if it is not recognised: vllm, sglang, llama.cpp, openrouter, moonshot or openai

@@ -36,8 +36,8 @@ impl Embedded {
 }
 
 impl Backend for Embedded {
-    fn room(&self, prompt_tokens: usize) -> usize {
-        self.engine.context_length().saturating_sub(prompt_tokens)
+    fn room(&self, prompt_tokens: usize) -> Option<usize> {
+        Some(self.engine.context_length().saturating_sub(prompt_tokens))
     }
 
     fn generate(&self, job: Job) -> BoxStream<'static, Result<Sampled, Error>> {

@@ -67,6 +67,14 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
     keep_alive: Duration,
 
+    /// How long a client may send or read nothing before its connection is closed
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
+    client_timeout: Duration,
+
+    /// About how much memory the requests in progress may take together. Past it, the largest get a 503
+    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = size)]
+    request_memory: usize,
+
     /// How long the turns in progress may go on after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds_or_none)]
     drain_timeout: Duration,
@@ -87,6 +95,13 @@ fn attempts(text: &str) -> Result<NonZeroU32, &'static str> {
     text.parse().map_err(|_| "give a whole number of at least 1, which means no retries")
 }
 
+fn size(text: &str) -> Result<usize, &'static str> {
+    let bytes = parse_size::parse_size(text).ok().filter(|&bytes| bytes >= 1_000_000);
+    bytes
+        .map(|bytes| bytes.try_into().unwrap_or(usize::MAX))
+        .ok_or("give a size of at least 1MB, such as 2GiB")
+}
+
 fn seconds_or_none(text: &str) -> Result<Duration, &'static str> {
     if text == "0" { Ok(Duration::ZERO) } else { seconds(text) }
 }
@@ -103,6 +118,8 @@ pub(crate) async fn run(args: Args) -> Result<u8> {
     settings.api_key =
         env::var("TRUETOKEN_API_KEY").ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
     settings.keep_alive = args.keep_alive;
+    settings.client_timeout = args.client_timeout;
+    settings.request_memory = args.request_memory;
     let has_unsaved_work = args.capture.is_some();
     let recorder = Recorder::new(args.capture);
     settings.observer = recorder.observer();

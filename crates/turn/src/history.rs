@@ -4,8 +4,17 @@ use std::collections::{HashMap, VecDeque};
 
 use truetoken_codec::{Family, FaultKind, Faults, Message, Part, Role};
 
+use crate::Error;
+
+/// Some families spell a call's name in its id, and so again in each of its results.
+const MOST_NAME_BYTES: usize = 1024;
+
 /// Repairs `messages`, and notes what that took.
-pub(crate) fn repair(messages: &mut Vec<Message>, family: Family, repairs: &mut Faults) {
+pub(crate) fn repair(messages: &mut Vec<Message>, family: Family, repairs: &mut Faults) -> Result<(), Error> {
+    if messages.iter().flat_map(|message| &message.tool_calls).any(|call| call.name.len() > MOST_NAME_BYTES) {
+        let message = format!("a call in the history has a name of over {MOST_NAME_BYTES} bytes; shorten it");
+        return Err(Error::refused("messages", message));
+    }
     for message in messages.iter_mut().filter(|message| message.role == Role::Assistant) {
         if take_out_inline_reasoning(message, family) {
             repairs.note(FaultKind::ReasoningHistory, "reasoning stood inline in the history");
@@ -33,6 +42,7 @@ pub(crate) fn repair(messages: &mut Vec<Message>, family: Family, repairs: &mut 
     } else if family.has_calls() && order_results(messages) {
         repairs.note(FaultKind::ToolId, "the history's results were not in their calls' order");
     }
+    Ok(())
 }
 
 /// Joins the system messages at the start, and gives later ones to the user. Returns whether there were any such.

@@ -1,6 +1,6 @@
 //! What a caller asks of one turn, whichever API it came by.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{any::Any, collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -34,6 +34,9 @@ pub struct Request {
     pub as_written: Map<String, Value>,
     /// The chat API's fields that we don't know. They pass through in chat mode.
     pub extra: Map<String, Value>,
+    /// Dropped with the request, such as its share of a memory budget. That can be after its turn is dropped, since
+    /// rendering cannot be interrupted.
+    pub tether: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 /// Which calls are allowed or required.

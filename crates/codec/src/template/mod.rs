@@ -5,6 +5,8 @@ mod guard;
 mod python;
 mod source;
 
+use std::io;
+
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value};
 
@@ -13,7 +15,7 @@ pub(crate) use self::{
     python::{is_space, json_text, python_text},
     source::Sources,
 };
-use crate::Error;
+use crate::{Error, tokenizer::MAX_TEXT_BYTES};
 
 /// The deepest nesting of variables. `serde_json` parses 128 levels, and a conversation adds a few.
 const MAX_DEPTH: usize = 160;
@@ -59,7 +61,26 @@ impl Template {
         let template = environment
             .get_template(if for_tools { Self::TOOL_USE } else { Self::DEFAULT })
             .map_err(broken)?;
-        template.render(python::from_object(variables)).map_err(explain)
+        let mut prompt = Bounded::default();
+        template.render_captured_to(python::from_object(variables), &mut prompt).map_err(explain)?;
+        String::from_utf8(prompt.0).map_err(|error| Error::BrokenTemplate(error.to_string()))
+    }
+}
+
+/// Takes no more than can be encoded. A template can write many times what it is given.
+#[derive(Default)]
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_TEXT_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -98,6 +119,10 @@ fn explain(error: minijinja::Error) -> Error {
         (_, ErrorKind::OutOfFuel) => Error::TooLarge(
             "the model's chat template takes too much work on this conversation; shorten it".into(),
         ),
+        (_, ErrorKind::WriteFailure) => Error::TooLarge(format!(
+            "the prompt is longer than {} MiB; shorten the conversation",
+            MAX_TEXT_BYTES >> 20
+        )),
         (_, ErrorKind::UnknownFilter | ErrorKind::UnknownTest | ErrorKind::UnknownFunction) => broken(error),
         _ => Error::Rejected(error.to_string()),
     }

@@ -25,7 +25,7 @@ use self::{
 use crate::{Error, folder};
 
 /// The longest text that is encoded, about 16 million tokens.
-const MAX_TEXT_BYTES: usize = 64 << 20;
+pub(crate) const MAX_TEXT_BYTES: usize = 64 << 20;
 
 /// A model's vocabulary. It adds no token of its own, as the chat template writes any that opens a prompt.
 pub struct Tokenizer {

@@ -83,3 +83,14 @@ fn a_runaway_template_is_stopped() {
         assert!(with_template(template).render_json(&[], &[], &Map::new()).is_err(), "{template}");
     }
 }
+
+#[test]
+fn a_template_writes_no_more_than_can_be_encoded() {
+    let codec = with_template("{% for _ in range(times) %}{{ text }}{% endfor %}");
+    let render = |times: usize| {
+        let variables = [("times".into(), times.into()), ("text".into(), "a".repeat(1 << 20).into())];
+        codec.render_json(&[], &[], &Map::from_iter(variables)).map(|prompt| prompt.len())
+    };
+    assert_eq!(render(64).unwrap(), 64 << 20);
+    assert!(matches!(render(65), Err(Error::TooLarge(_))));
+}

@@ -13,9 +13,16 @@ pub(super) const MOST_MESSAGES: usize = 100_000;
 pub(super) const MOST_TOOLS: usize = 4096;
 const MOST_STOP_STRINGS: usize = 64;
 const LONGEST_STOP_STRING: usize = 1024;
+/// The name is repeated in every chunk, and outlives its request in what we learn of the model.
+const LONGEST_MODEL_NAME: usize = 1024;
 
 pub(super) fn read_model(fields: &mut Fields) -> Result<Option<String>, Failure> {
-    Ok(fields.take_string("model")?.filter(|name| !name.is_empty()))
+    match fields.take_string("model")? {
+        Some(name) if name.len() > LONGEST_MODEL_NAME => {
+            Err(Failure::invalid("model", format!("must be a name of at most {LONGEST_MODEL_NAME} bytes")))
+        }
+        name => Ok(name.filter(|name| !name.is_empty())),
+    }
 }
 
 pub(super) fn read_limit(fields: &mut Fields, name: &str) -> Result<Option<usize>, Failure> {

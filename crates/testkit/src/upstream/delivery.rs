@@ -6,14 +6,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::response::Response;
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::{Fault, Reply, Request, Server};
+use super::reply::Output;
+use super::wire::Fuse;
+use super::{Damage, Fault, Reply, Request, Server};
 
 const EVENT_STREAM: &str = "text/event-stream";
+/// About what HTTP adds to a response, and to each piece of its body.
+const HEAD_BYTES: usize = 130;
+const FRAMING_BYTES: usize = 7;
+static FLOOD: [u8; 1 << 18] = [b'x'; _];
 
 pub(super) struct Delivery {
     status: u16,
@@ -86,6 +92,29 @@ impl Delivery {
         whole
     }
 
+    /// Does a reply's damage to the body, or leaves it to the connection's `fuse`.
+    pub(super) fn damaged(mut self, reply: &Reply, fuse: &Fuse) -> Self {
+        let Some((damage, place)) = reply.damage else { return self };
+        let length = self.pieces.iter().map(Vec::len).sum::<usize>();
+        let part_of = |length: usize| (length as f64 * place) as usize;
+        if let Damage::Reset | Damage::HangUp | Damage::Silence = damage {
+            fuse.set(Some((part_of(HEAD_BYTES + length + FRAMING_BYTES * self.pieces.len()), damage)));
+            return self;
+        }
+        let (mut piece, mut at) = (0, part_of(length));
+        while at > self.pieces[piece].len() {
+            at -= self.pieces[piece].len();
+            piece += 1;
+        }
+        if let Damage::Garbage(garbage) = damage {
+            self.pieces[piece].splice(at..at, garbage.iter().copied());
+        } else {
+            self.pieces[piece].truncate(at);
+            self.pieces.truncate(piece + 1);
+        }
+        self
+    }
+
     /// The response, all at once.
     pub(super) fn now(self) -> Response {
         self.head().body(self.pieces.concat().into()).expect("a valid head")
@@ -100,9 +129,21 @@ impl Delivery {
         }
         let head = reply.headers.iter().fold(self.head(), |head, (name, value)| head.header(name, value));
         let body = async_stream::stream! {
-            for piece in self.pieces {
+            let half = self.pieces.len() / 2;
+            for (number, piece) in self.pieces.into_iter().enumerate() {
+                if let Some(gate) = reply.gate.as_ref().filter(|_| number == half) {
+                    gate.pass().await;
+                }
                 pause(reply.pace).await;
-                yield Ok(piece);
+                yield Ok(Bytes::from(piece));
+            }
+            if let Output::Endless(event) = reply.output {
+                for number in 0.. {
+                    yield Ok(event(number).into());
+                }
+            }
+            while let Some((Damage::Flood, _)) = reply.damage {
+                yield Ok(Bytes::from_static(&FLOOD));
             }
             if let Some(Fault::Stall) = reply.fault {
                 pending::<()>().await;

@@ -22,6 +22,7 @@ mod request;
 mod routes;
 mod server;
 mod tokens;
+mod wire;
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -31,13 +32,12 @@ use std::thread;
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
-use axum::serve::ListenerExt;
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 use tokio::runtime::{self, Runtime};
 use truetoken_codec::Tokenizer;
 
-pub use reply::{Fault, Field, Reply};
+pub use reply::{Damage, Fault, Field, Gate, Reply};
 pub use request::Request;
 pub use server::Server;
 
@@ -53,6 +53,7 @@ pub struct Setup {
     context: usize,
     key: Option<String>,
     tokenizes: bool,
+    records: bool,
     lookups: Vec<(&'static str, Lookup)>,
 }
 
@@ -86,6 +87,11 @@ impl Setup {
     /// Has no `/tokenize`.
     pub fn without_tokenize(self) -> Self {
         Self { tokenizes: false, ..self }
+    }
+
+    /// Keeps no [`Upstream::requests`], for a test that sends many or large ones.
+    pub fn without_record(self) -> Self {
+        Self { records: false, ..self }
     }
 
     /// Answers a route that does not generate, such as `/metrics`, with this body.
@@ -192,6 +198,7 @@ impl Upstream {
             context: 262_144,
             key: None,
             tokenizes: true,
+            records: true,
             lookups: Vec::new(),
         }
     }
@@ -235,6 +242,11 @@ impl Upstream {
         self.shared.run().requests.clone()
     }
 
+    /// How many requests the current script has been given.
+    pub fn answered(&self) -> usize {
+        self.shared.run().answered
+    }
+
     /// How many clients have left before the end of a reply.
     pub fn hang_ups(&self) -> usize {
         self.shared.hang_ups.load(Ordering::SeqCst)
@@ -256,10 +268,11 @@ impl Upstream {
             let _inside = runtime.enter();
             let socket = TcpSocket::new_v4().expect("a socket");
             socket.set_reuseport(true).and_then(|()| socket.bind(self.address())).expect("our own port");
-            let listener =
-                socket.listen(1024).expect("a listener").tap_io(|stream| _ = stream.set_nodelay(true));
+            let listener = wire::Wires(socket.listen(1024).expect("a listener"));
             let router = Router::new().fallback(routes::handle).layer(DefaultBodyLimit::disable());
-            runtime.spawn(axum::serve(listener, router.with_state(self.shared.clone())).into_future());
+            let service =
+                router.with_state(self.shared.clone()).into_make_service_with_connect_info::<wire::Fuse>();
+            runtime.spawn(axum::serve(listener, service).into_future());
             runtime
         });
     }

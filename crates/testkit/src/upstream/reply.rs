@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde_json::Value;
+use tokio::sync::watch;
 
 /// One scripted answer. Start from [`Reply::writes`], or another constructor, and chain the rest.
 #[derive(Clone, Debug)]
@@ -16,6 +17,8 @@ pub struct Reply {
     pub(super) delay: Duration,
     pub(super) pace: Duration,
     pub(super) fault: Option<Fault>,
+    pub(super) damage: Option<(Damage, f64)>,
+    pub(super) gate: Option<Gate>,
     pub(super) headers: Vec<(String, String)>,
 }
 
@@ -25,6 +28,7 @@ pub(super) enum Output {
     Fields(Vec<Field>),
     Error { status: u16, message: String },
     Raw { status: u16, content_type: &'static str, body: Vec<u8> },
+    Endless(fn(usize) -> String),
 }
 
 /// A part of an assistant message, as a server's parsers deliver it.
@@ -58,6 +62,38 @@ pub enum Fault {
     Abort,
 }
 
+/// What befalls a response at one of its bytes, whatever that byte is a part of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Damage {
+    /// The connection is reset.
+    Reset,
+    /// The connection is closed.
+    HangUp,
+    /// Nothing more arrives, and the connection stays open.
+    Silence,
+    /// The body ends here in good order, as when a proxy has lost its own upstream.
+    Truncation,
+    /// These bytes come between those of the body.
+    Garbage(&'static [u8]),
+    /// The body's line goes on for ever.
+    Flood,
+}
+
+/// Holds replies halfway until it is opened.
+#[derive(Clone, Debug, Default)]
+pub struct Gate(watch::Sender<bool>);
+
+impl Gate {
+    /// Lets the replies go on.
+    pub fn open(&self) {
+        self.0.send_replace(true);
+    }
+
+    pub(super) async fn pass(&self) {
+        _ = self.0.subscribe().wait_for(|is_open| *is_open).await;
+    }
+}
+
 impl Reply {
     fn new(output: Output) -> Self {
         Self {
@@ -70,6 +106,8 @@ impl Reply {
             delay: Duration::ZERO,
             pace: Duration::ZERO,
             fault: None,
+            damage: None,
+            gate: None,
             headers: Vec::new(),
         }
     }
@@ -104,6 +142,11 @@ impl Reply {
     /// Exactly these bytes, in one piece unless [`Reply::in_chunks_of`] says otherwise.
     pub fn bytes(status: u16, content_type: &'static str, body: impl Into<Vec<u8>>) -> Self {
         Self::new(Output::Raw { status, content_type, body: body.into() }).in_chunks_of(usize::MAX)
+    }
+
+    /// An event stream without end, whose events are made from their numbers as fast as the client takes them.
+    pub fn endless(event: fn(usize) -> String) -> Self {
+        Self::new(Output::Endless(event))
     }
 
     /// Sets how many tokens (token mode), characters (chat mode) or raw bytes go out at once. The default is 1.
@@ -144,6 +187,16 @@ impl Reply {
     /// Ends in a fault.
     pub fn then(self, fault: Fault) -> Self {
         Self { fault: Some(fault), ..self }
+    }
+
+    /// Suffers `damage` at a `place` from 0, its first byte, to 1, about its last.
+    pub fn damaged(self, damage: Damage, place: f64) -> Self {
+        Self { damage: Some((damage, place)), ..self }
+    }
+
+    /// Waits at `gate` after half of its pieces.
+    pub fn held_by(self, gate: &Gate) -> Self {
+        Self { gate: Some(gate.clone()), ..self }
     }
 
     /// Adds a response header, such as `Retry-After`.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use axum::body::Bytes;
-use axum::extract::State;
+use axum::extract::{ConnectInfo, State};
 use axum::http::{HeaderMap, HeaderValue, Uri};
 use axum::response::Response;
 use serde_json::{Value, json};
@@ -12,14 +12,17 @@ use serde_json::{Value, json};
 use super::delivery::Delivery;
 use super::reply::Output;
 use super::tokens::Sampled;
+use super::wire::Fuse;
 use super::{Reply, Request, Server, Setup, Shared, chat, refusals, server, tokens};
 
 pub(super) async fn handle(
     State(shared): State<Arc<Shared>>,
+    ConnectInfo(fuse): ConnectInfo<Fuse>,
     uri: Uri,
     headers: HeaderMap,
     body: Bytes,
 ) -> Response {
+    fuse.set(None);
     let setup = &shared.setup;
     let body: Value = serde_json::from_slice(&body).unwrap_or_default();
     let ids = &body[if setup.server.is_sglang() { "input_ids" } else { "prompt" }];
@@ -37,7 +40,7 @@ pub(super) async fn handle(
     };
     let mut response = match without_script(&shared, &request) {
         Some(delivery) => delivery.now(),
-        None => with_script(&shared, request).await,
+        None => with_script(&shared, request, &fuse).await,
     };
     if setup.server == Server::LlamaCpp {
         response.headers_mut().insert("server", HeaderValue::from_static("llama.cpp"));
@@ -78,11 +81,13 @@ fn without_script(shared: &Shared, request: &Request) -> Option<Delivery> {
     }
 }
 
-async fn with_script(shared: &Shared, mut request: Request) -> Response {
+async fn with_script(shared: &Shared, mut request: Request, fuse: &Fuse) -> Response {
     let reply = {
         let mut run = shared.run();
         request.number = run.answered;
-        run.requests.push(request.clone());
+        if shared.setup.records {
+            run.requests.push(request.clone());
+        }
         if let Some(refusal) =
             is_generation(&request).then(|| refusals::refusal(&shared.setup, &request)).flatten()
         {
@@ -91,7 +96,7 @@ async fn with_script(shared: &Shared, mut request: Request) -> Response {
         run.answered += 1;
         (run.script)(&request)
     };
-    deliver(&shared.setup, &request, &reply).send(reply, shared.hang_ups.clone()).await
+    deliver(&shared.setup, &request, &reply).damaged(&reply, fuse).send(reply, shared.hang_ups.clone()).await
 }
 
 fn deliver(setup: &Setup, request: &Request, reply: &Reply) -> Delivery {
@@ -99,6 +104,7 @@ fn deliver(setup: &Setup, request: &Request, reply: &Reply) -> Delivery {
         Output::Raw { status, content_type, body } => {
             Delivery::bytes(*status, content_type, body.chunks(reply.chunk).map(Vec::from).collect())
         }
+        Output::Endless(_) => Delivery::events([]),
         Output::Error { status, message } => {
             Delivery::json(*status, &setup.server.error(&request.route, *status, message))
         }

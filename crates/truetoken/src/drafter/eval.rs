@@ -45,7 +45,7 @@ pub(super) struct Args {
     model: String,
 
     /// The model's output format, if it is not recognised
-    #[arg(long)]
+    #[arg(long, value_parser = crate::codec::family_parser())]
     family: Option<Family>,
 
     /// Print the result as JSON

@@ -3,12 +3,15 @@
 use std::{
     collections::HashMap,
     sync::{Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
 };
 
 use truetoken_codec::Start;
 
 /// The most models to keep notes on. Callers choose the names, and a server may answer to any.
 const MOST_MODELS: usize = 1024;
+/// Less than vLLM takes to restart with its parser, which under `none` would swallow the calls.
+const PARSER_RECHECK: Duration = Duration::from_secs(10);
 
 /// What is known of one model on one server.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,11 +26,12 @@ pub(super) struct Habit {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Habits(Mutex<HashMap<String, Habit>>);
+pub(crate) struct Habits(Mutex<HashMap<String, (Habit, Instant)>>);
 
 impl Habits {
     pub(super) fn of(&self, model: &str) -> Habit {
-        self.lock().get(model).copied().unwrap_or_default()
+        let Some(&(habit, learnt)) = self.lock().get(model) else { return Habit::default() };
+        Habit { lacks_call_parser: habit.lacks_call_parser && learnt.elapsed() < PARSER_RECHECK, ..habit }
     }
 
     pub(super) fn learn(&self, model: &str, habit: Habit) {
@@ -35,10 +39,10 @@ impl Habits {
         if habits.len() >= MOST_MODELS {
             habits.clear();
         }
-        habits.insert(model.into(), habit);
+        habits.insert(model.into(), (habit, Instant::now()));
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<String, Habit>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<String, (Habit, Instant)>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

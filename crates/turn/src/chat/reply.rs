@@ -8,6 +8,8 @@ use crate::{Error, Extras, Usage, upstream};
 
 /// The most calls in one turn.
 const MOST_CALLS: usize = 1024;
+/// The most that is kept of a stream beside its text: unknown fields such as `logprobs`, and calls' names and ids.
+const MOST_SIDE_BYTES: usize = 64 << 20;
 
 /// The text that one chunk added.
 #[derive(Default)]
@@ -24,6 +26,7 @@ pub(super) struct Reply {
     /// Each call, with the index that the server gave it.
     calls: Vec<(Option<u64>, ToolCall)>,
     extras: Extras,
+    side_bytes: usize,
     /// The field that reasoning came in.
     pub(super) reasoning_field: Option<&'static str>,
     pub(super) finish_reason: Option<String>,
@@ -33,7 +36,13 @@ pub(super) struct Reply {
 
 impl Reply {
     pub(super) fn add(&mut self, chunk: Chunk) -> Result<Delta, Error> {
-        gather(&mut self.extras.reply, chunk.extra, Repeats::Replace);
+        if self.side_bytes > MOST_SIDE_BYTES {
+            let most = MOST_SIDE_BYTES >> 20;
+            return Err(Error::broken(format!(
+                "the upstream sent over {most} MiB beside the text of one turn"
+            )));
+        }
+        self.side_bytes += gather(&mut self.extras.reply, chunk.extra, Repeats::Replace);
         let mut choice = chunk.choices.into_iter().flatten().next();
         if let Some(usage) = chunk.usage.or_else(|| choice.as_mut()?.usage.take()) {
             self.usage = Some(Usage::from_json(usage));
@@ -46,7 +55,7 @@ impl Reply {
         let is_first = !std::mem::replace(&mut self.has_choice, true);
         self.finish_reason =
             self.finish_reason.take().or(choice.finish_reason.filter(|reason| !reason.is_empty()));
-        gather(&mut self.extras.choice, choice.extra, Repeats::Append);
+        self.side_bytes += gather(&mut self.extras.choice, choice.extra, Repeats::Append);
         // Some servers end a stream with the whole message again.
         let is_whole = choice.delta.is_none();
         self.add_fields(
@@ -105,7 +114,7 @@ impl Reply {
         if delta.reasoning.is_empty() {
             delta.reasoning = message.reasoning.unwrap_or_default();
         }
-        gather(&mut self.extras.message, message.extra, Repeats::Join);
+        self.side_bytes += gather(&mut self.extras.message, message.extra, Repeats::Join);
         Ok(())
     }
 
@@ -139,9 +148,11 @@ impl Reply {
         let call = &mut self.calls[place].1;
         if call.id.is_empty() {
             call.id = id.into();
+            self.side_bytes += id.len();
         }
         if call.name != name {
             call.name.push_str(name);
+            self.side_bytes += name.len();
         }
         Ok(call)
     }
@@ -173,13 +184,41 @@ enum Repeats {
     Join,
 }
 
-fn gather(known: &mut Map<String, Value>, more: impl IntoIterator<Item = (String, Value)>, repeats: Repeats) {
+/// Returns about how many bytes of JSON `known` has grown by.
+fn gather(
+    known: &mut Map<String, Value>,
+    more: impl IntoIterator<Item = (String, Value)>,
+    repeats: Repeats,
+) -> usize {
+    let mut growth = 0;
     for (name, value) in more.into_iter().filter(|(_, value)| !value.is_null()) {
-        match (known.entry(name).or_insert(Value::Null), value) {
+        let (name_size, value_size) = (name.len(), size(&value));
+        growth += match (known.entry(name).or_insert(Value::Null), value) {
             (Value::Object(known), Value::Object(more)) => gather(known, more, repeats),
-            (Value::Array(known), Value::Array(more)) if repeats != Repeats::Replace => known.extend(more),
-            (Value::String(known), Value::String(more)) if repeats == Repeats::Join => known.push_str(&more),
-            (known, value) => *known = value,
-        }
+            (Value::Array(known), Value::Array(more)) if repeats != Repeats::Replace => {
+                known.extend(more);
+                value_size
+            }
+            (Value::String(known), Value::String(more)) if repeats == Repeats::Join => {
+                known.push_str(&more);
+                more.len()
+            }
+            (known, value) => match std::mem::replace(known, value) {
+                Value::Null => name_size + value_size,
+                replaced => value_size.saturating_sub(size(&replaced)),
+            },
+        };
     }
+    growth
+}
+
+fn size(value: &Value) -> usize {
+    const PUNCTUATION: usize = 4;
+    let inner = match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(size).sum(),
+        Value::Object(fields) => fields.iter().map(|(name, field)| name.len() + size(field)).sum(),
+        _ => 0,
+    };
+    PUNCTUATION + inner
 }

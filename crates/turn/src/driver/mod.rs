@@ -176,7 +176,7 @@ impl Driver {
     /// The length of a request's prompt. Where we cannot render it, the server is asked for one token, and counts.
     pub async fn count_prompt(&self, mut request: Request) -> Result<usize, Error> {
         if let (Mode::Tokens, Some((_, codec))) = (self.mode_for(&request)?, &self.tokens) {
-            history::repair(&mut request.conversation.messages, codec.family(), &mut Faults::default());
+            history::repair(&mut request.conversation.messages, codec.family(), &mut Faults::default())?;
             return Ok(self.render(codec, &Arc::new(request)).await?.ids.len());
         }
         (request.max_tokens, request.stream) = (Some(1), false);
@@ -206,7 +206,7 @@ impl Driver {
         let given = self.family.map(|family| family.for_model_name(&model));
         let family = given.or_else(listed).unwrap_or_else(|| Family::of_model_name(&model));
         let mut repairs = Faults::default();
-        history::repair(&mut request.conversation.messages, family, &mut repairs);
+        history::repair(&mut request.conversation.messages, family, &mut repairs)?;
         let request = Arc::new(request);
         let turn = Turn::new(Arc::clone(&request), model.clone(), family, self.policy, repairs);
 

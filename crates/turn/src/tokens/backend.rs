@@ -10,7 +10,8 @@ use crate::{Error, Sampling};
 /// Something that continues a sequence of token ids.
 pub trait Backend: Send + Sync {
     /// The most tokens that may be asked for after a prompt of this many, which is zero if it does not fit.
-    fn room(&self, prompt_tokens: usize) -> usize;
+    /// `None` if the context's length is unknown.
+    fn room(&self, prompt_tokens: usize) -> Option<usize>;
 
     /// Samples until a stop id or the limit, and ends with [`Sampled::End`]. Dropping the stream cancels the job.
     ///

@@ -10,9 +10,6 @@ use serde_json::Value;
 use super::{Backend, Job, Sampled, llama_cpp::LlamaCpp, sglang::Sglang, vllm::Vllm};
 use crate::{Dialect, Endpoint, Error, ErrorKind, Server};
 
-/// The limit on a turn when the server does not say how long its context is.
-const ROOM_IF_UNKNOWN: usize = 32_768;
-
 /// vLLM and SGLang can bar stopping only by a count. An empty turn is at most one space, and each token more
 /// would pad a short answer.
 pub(super) const NOT_BLANK_TOKENS: usize = 2;
@@ -83,8 +80,8 @@ impl<P: Protocol> Remote<P> {
 }
 
 impl<P: Protocol> Backend for Remote<P> {
-    fn room(&self, prompt_tokens: usize) -> usize {
-        self.context.map_or(ROOM_IF_UNKNOWN, |context| P::usable(context.saturating_sub(prompt_tokens)))
+    fn room(&self, prompt_tokens: usize) -> Option<usize> {
+        self.context.map(|context| P::usable(context.saturating_sub(prompt_tokens)))
     }
 
     fn generate(&self, mut job: Job) -> BoxStream<'static, Result<Sampled, Error>> {

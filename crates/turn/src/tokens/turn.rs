@@ -11,6 +11,9 @@ use crate::{
     driver::{Allowance, Attempt, Attempts, Ending, Remedy, RunawayWatch, calls_in_text},
 };
 
+/// The limit on a turn when neither the caller nor the server gives one.
+const FALLBACK_LIMIT: usize = 32_768;
+
 pub(crate) struct TokenTurn {
     backend: Arc<dyn Backend>,
     codec: Arc<Codec>,
@@ -47,7 +50,7 @@ impl TokenTurn {
         prompt: Prompt,
         constrains: bool,
     ) -> Result<Self, Error> {
-        if backend.room(prompt.ids.len()) == 0 {
+        if backend.room(prompt.ids.len()) == Some(0) {
             let message = format!(
                 "the prompt has {} tokens, which leaves no room within the model's maximum context length; \
                  shorten the messages",
@@ -93,7 +96,8 @@ impl TokenTurn {
     fn start_job(&mut self, constraint: Option<Constraint>) {
         let prompt = [self.output.prompt.as_slice(), &self.output.ids].concat();
         let allowed = self.allowance.tokens.map(|tokens| tokens.saturating_sub(self.usage.completion_tokens));
-        let limit = self.backend.room(prompt.len()).min(allowed.unwrap_or(usize::MAX));
+        let limits = allowed.into_iter().chain(self.backend.room(prompt.len()));
+        let limit = limits.min().unwrap_or(FALLBACK_LIMIT.saturating_sub(self.output.ids.len()));
         let mut sampling = self.request.sampling.filled(self.codec.sampling_defaults());
         sampling.seed = self.allowance.seed;
         let is_guided = matches!(constraint, Some(Constraint::Json(_) | Constraint::Grammar(_)));

@@ -2,6 +2,9 @@
 
 use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
 
+use async_stream::try_stream;
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
 use reqwest::{Client, Method, RequestBuilder, Url, header::CONTENT_TYPE, redirect};
 use serde::Serialize;
 use serde_json::Value;
@@ -112,6 +115,19 @@ impl Endpoint {
     /// Sends a request, and waits for the head of the answer, whatever its status.
     pub async fn send(&self, request: RequestBuilder) -> Result<reqwest::Response, Error> {
         self.send_within(request, self.patience(false)).await
+    }
+
+    /// The body of an answer to [`Endpoint::send`], which fails if it stalls.
+    pub fn body(&self, mut response: reqwest::Response) -> BoxStream<'static, Result<Bytes, Error>> {
+        let (endpoint, patience) = (self.clone(), self.patience(false));
+        Box::pin(try_stream! {
+            loop {
+                let chunk = tokio::time::timeout(patience, response.chunk()).await;
+                let chunk = chunk.map_err(|_| failure::stalled(patience))?;
+                let Some(chunk) = chunk.map_err(|error| failure::from_transport(&error, &endpoint))? else { break };
+                yield chunk;
+            }
+        })
     }
 
     /// The JSON at a route that describes the server. An empty answer is null.

@@ -1,6 +1,7 @@
 //! A model server over HTTP: where it is, which one it is, and how to read its replies and errors.
 
 mod endpoint;
+mod events;
 mod failure;
 mod feed;
 mod replies;

@@ -9,10 +9,13 @@ use reqwest::{
 };
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use sse_core::{SseDecoder, SseEvent};
 use tokio::time::timeout;
 
-use super::{failure, feed::Feed};
+use super::{
+    events::{Decoder, Event},
+    failure,
+    feed::Feed,
+};
 use crate::Error;
 
 /// The largest reply or event.
@@ -27,7 +30,7 @@ pub(crate) struct Replies {
     retry_after: Option<Duration>,
     body: Feed,
     /// Absent for a whole reply.
-    decoder: Option<SseDecoder>,
+    decoder: Option<Decoder>,
     unread: Bytes,
     key: Option<Arc<str>>,
     is_over: bool,
@@ -47,7 +50,7 @@ impl Replies {
             status: response.status(),
             retry_after: seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
             body: Feed::new(response, patience),
-            decoder: is_stream.then(|| SseDecoder::with_limit(MAX_REPLY_BYTES)),
+            decoder: is_stream.then(|| Decoder::with_limit(MAX_REPLY_BYTES.get())),
             unread: Bytes::new(),
             key,
             is_over: false,
@@ -109,20 +112,21 @@ impl Replies {
                 (self.is_over, self.is_complete) = (true, true);
                 return Ok(Some(body).filter(|body| !body.trim().is_empty()));
             };
-            match decoder.next(&mut self.unread).transpose().map_err(|_| too_large())? {
-                Some(SseEvent::Message(message)) if message.data.trim() == "[DONE]" => {
+            match decoder.next(&mut self.unread) {
+                Some(Event::Data(data)) if data.trim() == "[DONE]" => {
                     (self.is_over, self.is_complete) = (true, true);
                     let _ = timeout(CLOSING_GRACE, self.body.next()).await;
                 }
-                Some(SseEvent::Message(message)) if message.event == "error" => {
-                    return Err(failure::from_report(None, None, &self.report(&message.data)));
+                Some(Event::Data(data)) => return Ok(Some(data)),
+                Some(Event::Error(data)) => {
+                    return Err(failure::from_report(None, None, &self.report(&data)));
                 }
-                Some(SseEvent::Message(message))
-                    if message.event != "ping" && !message.data.trim().is_empty() =>
-                {
-                    return Ok(Some(message.data));
+                Some(Event::Damaged) => {
+                    return Err(Error::broken(
+                        "the upstream sent a damaged event; try again, and see its log",
+                    ));
                 }
-                Some(_) => {}
+                Some(Event::TooLarge) => return Err(too_large()),
                 None => match self.chunk().await? {
                     Some(chunk) => self.unread = chunk,
                     None => self.is_over = true,

@@ -161,8 +161,8 @@ impl Server {
         Self { endpoint, dialect, models: Vec::new() }
     }
 
-    /// Whether the server now serves other models than it did, or the same with another context. One that does
-    /// not answer has not changed yet.
+    /// Whether the server now serves other models than it did, or the same with another context, or is away and
+    /// may come back so.
     pub async fn has_changed(&self) -> bool {
         let facts = |model: &ServedModel| {
             (
@@ -173,8 +173,10 @@ impl Server {
                 model.card["meta"].clone(),
             )
         };
-        let now = Self::detect(self.endpoint.clone(), Some(self.dialect)).await;
-        now.is_ok_and(|now| !now.models.iter().map(facts).eq(self.models.iter().map(facts)))
+        match Self::detect(self.endpoint.clone(), Some(self.dialect)).await {
+            Ok(now) => !now.models.iter().map(facts).eq(self.models.iter().map(facts)),
+            Err(error) => error.kind == ErrorKind::Unavailable,
+        }
     }
 
     /// The listed model of this name.

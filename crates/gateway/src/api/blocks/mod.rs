@@ -23,13 +23,7 @@ pub(super) use self::{
     toolbox::{Declaration, Toolbox},
 };
 use super::{options, refuse};
-use crate::{
-    Gateway, access,
-    body::{self, Fields},
-    failure::Failure,
-    stream,
-    turn::Ticket,
-};
+use crate::{Gateway, access, body::Fields, failure::Failure, stream, turn::Ticket};
 
 pub(crate) trait Api: 'static {
     /// Its label in logs and metrics.
@@ -93,7 +87,7 @@ async fn admit<A: Api>(
     body: Body,
 ) -> Result<(Ticket, Asked<A::Form>, u64), Failure> {
     let mut ticket = Ticket::take(gateway, A::NAME, headers)?;
-    let asked = body::read_json(body, A::read).await.map_err(|failure| ticket.refuse(failure))?;
+    let asked = ticket.read(body, A::read).await?;
     let caller = access::caller(gateway, headers, asked.user.as_deref());
     Ok((ticket, asked, caller))
 }

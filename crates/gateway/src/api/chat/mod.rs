@@ -16,7 +16,7 @@ use serde_json::Value;
 
 pub(crate) use self::reply::error_json;
 use self::{reply::Reply, request::ChatRequest};
-use crate::{Gateway, access, body, failure::Failure, stream, turn::Ticket};
+use crate::{Gateway, access, failure::Failure, stream, turn::Ticket};
 
 pub(crate) async fn complete(
     State(gateway): State<Arc<Gateway>>,
@@ -30,8 +30,7 @@ pub(crate) async fn complete(
 
 async fn try_complete(gateway: &Arc<Gateway>, headers: &HeaderMap, body: Body) -> Result<Response, Failure> {
     let mut ticket = Ticket::take(gateway, "chat", headers)?;
-    let read = body::read_json(body, request::read).await;
-    let ChatRequest { request, include_usage } = read.map_err(|failure| ticket.refuse(failure))?;
+    let ChatRequest { request, include_usage } = ticket.read(body, request::read).await?;
     let caller = access::caller(gateway, headers, request.extra.get("user").and_then(Value::as_str));
     let is_streamed = request.stream;
     let turn = ticket.start(request, caller).await?;

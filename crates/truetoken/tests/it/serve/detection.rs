@@ -147,3 +147,11 @@ fn the_template_outranks_an_alias_that_suggests_no_reasoning() {
         assert_eq!(answer.turn(), ["Easy.", "Hi.", "", "stop"]);
     }
 }
+
+#[test]
+fn where_the_context_is_unknown_the_callers_limit_stands() {
+    let rig = Rig::in_mode(Mode::Tokens, Upstream::of(Server::Vllm).context(0).start(), &[]);
+    let limit =
+        |fields| rig.ask(&with(&question(), fields), writes(GREETING)).sent[0].body["max_tokens"].clone();
+    assert_eq!([limit(json!({})), limit(json!({"max_tokens": 100_000}))], [32_768, 100_000]);
+}

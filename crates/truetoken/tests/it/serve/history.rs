@@ -173,3 +173,15 @@ fn markers_spelled_by_the_caller_stay_text_unless_the_reference_is_asked_for() {
         );
     }
 }
+
+#[test]
+fn a_calls_name_is_limited_since_its_results_repeat_it() {
+    for rig in Rig::each_mode(&[]) {
+        let statuses = [1024, 1025].map(|length| {
+            let [mut turn, result] = round("call_1", json!({}));
+            turn["tool_calls"][0]["function"]["name"] = "f".repeat(length).into();
+            rig.ask(&task_after([turn, result]), writes(GREETING)).status
+        });
+        assert_eq!(statuses, [200, 400]);
+    }
+}

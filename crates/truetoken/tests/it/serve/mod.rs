@@ -20,4 +20,6 @@ mod schemas;
 mod script;
 mod service;
 mod streams;
+#[cfg(target_os = "linux")]
+mod stress;
 mod tool_choice;

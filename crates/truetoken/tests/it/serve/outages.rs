@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use serde_json::json;
-use truetoken_testkit::{Fault, Reply, Request, Server, Upstream, eventually};
+use truetoken_testkit::{Damage, Fault, Reply, Request, Server, Upstream, eventually};
 
-use super::rig::{Mode, Rig, fetch};
+use super::rig::{Mode, Rig, block_on, fetch};
 use super::script::*;
 
 fn assert_down(rig: &Rig) {
@@ -186,4 +186,13 @@ fn a_refused_retry_leaves_the_attempt_before_it() {
         };
         assert_eq!(rig.ask(&task(), script).outcome(), ["", r#"glob{"pattern": 7}"#, "tool_calls"]);
     }
+}
+
+#[test]
+fn a_reply_that_is_passed_through_is_cut_off_when_it_stalls() {
+    let rig = Rig::new(Mode::Chat, Server::Vllm, &["--stall-timeout", "0.1"]);
+    let body = Reply::bytes(200, "text/event-stream", "data: 1\n\n".repeat(1000));
+    rig.upstream.replies([body.damaged(Damage::Silence, 0.5)]);
+    let read = block_on(async { rig.post("/v1/completions", &json!({})).send().await?.text().await });
+    assert!(!read.unwrap_err().is_timeout());
 }

@@ -41,6 +41,11 @@ fn references_and_patterns_are_checked() {
     for (schema, sound, unsound) in [
         (chain(200, 1), r#"{"a": 1}"#, "{}".into()),
         (expression_tree(), r#"{"op": "or"}"#, nested(5)),
+        (
+            json!({"$defs": {"<a>": {"required": ["a"]}}, "$ref": "#/$defs/%3Ca%3E"}),
+            r#"{"a": 1}"#,
+            "{}".into(),
+        ),
         (no_dot_first, r#"{"a": "b"}"#, r#"{"a": ".b"}"#.into()),
     ] {
         assert_eq!([deliver(&rig, &schema, sound).1, deliver(&rig, &schema, &unsound).1], [1, 3]);
@@ -51,7 +56,12 @@ fn references_and_patterns_are_checked() {
 fn a_schema_that_would_cost_too_much_is_passed_over() {
     let rig = Rig::new(Mode::Chat, Server::OpenAi, &[]);
     let backtracks = json!({"additionalProperties": {"items": {"pattern": "^(a+)+\\1$"}}});
+    let mut misleading = chain(60, 2);
+    (misleading["$ref"], misleading["$defs"]["%30"]) = ("#/$defs/%30".into(), json!({}));
+    let long_keys = Map::from_iter((0..1000).map(|end| (format!("{}{end}", "a".repeat(40)), 0.into())));
     let cases = [
+        (misleading, "{}".into()),
+        (json!({"patternProperties": {"^(a+)+\\1$": {}}}), Value::from(long_keys).to_string()),
         (chain(10_000, 1), "{}".into()),
         (chain(60, 2), "{}".into()),
         (json!({"$ref": "#"}), "{}".into()),
@@ -66,6 +76,7 @@ fn a_schema_that_would_cost_too_much_is_passed_over() {
         assert_eq!(deliver(&rig, schema, arguments), (arguments.clone(), 1));
     }
     assert_eq!(rig.repairs("request-rejected"), cases.len() as f64);
+    assert!(!cfg!(target_os = "linux") || rig.gateway.peak_memory() < 128 << 20);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 
+use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 const MOST_VALUES: usize = 100_000;
@@ -84,8 +85,12 @@ impl Budget {
                 "prefixItems" | "items" if value.is_array() => {
                     children(value).zip(children(instance)).try_for_each(|(schema, item)| walk(schema, item))
                 }
-                "patternProperties" => children(value)
-                    .try_for_each(|schema| children(instance).try_for_each(|field| walk(schema, field))),
+                "patternProperties" => fields(value).try_for_each(|(pattern, schema)| {
+                    fields(instance).try_for_each(|(name, field)| {
+                        self.pay(match_cost(pattern, name))?;
+                        self.walk(root, schema, field, depth + 1)
+                    })
+                }),
                 "items"
                 | "additionalItems"
                 | "unevaluatedItems"
@@ -94,7 +99,12 @@ impl Budget {
                 | "unevaluatedProperties" => children(instance).try_for_each(|child| walk(value, child)),
                 "propertyNames" => fields(instance)
                     .try_for_each(|(name, _)| self.walk(root, value, &name.as_str().into(), depth + 1)),
-                "pattern" => self.pay(match_cost(value.as_str().unwrap_or_default(), instance)),
+                "pattern" => self.pay(
+                    value
+                        .as_str()
+                        .zip(instance.as_str())
+                        .map_or(0, |(pattern, text)| match_cost(pattern, text)),
+                ),
                 "enum" | "required" => self.pay(children(value).count()),
                 "uniqueItems" => self.pay(children(instance).count()),
                 _ => self.pay(1),
@@ -109,14 +119,14 @@ impl Budget {
     }
 }
 
-fn match_cost(pattern: &str, instance: &Value) -> usize {
+fn match_cost(pattern: &str, text: &str) -> usize {
     let refers_back = pattern.as_bytes().windows(2).any(|pair| matches!(pair, [b'\\', b'1'..=b'9' | b'k']));
     let may_backtrack = refers_back || ["(?=", "(?!", "(?<"].iter().any(|group| pattern.contains(group));
-    instance.as_str().map_or(0, |text| text.len() / 16 + if may_backtrack { MOST_BACKTRACKS } else { 0 })
+    text.len() / 16 + if may_backtrack { MOST_BACKTRACKS } else { 0 }
 }
 
 fn resolve<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
-    root.pointer(reference.strip_prefix('#')?)
+    root.pointer(&percent_decode_str(reference.strip_prefix('#')?).decode_utf8().ok()?)
 }
 
 fn fields(value: &Value) -> impl Iterator<Item = (&String, &Value)> {

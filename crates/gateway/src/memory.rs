@@ -5,11 +5,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use lru::LruCache;
 use truetoken_codec::{Message, ToolCall};
 
+use crate::{budget::Share, failure::Failure};
+
 /// What an entry costs beside its reasoning.
 const ENTRY_BYTES: usize = 256;
 
 /// The reasoning of turns that made calls, found again by a call's id. The least recently used goes first.
-pub struct ReasoningMemory {
+pub(crate) struct ReasoningMemory {
     capacity: usize,
     shelf: Mutex<Shelf>,
 }
@@ -21,12 +23,12 @@ struct Shelf {
 
 impl ReasoningMemory {
     /// A memory that holds about this many bytes.
-    pub fn with_capacity(capacity: usize) -> Self {
+    pub(crate) fn with_capacity(capacity: usize) -> Self {
         Self { capacity, shelf: Mutex::new(Shelf { entries: LruCache::unbounded(), bytes: 0 }) }
     }
 
     /// Keeps a delivered turn's reasoning. Only the same `caller` can get it back.
-    pub fn remember(&self, caller: u64, turn: &Message) {
+    pub(crate) fn remember(&self, caller: u64, turn: &Message) {
         let Some(reasoning) = turn.reasoning.as_deref().filter(|_| !turn.tool_calls.is_empty()) else {
             return;
         };
@@ -46,22 +48,27 @@ impl ReasoningMemory {
         }
     }
 
-    /// Puts reasoning back into the turns that lack it. Returns whether there were any.
-    pub fn restore(&self, caller: u64, history: &mut [Message]) -> bool {
+    /// Puts reasoning back into the turns that lack it, at the cost of `share`. Returns whether there were any.
+    pub(crate) fn restore(
+        &self,
+        caller: u64,
+        history: &mut [Message],
+        share: &mut Share,
+    ) -> Result<bool, Failure> {
+        let lacks_reasoning =
+            |turn: &&mut Message| turn.reasoning.as_ref().is_none_or(|text| text.trim().is_empty());
         // A history that repeats one id must not grow past what the memory could hold.
         let mut room = self.capacity;
-        for turn in history
-            .iter_mut()
-            .filter(|turn| turn.reasoning.as_ref().is_none_or(|text| text.trim().is_empty()))
-        {
+        for turn in history.iter_mut().filter(lacks_reasoning) {
             let found =
                 turn.tool_calls.iter().find_map(|call| self.shelf().entries.get(&key(caller, call)).cloned());
             if let Some(reasoning) = found.filter(|reasoning| cost(reasoning) <= room) {
                 room -= cost(&reasoning);
+                share.add_text(reasoning.len())?;
                 turn.reasoning = Some(reasoning.as_ref().into());
             }
         }
-        room < self.capacity
+        Ok(room < self.capacity)
     }
 
     fn shelf(&self) -> MutexGuard<'_, Shelf> {
