@@ -1,0 +1,28 @@
+"""The files in deploy/."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from conftest import TRUETOKEN
+
+DEPLOY = Path(__file__).parents[1] / "deploy"
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+def test_systemd_accepts_the_unit_and_rates_it_safe(tmp_path):
+    unit, program = tmp_path / "truetoken.service", str(Path(TRUETOKEN).resolve())
+    unit.write_text((DEPLOY / unit.name).read_text().replace("/usr/local/bin/truetoken", program))
+    verified = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    # A misspelt setting is only a warning.
+    assert verified.returncode == 0 and unit.name not in verified.stderr, verified.stderr
+    rate = ["systemd-analyze", "security", "--offline=true", "--threshold=15", unit]
+    subprocess.run(rate, stdout=subprocess.DEVNULL, check=True)
+
+
+def test_the_example_settings_are_all_read():
+    lines = (DEPLOY / "truetoken.env").read_text().splitlines()
+    names = {line.partition("=")[0] for line in lines if line and not line.startswith("#")}
+    documented = subprocess.check_output([TRUETOKEN, "serve", "--help"], text=True).replace("]", " ").split()
+    assert names and names <= set(documented)
