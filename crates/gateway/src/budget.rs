@@ -10,7 +10,7 @@ use axum::http::StatusCode;
 use crate::failure::Failure;
 
 /// The memory that a turn takes for each byte and each JSON value of its request, with the copies made on the way.
-const BYTE_COST: usize = 6;
+const BYTE_COST: usize = 10;
 const VALUE_COST: usize = 1024;
 
 pub(crate) struct Budget {
