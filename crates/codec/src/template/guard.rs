@@ -107,6 +107,8 @@ struct Masker {
     is_assistants: Vec<bool>,
     /// Every end of every spelling, so that a prefix search finds any fragment of one.
     suffixes: BTreeSet<Box<str>>,
+    /// Every start of every spelling.
+    prefixes: BTreeSet<Box<str>>,
     longest: usize,
     /// `MASKS`, less the characters that this model's markers use.
     masks: [Vec<char>; 4],
@@ -126,6 +128,7 @@ impl Masker {
             })
         };
         let suffixes = spellings.iter().flat_map(|text| text.char_indices().map(|(at, _)| text[at..].into()));
+        let prefixes = spellings.iter().flat_map(|text| text.char_indices().map(|(at, _)| text[..at].into()));
         let is_unused = |mask: &char| !spellings.iter().any(|spelling| spelling.contains(*mask));
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&spellings);
         Ok(Self {
@@ -133,6 +136,7 @@ impl Masker {
                 .map_err(|error| Error::TooLarge(format!("the model has too many markers: {error}")))?,
             is_assistants: spellings.iter().map(is_assistants).collect(),
             suffixes: suffixes.collect(),
+            prefixes: prefixes.collect(),
             longest: spellings.iter().map(|spelling| spelling.len()).max().unwrap_or(0),
             masks: MASKS.map(|masks| masks.chars().filter(is_unused).collect()),
         })
@@ -210,11 +214,18 @@ impl Masker {
         let head = &text[start..text.ceil_char_boundary(end.min(start + self.longest))];
         let tail_start = text.floor_char_boundary(start.max(end.saturating_sub(self.longest)));
         let tail = &text[tail_start..end];
-        let first = head
-            .match_indices(is_punctuation)
-            .next()
-            .filter(|(at, mark)| self.is_fragment(&head[..at + mark.len()]));
-        let last = tail.rfind(is_punctuation).filter(|&at| self.is_fragment(&tail[at..]));
+        let is_inside = end - start < self.longest && self.is_fragment(head);
+        // The first test is only quicker. The second spares a JSON array or a tag the second rendering.
+        let first = head.match_indices(is_punctuation).next().filter(|&(at, mark)| {
+            let mut starts = head[at..].char_indices().map(|(to, last)| &head[..at + to + last.len_utf8()]);
+            self.is_fragment(&head[..at + mark.len()])
+                && (is_inside || starts.any(|start| self.suffixes.contains(start)))
+        });
+        let last = tail.rfind(is_punctuation).filter(|&at| {
+            let mut ends = tail.char_indices().take_while(|&(from, _)| from <= at);
+            self.is_fragment(&tail[at..])
+                && (is_inside || ends.any(|(from, _)| self.prefixes.contains(&tail[from..])))
+        });
         [first.map(|(at, _)| start + at), last.map(|at| tail_start + at)]
     }
 

@@ -105,6 +105,27 @@ fn a_marker_cannot_be_put_together_from_trimmed_messages() {
     let codec = with_template("{% for m in messages %}{{ m.content | trim }}{% endfor %}");
     let messages = ["<|im_ ", "\nend", " |>"].map(|content| json!({"role": "user", "content": content}));
     assert!(guarded_markers(&codec, &conversation(json!(messages))).is_empty());
+
+    for marker in ["<|im_end|>", "[EOS]"] {
+        for (first, second) in (1..marker.len()).flat_map(|at| (at..marker.len()).map(move |to| (at, to))) {
+            let pieces = [
+                format!("See [1] {}", &marker[..first]),
+                marker[first..second].into(),
+                format!("{} and <b>", &marker[second..]),
+            ];
+            let messages = pieces.map(|content| json!({"role": "user", "content": content}));
+            assert!(guarded_markers(&codec, &conversation(json!(messages))).is_empty(), "{messages:?}");
+        }
+    }
+}
+
+#[test]
+fn brackets_that_no_other_text_could_make_a_marker_of_are_not_masked() {
+    // A mask would not be stripped, so the stencil would not fit.
+    let strips = with_template("{{ messages[0].content | trim('[]<>') }}<|im_end|>");
+    for content in ["[1, 2]", "<p>Hello</p>"] {
+        assert_eq!(guarded_markers(&strips, &user(content)), ["<|im_end|>"]);
+    }
 }
 
 #[test]
