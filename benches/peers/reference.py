@@ -1,4 +1,4 @@
-"""Encodes texts or renders conversations with tiktoken and jinja2, and prints each one's ids and nanoseconds."""
+"""Encodes texts or renders conversations with tiktoken and jinja2, and prints their ids and nanoseconds."""
 
 import base64
 import json
@@ -24,7 +24,9 @@ def load_encoding(model: Path, pattern: str) -> tiktoken.Encoding:
 
 
 def renderer(model: Path, encoding: tiktoken.Encoding) -> Callable[[Any], list[int]]:
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
     template = jinja.from_string((model / "chat_template.jinja").read_text())
 
     def render(variables: Any) -> list[int]:
