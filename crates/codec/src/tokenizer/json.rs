@@ -3,6 +3,8 @@
 //! These files spell tokens in stand-in characters, such as `Ġ` or `▁` for a space, and translate the text to
 //! match. We translate the tokens once instead, so that the table holds the bytes of running text.
 
+use std::sync::Mutex;
+
 use foldhash::{HashMap, HashMapExt, HashSet};
 use serde::Deserialize;
 use serde_json::Value;
@@ -127,6 +129,7 @@ pub(super) fn load(text: &str, named: Vec<AddedToken>) -> Result<Tokenizer, Stri
             takes_whole_pieces: model.ignore_merges,
             merges: Merges::Listed(merges(&model, &markup)?),
         },
+        recent: Mutex::default(),
         cuts_long_text: false,
         strips_first_space: flatten(&decoder, "decoders").iter().any(strips_space),
         fingerprint: folder::fingerprint(text),

@@ -9,16 +9,18 @@ mod cache;
 mod characters;
 mod json;
 mod markers;
+mod recent;
 mod split;
 mod tiktoken;
 mod vocabulary;
 
-use std::{fmt, ops::Range, path::Path};
+use std::{fmt, ops::Range, path::Path, sync::Mutex};
 
 pub(crate) use self::cache::StretchCache;
 use self::{
     bpe::{Bpe, Merger},
     markers::Markers,
+    recent::RecentPieces,
     split::Splitter,
     vocabulary::Vocabulary,
 };
@@ -33,6 +35,7 @@ pub struct Tokenizer {
     markers: Markers,
     splitter: Splitter,
     bpe: Bpe,
+    recent: Mutex<RecentPieces>,
     /// Whether long text is cut first, as Moonshot's tokenizer does.
     cuts_long_text: bool,
     /// Whether encoding puts a space before the text, which decoding takes away.
@@ -154,10 +157,16 @@ impl Tokenizer {
         }
         let mut ids = Vec::with_capacity(text.len() / 4);
         let mut merger = Merger::default();
+        // Going without is faster than waiting for another thread's long text.
+        let mut recent = self.recent.try_lock().ok();
         let mut encode_stretch = |stretch: &str, opens_text: bool, ids: &mut Vec<u32>| {
             let mut encode = |ids: &mut Vec<u32>| {
                 self.splitter.split(stretch, opens_text, &mut |piece| {
-                    self.bpe.encode(piece, &self.vocabulary, &mut merger, ids);
+                    let mut merge = |ids: &mut _| self.bpe.encode(piece, &self.vocabulary, &mut merger, ids);
+                    match &mut recent {
+                        Some(recent) => recent.append(piece.as_bytes(), ids, merge),
+                        None => merge(ids),
+                    }
                 });
             };
             // Some vocabularies put a space before the first stretch alone.

@@ -1,5 +1,7 @@
 //! Kimi's `tiktoken.model`, with the rules that Moonshot's tokenizer class keeps in code.
 
+use std::sync::Mutex;
+
 use base64::{Engine, prelude::BASE64_STANDARD};
 
 use super::{
@@ -74,6 +76,7 @@ pub(super) fn load(text: &str, named: Vec<AddedToken>) -> Result<Tokenizer, Stri
         vocabulary,
         splitter: Splitter(vec![Step::Split(Pattern::new(PATTERN)?, Matches::Kept)]),
         bpe: Bpe { bytes, starts_from_characters: false, unknown: None, takes_whole_pieces: true, merges },
+        recent: Mutex::default(),
         cuts_long_text: true,
         strips_first_space: false,
         fingerprint: folder::fingerprint(text),

@@ -9,11 +9,12 @@ use hashbrown::HashTable;
 const MAX_ID: u32 = 1 << 24;
 
 /// Every token's bytes, in one allocation.
-#[derive(Default)]
 pub(super) struct Vocabulary {
     arena: Vec<u8>,
     by_id: Vec<Option<Span>>,
     by_bytes: HashTable<Entry>,
+    /// Tokens of two bytes, which every merge starts by looking up.
+    pairs: Vec<[Option<u32>; 256]>,
     hasher: RandomState,
 }
 
@@ -33,7 +34,7 @@ struct Entry {
 
 /// With their length, this tells apart any two texts of up to eight bytes. It reads no byte in a loop.
 #[inline]
-fn key(bytes: &[u8]) -> u64 {
+pub(super) fn key(bytes: &[u8]) -> u64 {
     if let Some(&first) = bytes.first_chunk() {
         u64::from_le_bytes(first)
     } else if let (Some(&first), Some(&last)) = (bytes.first_chunk(), bytes.last_chunk()) {
@@ -60,10 +61,25 @@ impl Span {
     }
 }
 
+impl Default for Vocabulary {
+    fn default() -> Self {
+        Self {
+            arena: Vec::new(),
+            by_id: Vec::new(),
+            by_bytes: HashTable::new(),
+            pairs: vec![[None; 256]; 256],
+            hasher: RandomState::default(),
+        }
+    }
+}
+
 impl Vocabulary {
     /// Adds a token that ordinary text may become.
     pub(super) fn add(&mut self, id: u32, bytes: &[u8]) -> Result<(), String> {
         self.add_hidden(id, bytes)?;
+        if let &[first, second] = bytes {
+            self.pairs[usize::from(first)][usize::from(second)].get_or_insert(id);
+        }
         let entry = Entry { key: key(bytes), length: bytes.len() as u32, id };
         let stored = |id: u32| self.by_id[id as usize].map_or(&[][..], |span| span.of(&self.arena));
         self.by_bytes
@@ -91,6 +107,9 @@ impl Vocabulary {
 
     #[inline]
     pub(super) fn id(&self, bytes: &[u8]) -> Option<u32> {
+        if let &[first, second] = bytes {
+            return self.pairs[usize::from(first)][usize::from(second)];
+        }
         let (key, length) = (key(bytes), bytes.len());
         let is_same = |entry: &Entry| {
             (entry.key, entry.length as usize) == (key, length)
