@@ -195,4 +195,6 @@ fn run(input: &mut Unstructured) -> Result<()> {
     }
 }
 
-fuzz_target!(|bytes: &[u8]| _ = run(&mut Unstructured::new(bytes)));
+fuzz_target!(|bytes: &[u8]| {
+    _ = run(&mut Unstructured::new(bytes));
+});

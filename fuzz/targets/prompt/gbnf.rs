@@ -66,7 +66,7 @@ fn choice(rest: &mut Rest) -> Node {
 }
 
 fn sequence(rest: &mut Rest) -> Node {
-    let mut nodes = Vec::new();
+    let mut nodes = Vec::<Node>::new();
     while let Some(first) = rest.next_if(|next| !"|)".contains(*next)) {
         let mut repeated = |counts| Node::Repeat(nodes.pop().expect("something to repeat").into(), counts);
         let node = match first {
