@@ -31,6 +31,10 @@ use self::{
     logging::LogFormat,
 };
 
+/// Once glibc's allocator has freed one huge request or reply, it keeps tens of megabytes for each thread.
+#[global_allocator]
+static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
+
 const SUCCESS: u8 = 0;
 const FAILURE: u8 = 1;
 const WRONG_USAGE: u8 = 2;

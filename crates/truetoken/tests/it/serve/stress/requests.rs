@@ -91,6 +91,22 @@ fn lists_names_and_nesting_past_their_limits_are_refused() {
 }
 
 #[test]
+fn the_memory_of_huge_requests_is_given_back() {
+    let rig = warm(Mode::Chat, &[]);
+    let before = rig.gateway.memory();
+    rig.upstream.script(writes(GREETING));
+    // An allocator may learn from the first to keep what the others free.
+    for size in [20, 12, 10] {
+        let huge = request_with("user", &format!("\"{}\"", "x".repeat(size * MIB)));
+        assert_eq!(post(&rig, CHAT_ROUTE, huge).status, 200);
+    }
+    eventually("the gateway is small again", || {
+        assert_serves(&rig);
+        rig.gateway.memory() < before + 12 * MIB
+    });
+}
+
+#[test]
 fn large_requests_share_a_budget_and_leave_room_for_small_ones() {
     const REQUESTS: usize = 40;
     let (rig, gate) = (warm(Mode::Chat, &["--request-memory", "64MiB"]), Gate::default());
