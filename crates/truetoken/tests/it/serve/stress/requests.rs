@@ -16,6 +16,10 @@ fn post(rig: &Rig, route: &str, body: String) -> Answer {
     fetch(rig.post(route, &Value::Null).body(body))
 }
 
+fn text(length: usize) -> String {
+    format!("\"{}\"", "x".repeat(length))
+}
+
 fn list(item: &str, count: usize) -> String {
     format!("[{}{item}]", format!("{item},").repeat(count - 1))
 }
@@ -65,7 +69,6 @@ fn a_small_body_of_many_values_is_refused_before_they_are_built() {
 #[test]
 fn lists_names_and_nesting_past_their_limits_are_refused() {
     let rig = warm(Mode::Chat, &[]);
-    let text = |length| format!("\"{}\"", "x".repeat(length));
     let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
     let blocks = format!(r#"[{{"role": "user", "content": {}}}]"#, list("0", 100_001));
     let namespace = format!(r#"[{{"type": "namespace", "name": {}, "tools": []}}]"#, text(257));
@@ -97,7 +100,7 @@ fn the_memory_of_huge_requests_is_given_back() {
     rig.upstream.script(writes(GREETING));
     // An allocator may learn from the first to keep what the others free.
     for size in [20, 12, 10] {
-        let huge = request_with("user", &format!("\"{}\"", "x".repeat(size * MIB)));
+        let huge = request_with("user", &text(size * MIB));
         assert_eq!(post(&rig, CHAT_ROUTE, huge).status, 200);
     }
     eventually("the gateway is small again", || {
@@ -110,7 +113,7 @@ fn the_memory_of_huge_requests_is_given_back() {
 fn large_requests_share_a_budget_and_leave_room_for_small_ones() {
     const REQUESTS: usize = 40;
     let (rig, gate) = (warm(Mode::Chat, &["--request-memory", "64MiB"]), Gate::default());
-    let large = request_with("user", &format!("\"{}\"", "x".repeat(2 * MIB)));
+    let large = request_with("user", &text(2 * MIB));
     let held = gate.clone();
     rig.upstream.script(move |request| match request.body["user"].is_string() {
         true => Reply::writes(GREETING).held_by(&held),
