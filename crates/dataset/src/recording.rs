@@ -43,13 +43,25 @@ struct Ids {
     origin: Origin,
 }
 
+impl Ids {
+    fn difference_from(&self, usage: Usage) -> CountDifference {
+        CountDifference {
+            prompt: (self.prompt.len() as i64).saturating_sub_unsigned(usage.prompt_tokens),
+            completion: (self.output.len() as i64).saturating_sub_unsigned(usage.completion_tokens),
+        }
+    }
+}
+
 impl Model {
     /// The model called `name`. `files` is the hub id or folder that `codec` came from, which needs a vocabulary.
     pub fn new(name: &str, files: &str, codec: Arc<Codec>) -> Result<Self, Error> {
         // A folder is the same one however its path was written, and must be found again from elsewhere.
-        let folder = path::absolute(files).ok().filter(|folder| folder.is_dir());
-        let stored = folder.map_or(files.into(), |folder| PathBuf::from_iter(&folder).display().to_string());
-        let manifest = Manifest::new(if name == files { &stored } else { name }, &stored, &codec)?;
+        let stored_files = match path::absolute(files) {
+            Ok(folder) if folder.is_dir() => PathBuf::from_iter(&folder).display().to_string(),
+            _ => files.into(),
+        };
+        let stored_name = if name == files { &stored_files } else { name };
+        let manifest = Manifest::new(stored_name, &stored_files, &codec)?;
         Ok(Self { name: name.into(), codec, manifest })
     }
 
@@ -60,42 +72,18 @@ impl Model {
         let ids = self.ids(&record, stopped)?;
         let output = Output::read(&self.codec, ids.start, &record.conversation.tools, &ids.output, !stopped)?;
 
-        // After a retry the counts are sums, which say nothing of the one output that was rebuilt.
-        let counts = record.usage.as_ref().filter(|usage| usage.completion_tokens > 0);
-        let usage =
-            counts.filter(|_| ids.origin == Origin::Sampled || record.attempts == 1).map(|usage| Usage {
-                prompt_tokens: usage.prompt_tokens as u64,
-                completion_tokens: usage.completion_tokens as u64,
-            });
-        let difference = usage.filter(|_| ids.origin == Origin::Rebuilt).map(|usage| CountDifference {
-            prompt: (ids.prompt.len() as i64).saturating_sub_unsigned(usage.prompt_tokens),
-            completion: (ids.output.len() as i64).saturating_sub_unsigned(usage.completion_tokens),
-        });
-
-        let mut defects = output.defects.clone();
-        let is_news = |fault: &&Fault| output.defects.iter().all(|known| known.kind != fault.kind);
-        defects.extend(record.defects.iter().filter(is_news).copied());
-        if record.finish == Finish::ContentFilter {
-            defects.note(FaultKind::Truncation, "the provider's filter cut the turn");
-        }
-        if stopped && !ids.output.last().is_some_and(|id| self.codec.end_ids().contains(id)) {
-            defects.note(FaultKind::WireShape, "the turn stopped without an end token");
-        }
-        if let turn::Output::Chat(reply) = &record.output {
-            if reply.tool_calls.len() > output.message.tool_calls.len() {
-                defects.note(FaultKind::MarkersLeak, "the server's calls could not be written as tokens");
-            }
-            let shortfall = difference.map(|difference| difference.completion.saturating_neg());
-            if reply.reasoning.is_none() && self.should_think(&record, ids.start) {
-                defects.extend(
-                    lacks_reasoning(&output.message, &ids, shortfall, stopped).then_some(REASONING_LOST),
-                );
-            }
-        }
+        let usage = server_usage(&record, ids.origin);
+        let difference = match usage {
+            Some(usage) if ids.origin == Origin::Rebuilt => Some(ids.difference_from(usage)),
+            _ => None,
+        };
+        let defects = self.defects(&record, &ids, &output, difference, stopped);
 
         let Record { conversation, extras, usage: charge, .. } = record;
         let mut options = conversation.variables;
-        options.extend(conversation.thinking.map(|thinking| ("thinking".into(), thinking.into())));
+        if let Some(thinking) = conversation.thinking {
+            options.insert("thinking".into(), thinking.into());
+        }
         let messages = conversation.messages.iter().chain([&output.message]);
         let mut loss_mask = vec![0; ids.prompt.len()];
         loss_mask.extend(ids.chosen.into_iter().map(u8::from));
@@ -116,11 +104,48 @@ impl Model {
             count_difference: difference.filter(|difference| *difference != CountDifference::default()),
             provider: extras.reply.get("provider").and_then(|name| name.as_str()).map(str::to_owned),
             cost: charge.and_then(|charge| charge.cost()),
-            defects: defects
-                .iter()
-                .map(|fault| Defect { kind: fault.kind.name().into(), detail: fault.detail.into() })
-                .collect(),
+            defects,
         })
+    }
+
+    /// What the ids show to be wrong with the turn, and then what only the record shows.
+    fn defects(
+        &self,
+        record: &Record,
+        ids: &Ids,
+        output: &Output,
+        difference: Option<CountDifference>,
+        stopped: bool,
+    ) -> Vec<Defect> {
+        let mut faults = output.defects.clone();
+        for fault in record.defects.iter() {
+            if output.defects.iter().all(|known| known.kind != fault.kind) {
+                faults.note(fault.kind, fault.detail);
+            }
+        }
+        if record.finish == Finish::ContentFilter {
+            faults.note(FaultKind::Truncation, "the provider's filter cut the turn");
+        }
+        let has_end_token = ids.output.last().is_some_and(|id| self.codec.end_ids().contains(id));
+        if stopped && !has_end_token {
+            faults.note(FaultKind::WireShape, "the turn stopped without an end token");
+        }
+        if let turn::Output::Chat(reply) = &record.output {
+            if reply.tool_calls.len() > output.message.tool_calls.len() {
+                faults.note(FaultKind::MarkersLeak, "the server's calls could not be written as tokens");
+            }
+            let shortfall = difference.map(|difference| difference.completion.saturating_neg());
+            if reply.reasoning.is_none()
+                && self.should_think(record, ids.start)
+                && lacks_reasoning(&output.message, ids, shortfall, stopped)
+            {
+                faults.note(REASONING_LOST.kind, REASONING_LOST.detail);
+            }
+        }
+        faults
+            .iter()
+            .map(|fault| Defect { kind: fault.kind.name().into(), detail: fault.detail.into() })
+            .collect()
     }
 
     fn ids(&self, record: &Record, stopped: bool) -> Result<Ids, truetoken_codec::Error> {
@@ -155,6 +180,19 @@ impl Model {
             record.conversation.thinking.unwrap_or_else(|| family.thinks_by_default(&record.model));
         start == Start::Reasoning || (is_asked && family != Family::PLAIN)
     }
+}
+
+/// The server's counts, where they describe the output that the row holds.
+fn server_usage(record: &Record, origin: Origin) -> Option<Usage> {
+    let usage = record.usage.as_ref().filter(|usage| usage.completion_tokens > 0)?;
+    // After a retry the counts are sums, which say nothing of the one output that was rebuilt.
+    if origin == Origin::Rebuilt && record.attempts != 1 {
+        return None;
+    }
+    Some(Usage {
+        prompt_tokens: usage.prompt_tokens as u64,
+        completion_tokens: usage.completion_tokens as u64,
+    })
 }
 
 /// Judges a thinking model's reply that had no reasoning field, and was rebuilt as `read`. A model may skip its

@@ -7,7 +7,7 @@ use truetoken_turn::ErrorKind;
 
 use crate::{
     Error, Options, Target,
-    checks::Author,
+    checks::RequestBuilder,
     judge::markup,
     session::{Reply, Session},
     stats::Mode,
@@ -16,10 +16,11 @@ use crate::{
 
 /// Up to this many requests go to each of the two questions.
 const TRIES: usize = 4;
-pub(crate) const MOST_REQUESTS: usize = 2 * TRIES + 1;
+pub(crate) const MAX_REQUESTS: usize = 2 * TRIES + 1;
 
 /// A turn gets ten times the tokens of the first ones, within these bounds, so that a runaway costs little.
-const TOKEN_LIMITS: (usize, usize) = (256, 4096);
+const MIN_TOKEN_LIMIT: usize = 256;
+const MAX_TOKEN_LIMIT: usize = 4096;
 
 /// What decides which checks apply, and how they are worded.
 #[derive(Clone, Debug)]
@@ -34,20 +35,18 @@ pub(crate) struct Profile {
 impl Profile {
     /// Of a model that can do everything.
     pub(crate) fn assumed(target: &Target, options: &Options) -> Self {
-        let room =
-            target.listed().and_then(|listed| listed.context).map_or(usize::MAX, |context| context / 2);
-        let max_tokens = options.max_tokens.map_or(TOKEN_LIMITS.1.min(room), usize::from);
+        let context = target.listed().and_then(|listed| listed.context).unwrap_or(usize::MAX);
+        let max_tokens = options.max_tokens.map_or(MAX_TOKEN_LIMIT.min(context / 2), usize::from);
         Self { family: target.known_family(), without_tools: None, reasons: true, max_tokens }
     }
 
     pub(crate) async fn find(session: &Session<'_>, options: &Options) -> Result<Self, Error> {
         let target = session.target;
         let mut profile = Self::assumed(target, options);
-        let author = Author { target, profile: &profile, options };
-        let mut replies = vec![greet(session, &author).await?];
-        let calls = try_tools(session, &author).await?;
-        let never_tries = |reply: &Reply| reply.refusal().is_some() || is_plain_answer(reply);
-        let is_toolless = calls.iter().all(never_tries);
+        let builder = RequestBuilder { target, profile: &profile, options };
+        let mut replies = vec![greet(session, &builder).await?];
+        let calls = try_tools(session, &builder).await?;
+        let is_toolless = !calls.iter().any(tries_to_call);
         let lacks_parser = calls.iter().any(markup::needs_call_parser);
         replies.extend(calls);
 
@@ -55,30 +54,33 @@ impl Profile {
             profile.family = replies.iter().find_map(markup::family_of_calls).unwrap_or(Family::PLAIN);
         }
         if profile.family == Family::PLAIN && is_toolless {
-            profile.without_tools = Some(match lacks_parser {
-                true => "the server has no parser for calls, and the model wrote no markup that is known",
-                false => "the model called no tool, and has no known markup for calls",
+            profile.without_tools = Some(if lacks_parser {
+                "the server has no parser for calls, and the model wrote no markup that is known"
+            } else {
+                "the model called no tool, and has no known markup for calls"
             });
         }
         profile.reasons = profile.family.thinks_by_default(&target.model)
             || replies.iter().any(|reply| !reply.reasoning.is_empty() || markup::has_inline_reasoning(reply));
         let finished = replies.iter().filter(|reply| reply.finish() != "length");
         let longest = finished.filter_map(Reply::completion_tokens).max();
-        if let (Some(longest), None) = (longest, options.max_tokens) {
-            profile.max_tokens = longest.saturating_mul(10).max(TOKEN_LIMITS.0).min(profile.max_tokens);
+        if options.max_tokens.is_none()
+            && let Some(longest) = longest
+        {
+            profile.max_tokens = longest.saturating_mul(10).max(MIN_TOKEN_LIMIT).min(profile.max_tokens);
         }
         Ok(profile)
     }
 
     /// Whether the model has no markup at all. No parser stands between it and the client, so an odd turn is its own.
-    pub(crate) fn is_bare(&self) -> bool {
+    pub(crate) fn has_no_markup(&self) -> bool {
         self.without_tools.is_some() && !self.reasons
     }
 }
 
 /// Any sign of a model will do, however faulty. Without one, the URL, key or name is wrong.
-async fn greet(session: &Session<'_>, author: &Author<'_>) -> Result<Reply, Error> {
-    let (target, body) = (session.target, author.greeting());
+async fn greet(session: &Session<'_>, builder: &RequestBuilder<'_>) -> Result<Reply, Error> {
+    let body = builder.greeting();
     let mut failure = None;
     for mode in Mode::BOTH.into_iter().cycle().take(TRIES) {
         let reply = session.ask(&body, mode).await.ok_or_else(|| interruption(session))?;
@@ -90,42 +92,49 @@ async fn greet(session: &Session<'_>, author: &Author<'_>) -> Result<Reply, Erro
             break;
         }
     }
-    let (url, model) = (&target.server.endpoint, &target.model);
-    Err(match failure {
-        Some(error)
-            if error.kind == ErrorKind::Refused
-                && target.listed().is_none()
-                && !target.server.models.is_empty() =>
-        {
-            choose_a_model(&target.server, Some(model))
-        }
-        Some(error) => Error::new(format!(
-            "{model} at {url} gave no answer to a plain request; check the URL and the model's name: {}",
-            Error::from(error)
-        )),
-        None => Error::new(format!("{url} does not answer as a chat API does; check the URL")),
-    })
+    Err(no_answer(session.target, failure))
+}
+
+fn no_answer(target: &Target, failure: Option<truetoken_turn::Error>) -> Error {
+    let url = &target.server.endpoint;
+    let model = &target.model;
+    let Some(error) = failure else {
+        return Error::new(format!("{url} does not answer as a chat API does; check the URL"));
+    };
+    let lists_only_others = target.listed().is_none() && !target.server.models.is_empty();
+    if error.kind == ErrorKind::Refused && lists_only_others {
+        return choose_a_model(&target.server, Some(model));
+    }
+    Error::new(format!(
+        "{model} at {url} gave no answer to a plain request; check the URL and the model's name: {}",
+        Error::from(error)
+    ))
 }
 
 /// Asks for a call until something other than a plain answer comes.
-async fn try_tools(session: &Session<'_>, author: &Author<'_>) -> Result<Vec<Reply>, Error> {
-    let mut body = author.first_call();
+async fn try_tools(session: &Session<'_>, builder: &RequestBuilder<'_>) -> Result<Vec<Reply>, Error> {
+    let mut body = builder.call_request();
     let mut replies = Vec::new();
     for mode in Mode::BOTH.into_iter().cycle().take(TRIES) {
         let reply = session.ask(&body, mode).await.ok_or_else(|| interruption(session))?;
-        let is_settled = !is_plain_answer(&reply) && reply.refusal().is_none();
+        let is_conclusive = tries_to_call(&reply);
         if markup::needs_call_parser(&reply) {
-            // vLLM then still shows the model its tools, and hands over whatever it writes.
+            // Under `none`, vLLM 0.32 needs no parser, still shows the model its tools, and hands over whatever
+            // the model writes.
             let body = Arc::make_mut(&mut body);
             body["tool_choice"] = "none".into();
             body["skip_special_tokens"] = false.into();
         }
         replies.push(reply);
-        if is_settled {
+        if is_conclusive {
             break;
         }
     }
     Ok(replies)
+}
+
+fn tries_to_call(reply: &Reply) -> bool {
+    reply.refusal().is_none() && !is_plain_answer(reply)
 }
 
 fn is_plain_answer(reply: &Reply) -> bool {
@@ -133,6 +142,7 @@ fn is_plain_answer(reply: &Reply) -> bool {
 }
 
 fn interruption(session: &Session<'_>) -> Error {
-    let cause = session.ledger().interruption.clone().map(|error| Error::from(error).0).unwrap_or_default();
+    let cause = session.stats().interruption.clone();
+    let cause = cause.map(|error| Error::from(error).to_string()).unwrap_or_default();
     Error::new(format!("{}: {cause}", session.target.server.endpoint))
 }

@@ -6,7 +6,7 @@ use futures_util::{StreamExt, stream};
 
 use crate::{
     Error, Report, Requests, Target,
-    checks::{Author, Check},
+    checks::{Check, RequestBuilder},
     diagnosis::{self, Analysis},
     profile::{self, Profile},
     report::{Finding, TargetReport},
@@ -76,10 +76,10 @@ impl Probe {
         let trials = self.options.trials.get();
         for target in &self.targets {
             usual += 2;
-            most += profile::MOST_REQUESTS + target.files.as_ref().map_or(0, |_| diagnosis::TOKEN_TRIALS);
+            most += profile::MAX_REQUESTS + target.files.as_ref().map_or(0, |_| diagnosis::TOKEN_TRIALS);
             for check in Check::all(target, &Profile::assumed(target, &self.options), &self.options) {
-                usual += Mode::BOTH.len() * check.trials(trials) * check.requests().0;
-                most += Mode::BOTH.len() * check.trials(trials << DOUBLINGS) * check.requests().1;
+                usual += Mode::BOTH.len() * check.trials(trials) * check.requests().usual;
+                most += Mode::BOTH.len() * check.trials(trials << DOUBLINGS) * check.requests().max;
             }
         }
         (usual, most)
@@ -97,8 +97,8 @@ impl Probe {
         }
         let mut results = Vec::new();
         for (profile, session) in &sessions {
-            let author = Author { target: session.target, profile, options: &self.options };
-            results.push(probe(session, author, progress).await);
+            let builder = RequestBuilder { target: session.target, profile, options: &self.options };
+            results.push(probe(session, builder, progress).await);
         }
         Ok(Report::new(results))
     }
@@ -106,10 +106,10 @@ impl Probe {
 
 async fn probe(
     session: &Session<'_>,
-    author: Author<'_>,
+    builder: RequestBuilder<'_>,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> (TargetReport, Vec<Finding>) {
-    let Author { target, profile, options } = author;
+    let RequestBuilder { target, profile, options } = builder;
     let counters = Counters::read(&target.server).await;
     let checks = Check::all(target, profile, options);
     let mut runs: Vec<_> = checks.into_iter().map(|check| Run { check, trials: Vec::new() }).collect();
@@ -120,7 +120,7 @@ async fn probe(
         let planned = done + jobs.len();
         let trial = |(index, mode): (usize, Mode)| {
             let check = &runs[index].check;
-            async move { Some((index, Trial::run(check, mode, session, author).await?)) }
+            async move { Some((index, Trial::run(check, mode, session, builder).await?)) }
         };
         let finished =
             stream::iter(jobs).map(trial).buffer_unordered(options.concurrency.get()).inspect(|_| {
@@ -134,10 +134,10 @@ async fn probe(
     }
 
     let speculation = speed::speculation(&target.server, counters).await;
-    let speculation = speculation.or_else(|| session.ledger().timings.speculation());
+    let speculation = speculation.or_else(|| session.stats().timings.speculation());
     let analysis = Analysis::of(&runs);
-    let findings = diagnosis::findings(&analysis, session, author, speculation.is_some()).await;
-    (TargetReport::of(&analysis, session, author, speculation), findings)
+    let findings = diagnosis::findings(&analysis, session, builder, speculation.is_some()).await;
+    (TargetReport::of(&analysis, session, builder, speculation), findings)
 }
 
 /// What brings each wanted check to `trials` in each mode. Checks and modes take turns, so that a spell of

@@ -12,11 +12,11 @@ use truetoken_turn::{Error, ErrorKind, Exchange};
 use crate::{Target, speed::Timings, stats::Mode, text};
 
 /// How often a request is sent to a server that says that it is busy.
-const MOST_TRIES: u32 = 6;
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const MAX_TRIES: u32 = 6;
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// Each stall costs a whole timeout, so the run ends at this many.
-const MOST_STALLS: usize = 4;
-const LONGEST_TRANSCRIPT: usize = 64 << 10;
+const MAX_STALLS: usize = 4;
+const MAX_TRANSCRIPT_BYTES: usize = 64 << 10;
 
 /// A request, and the server's answer to it.
 pub(crate) struct Reply {
@@ -41,6 +41,11 @@ impl Reply {
         &self.exchange.message.tool_calls
     }
 
+    /// Whether the turn has neither an answer nor a call.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.calls().is_empty() && self.content.trim().is_empty()
+    }
+
     /// The server's words, if it turned the request down.
     pub(crate) fn refusal(&self) -> Option<&str> {
         let error = self.exchange.error.as_ref()?;
@@ -58,6 +63,11 @@ pub(crate) fn tools_of(body: &Value) -> Vec<Tool> {
     body["tools"].as_array().into_iter().flatten().cloned().filter_map(Tool::new).collect()
 }
 
+/// The limit that a request's body sets on the output, under either of its names.
+pub(crate) fn token_limit(body: &Value) -> Option<u64> {
+    body["max_completion_tokens"].as_u64().or(body["max_tokens"].as_u64())
+}
+
 fn in_mode(body: &Value, mode: Mode) -> Value {
     let mut body = body.clone();
     body["stream"] = (mode == Mode::Streamed).into();
@@ -69,7 +79,7 @@ fn in_mode(body: &Value, mode: Mode) -> Value {
 
 /// What a target's requests have added up to.
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct SessionStats {
     pub(crate) requests: usize,
     pub(crate) cost: Option<f64>,
     pub(crate) timings: Timings,
@@ -84,65 +94,65 @@ pub(crate) struct Ledger {
 
 pub(crate) struct Session<'a> {
     pub(crate) target: &'a Target,
-    ledger: Mutex<Ledger>,
+    stats: Mutex<SessionStats>,
 }
 
 impl<'a> Session<'a> {
     pub(crate) fn new(target: &'a Target) -> Self {
-        Self { target, ledger: Mutex::default() }
+        Self { target, stats: Mutex::default() }
     }
 
-    pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn stats(&self) -> MutexGuard<'_, SessionStats> {
+        self.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The reply, unless the run has been interrupted.
     pub(crate) async fn ask(&self, body: &Arc<Value>, mode: Mode) -> Option<Reply> {
         for tries in 1.. {
-            if self.ledger().interruption.is_some() {
+            if self.stats().interruption.is_some() {
                 break;
             }
             let exchange = self.target.server.exchange(&in_mode(body, mode)).await;
-            self.enter(body, &exchange);
-            let Some(error) = exchange.error.as_ref().filter(|error| says_nothing_of_the_turn(error)) else {
+            self.count(body, &exchange);
+            let Some(error) = exchange.error.as_ref().filter(|error| is_service_error(error)) else {
                 return Some(self.reply(body, mode, exchange));
             };
-            if error.kind == ErrorKind::Overloaded && tries < MOST_TRIES {
+            if error.kind == ErrorKind::Overloaded && tries < MAX_TRIES {
                 let pause = error.retry_after.unwrap_or(Duration::from_millis(250 << tries));
-                tokio::time::sleep(pause.min(LONGEST_PAUSE)).await;
+                tokio::time::sleep(pause.min(MAX_BACKOFF)).await;
             } else {
-                self.ledger().interruption.get_or_insert_with(|| error.clone());
+                self.stats().interruption.get_or_insert_with(|| error.clone());
             }
         }
         None
     }
 
-    fn enter(&self, body: &Value, exchange: &Exchange) {
-        let mut ledger = self.ledger();
-        ledger.requests += 1;
+    fn count(&self, body: &Value, exchange: &Exchange) {
+        let mut stats = self.stats();
+        stats.requests += 1;
         if let Some(cost) = exchange.usage.as_ref().and_then(|usage| usage.cost()) {
-            *ledger.cost.get_or_insert(0.0) += cost;
+            *stats.cost.get_or_insert(0.0) += cost;
         }
-        ledger.timings.add(exchange);
-        ledger.reasoning_field = ledger.reasoning_field.or(exchange.reasoning_field);
-        ledger.has_parsed_call |= !is_forced(body) && !exchange.message.tool_calls.is_empty();
+        stats.timings.add(exchange);
+        stats.reasoning_field = stats.reasoning_field.or(exchange.reasoning_field);
+        stats.has_parsed_call |= !is_forced(body) && !exchange.message.tool_calls.is_empty();
         if let Some(stall) = exchange.error.as_ref().filter(|error| error.kind == ErrorKind::Stalled) {
-            ledger.stalls += 1;
-            if ledger.stalls == MOST_STALLS {
-                ledger.interruption = Some(stall.clone());
+            stats.stalls += 1;
+            if stats.stalls == MAX_STALLS {
+                stats.interruption = Some(stall.clone());
             }
         }
     }
 
-    /// The key goes before anything is quoted, since an excerpt could hold half of it.
+    /// The API key is removed before anything is quoted, since an excerpt could hold half of it.
     fn reply(&self, body: &Arc<Value>, mode: Mode, mut exchange: Exchange) -> Reply {
-        let without_key = |text: &str| self.target.server.endpoint.without_key(text);
-        exchange.transcript = text::excerpt(&exchange.transcript, LONGEST_TRANSCRIPT);
+        let endpoint = &self.target.server.endpoint;
+        exchange.transcript = text::excerpt(&exchange.transcript, MAX_TRANSCRIPT_BYTES);
         for call in &mut exchange.message.tool_calls {
-            call.arguments = without_key(&call.arguments);
+            call.arguments = endpoint.without_key(&call.arguments);
         }
-        let content = without_key(&exchange.message.text());
-        let reasoning = without_key(exchange.message.reasoning.as_deref().unwrap_or_default());
+        let content = endpoint.without_key(&exchange.message.text());
+        let reasoning = endpoint.without_key(exchange.message.reasoning.as_deref().unwrap_or_default());
         Reply { body: Arc::clone(body), mode, exchange, content, reasoning }
     }
 }
@@ -152,7 +162,8 @@ pub(crate) fn is_forced(body: &Value) -> bool {
     body["tool_choice"] == "required" || body["tool_choice"]["function"].is_object()
 }
 
-fn says_nothing_of_the_turn(error: &Error) -> bool {
+/// Whether the error is about the service or the account, and so says nothing of how turns are handled.
+fn is_service_error(error: &Error) -> bool {
     use ErrorKind::{OutOfCredit, Overloaded, Unauthorized, Unavailable};
     matches!(error.kind, Overloaded | Unavailable | Unauthorized | OutOfCredit)
 }

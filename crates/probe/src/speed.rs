@@ -10,7 +10,7 @@ use truetoken_turn::{Dialect, Exchange, Server};
 use crate::stats::{median, rounded};
 
 /// Fewer tokens than this say nothing of a rate.
-const FEWEST_TOKENS: usize = 8;
+const MIN_TOKENS: usize = 8;
 const METRICS_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_METRICS_BYTES: usize = 16 << 20;
 
@@ -19,8 +19,9 @@ const MAX_METRICS_BYTES: usize = 16 << 20;
 pub(crate) struct Timings {
     first_token_seconds: Vec<f64>,
     tokens_per_second: Vec<f64>,
-    /// llama.cpp's counts of drafted and accepted tokens.
-    drafts: (f64, f64),
+    /// The sums of `timings.draft_n` and `timings.draft_n_accepted`, which llama.cpp puts in a reply's last event.
+    drafted: f64,
+    accepted: f64,
 }
 
 /// Medians over the streamed replies.
@@ -44,16 +45,17 @@ pub(crate) struct Speculation {
 impl Timings {
     pub(crate) fn add(&mut self, exchange: &Exchange) {
         let timings = exchange.events.last().map_or(&Value::Null, |event| &event["timings"]);
-        self.drafts.0 += timings["draft_n"].as_f64().unwrap_or(0.0);
-        self.drafts.1 += timings["draft_n_accepted"].as_f64().unwrap_or(0.0);
-        let Some(first) = exchange.first_text.filter(|_| exchange.is_stream && exchange.error.is_none())
-        else {
+        self.drafted += timings["draft_n"].as_f64().unwrap_or(0.0);
+        self.accepted += timings["draft_n_accepted"].as_f64().unwrap_or(0.0);
+        if !exchange.is_stream || exchange.error.is_some() {
             return;
-        };
+        }
+        let Some(first) = exchange.first_text else { return };
         self.first_token_seconds.push(first.as_secs_f64());
         let tokens = exchange.usage.as_ref().map_or(0, |usage| usage.completion_tokens);
-        if tokens >= FEWEST_TOKENS && exchange.elapsed > first {
-            self.tokens_per_second.push((tokens - 1) as f64 / (exchange.elapsed - first).as_secs_f64());
+        if tokens >= MIN_TOKENS && exchange.elapsed > first {
+            let decoding = exchange.elapsed - first;
+            self.tokens_per_second.push((tokens - 1) as f64 / decoding.as_secs_f64());
         }
     }
 
@@ -67,12 +69,13 @@ impl Timings {
 
     /// For a llama.cpp that has no counters.
     pub(crate) fn speculation(&self) -> Option<Speculation> {
-        let acceptance_rate = Some(ratio(self.drafts.1, self.drafts.0)?);
+        let acceptance_rate = Some(ratio(self.accepted, self.drafted)?);
         Some(Speculation { acceptance_rate, ..Speculation::default() })
     }
 }
 
-/// The counters of speculation that vLLM has, and newer builds of llama.cpp under their own prefix.
+/// The counters of speculation in `/metrics`: `vllm:spec_decode_num_*_total` in vLLM 0.32, and the same names
+/// after `llamacpp:` in newer builds of llama.cpp (commit f5e6915c2).
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Counters {
     drafts: f64,
@@ -86,20 +89,28 @@ impl Counters {
             return None;
         }
         let metrics = tokio::time::timeout(METRICS_TIMEOUT, metrics(server)).await.ok()??;
-        let sum = |counter: &str| {
-            let samples = metrics.lines().filter_map(|line| {
-                let rest = line.split_once(":spec_decode_num_").filter(|_| !line.starts_with('#'))?.1;
-                let rest = rest.strip_prefix(counter)?.strip_prefix("_total")?;
-                rest.rsplit('}').next()?.split_whitespace().next()?.parse::<f64>().ok()
-            });
-            samples.reduce(|sum, sample| sum + sample)
-        };
         Some(Self {
-            drafts: sum("drafts")?,
-            drafted: sum("draft_tokens")?,
-            accepted: sum("accepted_tokens")?,
+            drafts: sum_counter(&metrics, "drafts")?,
+            drafted: sum_counter(&metrics, "draft_tokens")?,
+            accepted: sum_counter(&metrics, "accepted_tokens")?,
         })
     }
+}
+
+/// The sum of a counter over all its labels, if Prometheus's text has it.
+fn sum_counter(metrics: &str, counter: &str) -> Option<f64> {
+    metrics.lines().filter_map(|line| sample(line, counter)).reduce(|sum, sample| sum + sample)
+}
+
+/// The value in a line such as `vllm:spec_decode_num_drafts_total{engine="0"} 12`, if it is of this counter.
+fn sample(line: &str, counter: &str) -> Option<f64> {
+    if line.starts_with('#') {
+        return None;
+    }
+    let (_, name) = line.split_once(":spec_decode_num_")?;
+    let after_name = name.strip_prefix(counter)?.strip_prefix("_total")?;
+    let after_labels = after_name.rsplit('}').next()?;
+    after_labels.split_whitespace().next()?.parse().ok()
 }
 
 /// What the server says of its speculation: since `before` where it has counters, and else since it started.
@@ -115,7 +126,8 @@ pub(crate) async fn speculation(server: &Server, before: Option<Counters>) -> Op
             acceptance_rate: None,
         });
     }
-    let (before, after) = (before.unwrap_or_default(), Counters::read(server).await?);
+    let before = before.unwrap_or_default();
+    let after = Counters::read(server).await?;
     let accepted = after.accepted - before.accepted;
     Some(Speculation {
         algorithm: None,
@@ -127,7 +139,9 @@ pub(crate) async fn speculation(server: &Server, before: Option<Counters>) -> Op
 async fn metrics(server: &Server) -> Option<String> {
     let mut response = server.endpoint.send(server.endpoint.request(Method::GET, "/metrics")).await.ok()?;
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.ok()?.filter(|_| body.len() < MAX_METRICS_BYTES) {
+    while let Some(chunk) = response.chunk().await.ok()?
+        && body.len() < MAX_METRICS_BYTES
+    {
         body.extend_from_slice(&chunk);
     }
     String::from_utf8(body).ok()

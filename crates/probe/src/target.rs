@@ -17,7 +17,7 @@ pub struct Target {
     pub model: String,
     /// The model's markup, where it should not be recognised from its files, name or output.
     pub family: Option<Family>,
-    /// The model's own files, and the folder or id that they came from. They let token mode settle a cause.
+    /// The model's own files, and the folder or id that they came from. With them, token mode can find a cause.
     pub files: Option<(String, Arc<Codec>)>,
     /// Whether the server's prompts should equal those that the files give.
     pub compares_prompts: bool,
@@ -28,18 +28,9 @@ pub struct Target {
 impl Target {
     /// Gives each server those of `names` that it serves, or else its only model.
     pub fn pair(servers: Vec<Server>, names: &[String]) -> Result<Vec<Self>, Error> {
-        let is_listed = |name: &str| servers.iter().any(|server| server.model(name).is_some());
         let mut targets = Vec::new();
         for server in &servers {
-            // Hosts accept names that they don't list, such as OpenRouter's with a `:nitro` suffix.
-            let takes_unlisted =
-                server.models.is_empty() || !(server.dialect.has_token_mode() || is_gateway(server));
-            let serves = |name: &&String| {
-                server.model(name).is_some()
-                    || server.models.is_empty()
-                    || (takes_unlisted && !is_listed(name))
-            };
-            let mut chosen: Vec<_> = names.iter().filter(serves).collect();
+            let mut chosen: Vec<_> = names.iter().filter(|name| serves(server, name, &servers)).collect();
             if chosen.is_empty() {
                 let [only] = server.models.as_slice() else {
                     return Err(choose_a_model(server, names.first()));
@@ -98,6 +89,16 @@ impl Target {
     }
 }
 
+/// Whether `server`, which is one of `all`, should be asked for the model called `name`.
+fn serves(server: &Server, name: &str, all: &[Server]) -> bool {
+    if server.models.is_empty() || server.model(name).is_some() {
+        return true;
+    }
+    // Hosts accept names that they don't list, such as OpenRouter's with a `:nitro` suffix.
+    let takes_unlisted = !(server.dialect.has_token_mode() || is_gateway(server));
+    takes_unlisted && all.iter().all(|other| other.model(name).is_none())
+}
+
 fn is_gateway(server: &Server) -> bool {
     server.models.first().is_some_and(|model| model.card["owned_by"] == "truetoken")
 }
@@ -105,6 +106,11 @@ fn is_gateway(server: &Server) -> bool {
 pub(crate) fn choose_a_model(server: &Server, wrong: Option<&String>) -> Error {
     const SHOWN: usize = 10;
     let url = &server.endpoint;
+    if server.models.is_empty() {
+        return Error::new(format!(
+            "{url} lists no models; check that it is the API's URL, or give --served-model"
+        ));
+    }
     let mut names: Vec<_> = server.models.iter().map(|model| model.name.as_str()).collect();
     // A host lists hundreds, so those that share most words with the wrong name come first.
     let wanted = wrong.map(|name| name.to_lowercase()).unwrap_or_default();
@@ -114,9 +120,6 @@ pub(crate) fn choose_a_model(server: &Server, wrong: Option<&String>) -> Error {
     names.truncate(SHOWN);
     let choice = format!("give --served-model one of {}{more}", names.join(", "));
     Error::new(match wrong {
-        _ if names.is_empty() => {
-            format!("{url} lists no models; check that it is the API's URL, or give --served-model")
-        }
         Some(name) => format!("{url} does not serve {name}; {choice}"),
         None => format!("{url} serves several models; {choice}"),
     })

@@ -21,67 +21,102 @@ impl Session<'_> {
 
     async fn follow(&self, pick: &Pick, history: &History) -> Result<(), Error> {
         let prompt = self.job.mix.prompt(pick)?;
+        let cues = &prompt.script.cues;
         let mut last_row = history.last_row(pick).map(|place| self.run.row_at(place)).transpose()?;
         let mut affinity = Affinity::default();
-        for (number, cue) in prompt.script.cues.iter().enumerate().skip(history.turns_done(pick)) {
+        for (number, cue) in cues.iter().enumerate().skip(history.turns_done(pick)) {
             let conversation = match &last_row {
                 None => Ok(prompt.opening()),
-                Some(row) => go_on(said_so_far(row)?, cue, self.job.settings.call_match),
+                Some(row) => append_cue(conversation_of(row)?, cue, self.job.settings.call_match),
             };
             let conversation = match conversation {
-                Ok(conversation) => self.job.template.opening(conversation),
+                Ok(conversation) => self.job.template.with_thinking(conversation),
                 Err(reason) => {
-                    let report = &mut self.state().report;
-                    *report.ended_early.entry(reason).or_default() += 1;
-                    report.expected_rows -= prompt.script.cues.len() - number;
+                    self.end_early(reason, cues.len() - number);
                     break;
                 }
             };
-            last_row = self.generate(Turn { prompt: &prompt, number, conversation }, &mut affinity).await?;
+            let turn = Turn { prompt: &prompt, number, conversation };
+            last_row = self.generate(turn, &mut affinity).await?;
             if last_row.is_none() {
                 break;
             }
         }
         Ok(())
     }
+
+    fn end_early(&self, reason: &'static str, turns_left: usize) {
+        let report = &mut self.state().report;
+        *report.ended_early.entry(reason).or_default() += 1;
+        report.expected_rows -= turns_left;
+    }
 }
 
-fn said_so_far(row: &Row) -> Result<Conversation, Error> {
+fn conversation_of(row: &Row) -> Result<Conversation, Error> {
     row.conversation()
         .map_err(|reason| Error::Refused(format!("row {} is damaged: {reason}; delete it", row.id)))
 }
 
 /// The conversation with the next cue added, or the reason why the recording no longer fits it.
-fn go_on(mut conversation: Conversation, cue: &Cue, rule: CallMatch) -> Result<Conversation, &'static str> {
+fn append_cue(
+    mut conversation: Conversation,
+    cue: &Cue,
+    rule: CallMatch,
+) -> Result<Conversation, &'static str> {
     let turn = conversation.messages.last().ok_or(NO_ANSWER)?;
     if turn.content.is_empty() && turn.tool_calls.is_empty() {
         return Err(NO_ANSWER);
     }
-    let results = replay(&turn.tool_calls, &cue.results, rule).ok_or(OTHER_CALLS)?;
-    conversation.messages.extend(results.into_iter().chain(cue.said()));
+    let results = replay_results(&turn.tool_calls, &cue.results, rule).ok_or(OTHER_CALLS)?;
+    conversation.messages.extend(results);
+    conversation.messages.extend(cue.said());
     Ok(conversation)
 }
 
 /// The recorded result for each call, in the calls' order, if every call has one and every one has a call.
-fn replay(calls: &[ToolCall], recorded: &[RecordedCall], rule: CallMatch) -> Option<Vec<Message>> {
-    let parse = |arguments: &str| serde_json::from_str::<Value>(arguments).ok();
-    let mut unused: Vec<_> = recorded.iter().map(|call| (call, parse(&call.arguments))).collect();
+fn replay_results(calls: &[ToolCall], recorded: &[RecordedCall], rule: CallMatch) -> Option<Vec<Message>> {
+    let mut unused: Vec<_> = recorded.iter().map(Candidate::new).collect();
     let mut results = vec![None; calls.len()];
     // Exact matches go first, so that a looser one cannot take their results.
-    for is_exact in [true, rule == CallMatch::Arguments] {
-        for (call, result) in calls.iter().zip(&mut results).filter(|(_, result)| result.is_none()) {
-            let arguments = parse(&call.arguments)?;
-            let fits = |(recorded, its_arguments): &(&RecordedCall, Option<Value>)| {
-                let has_same = its_arguments.as_ref().is_some_and(|its| is_same(its, &arguments));
-                recorded.name == call.name && (has_same || !is_exact)
-            };
-            *result = unused.iter().position(fits).map(|at| Message {
-                tool_call_id: Some(call.id.clone()),
-                ..Message::new(Role::Tool, &unused.remove(at).0.result)
-            });
+    for rule in [CallMatch::Arguments, rule] {
+        for (call, result) in calls.iter().zip(&mut results) {
+            if result.is_some() {
+                continue;
+            }
+            let arguments = serde_json::from_str(&call.arguments).ok()?;
+            if let Some(index) = unused.iter().position(|other| other.matches(&call.name, &arguments, rule)) {
+                let message = Message::new(Role::Tool, &unused.remove(index).call.result);
+                *result = Some(Message { tool_call_id: Some(call.id.clone()), ..message });
+            }
         }
     }
-    results.into_iter().collect::<Option<_>>().filter(|_| unused.is_empty())
+    if !unused.is_empty() {
+        return None;
+    }
+    results.into_iter().collect()
+}
+
+/// A recorded call whose result may answer one of the model's.
+struct Candidate<'a> {
+    call: &'a RecordedCall,
+    /// `None` if they are not JSON.
+    arguments: Option<Value>,
+}
+
+impl<'a> Candidate<'a> {
+    fn new(call: &'a RecordedCall) -> Self {
+        Self { call, arguments: serde_json::from_str(&call.arguments).ok() }
+    }
+
+    fn matches(&self, name: &str, arguments: &Value, rule: CallMatch) -> bool {
+        if self.call.name != name {
+            return false;
+        }
+        match rule {
+            CallMatch::Name => true,
+            CallMatch::Arguments => self.arguments.as_ref().is_some_and(|own| is_same(own, arguments)),
+        }
+    }
 }
 
 /// JSON equality, but with 5 and 5.0 alike.

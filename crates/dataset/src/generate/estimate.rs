@@ -38,8 +38,9 @@ impl Estimate {
             let done = history.turns_done(pick);
             estimate.rows_done += done;
             match estimate.add(job, &job.mix.prompt(pick)?.script, done) {
+                Ok(()) => {}
                 Err(error) if error.is_callers_fault() => estimate.rejected += 1,
-                added => added?,
+                Err(error) => return Err(error.into()),
             }
         }
         estimate.max_cost =
@@ -49,22 +50,23 @@ impl Estimate {
 
     /// Adds the turns of `script` after the first `done`. Only its opening is rendered, so the work is linear.
     fn add(&mut self, job: &Job, script: &Script, done: usize) -> Result<(), truetoken_codec::Error> {
-        let (codec, max_tokens) = (&job.model.codec, job.template.max_tokens as u64);
-        let opening = codec.render(&job.template.opening(script.opening()), Quoting::Guarded)?;
+        let codec = &job.model.codec;
+        let max_tokens = job.template.max_tokens as u64;
+        let opening = codec.render(&job.template.with_thinking(script.opening()), Quoting::Guarded)?;
         self.example.get_or_insert(opening.text);
-        let mut length = opening.ids.len() as u64;
+        let mut prompt_tokens = opening.ids.len() as u64;
         for (turn, cue) in script.cues.iter().enumerate() {
             if turn > 0 {
-                length = length.saturating_add(max_tokens).saturating_add(FRAME_TOKENS);
+                prompt_tokens = prompt_tokens.saturating_add(max_tokens).saturating_add(FRAME_TOKENS);
                 let results = cue.results.iter().map(|call| Message::new(Role::Tool, &call.result));
                 for message in results.chain(cue.said()) {
                     let text = codec.tokenizer()?.encode_text(&message.text())?;
-                    length = length.saturating_add(text.len() as u64 + FRAME_TOKENS);
+                    prompt_tokens = prompt_tokens.saturating_add(text.len() as u64 + FRAME_TOKENS);
                 }
             }
             if turn >= done {
                 self.requests += 1;
-                self.max_prompt_tokens = self.max_prompt_tokens.saturating_add(length);
+                self.max_prompt_tokens = self.max_prompt_tokens.saturating_add(prompt_tokens);
                 self.max_completion_tokens = self.max_completion_tokens.saturating_add(max_tokens);
             }
         }

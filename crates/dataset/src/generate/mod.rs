@@ -11,7 +11,7 @@ mod providers;
 mod replicas;
 mod report;
 mod request;
-mod setbacks;
+mod retry;
 mod settings;
 
 use std::{
@@ -26,7 +26,10 @@ use serde_json::{Map, Value};
 use tokio::{sync::Notify, time};
 use truetoken_turn::Driver;
 
-use self::{budget::Budget, history::History, providers::Providers, replicas::Replicas, settings::Template};
+use self::{
+    budget::Budget, history::History, providers::ReasoningLosses, replicas::Replicas,
+    settings::RequestTemplate,
+};
 pub use self::{
     estimate::Estimate,
     report::{Failures, Report, Stop},
@@ -45,7 +48,7 @@ pub struct Job {
     model: Model,
     drivers: Vec<Driver>,
     settings: Settings,
-    template: Template,
+    template: RequestTemplate,
 }
 
 /// A job while it runs. Its conversations share one task, so its lock is never contended.
@@ -63,7 +66,7 @@ struct State {
     writer: Writer,
     replicas: Replicas,
     budget: Budget,
-    providers: Providers,
+    reasoning_losses: ReasoningLosses,
     report: Report,
     /// How many turns have failed for good since the last row.
     failures_in_a_row: usize,
@@ -73,7 +76,7 @@ impl Job {
     /// `drivers` are replicas of `model`. They should not recover, or rows will hold their repairs. A job without
     /// any can only be estimated.
     pub fn new(mix: Mix, model: Model, drivers: Vec<Driver>, settings: Settings) -> Result<Self, Error> {
-        let template = Template::new(&settings, &model, drivers.first())?;
+        let template = RequestTemplate::new(&settings, &model, drivers.first())?;
         Ok(Self { mix, model, drivers, settings, template })
     }
 
@@ -92,22 +95,27 @@ impl Job {
         let run = Run::is_at(folder).then(|| Run::open(folder)).transpose()?;
         let mut manifest = self.manifest();
         // Only a server could say what it calls the model.
-        if let Some(run) = run.as_ref().filter(|_| self.drivers.is_empty()) {
+        if let Some(run) = &run
+            && self.drivers.is_empty()
+        {
             manifest.model.clone_from(&run.manifest().model);
         }
         manifest.continuing(folder)?;
-        let history = run.map(|run| History::read(&run, self.mix.shard)).transpose()?;
-        Estimate::of(self, &history.unwrap_or_default())
+        let history = match run {
+            Some(run) => History::read(&run, self.mix.shard)?,
+            None => History::default(),
+        };
+        Estimate::of(self, &history)
     }
 
-    /// Writes the rows that `folder` lacks, and shows `watch` the progress a few times a second.
+    /// Writes the rows that `folder` lacks, and shows `on_progress` the progress a few times a second.
     ///
-    /// Once `watch` returns a grace period, no request is begun, and those in flight have that long to finish.
+    /// Once `on_progress` returns a grace period, no request is begun, and those in flight have that long to finish.
     /// A later call may shorten it. An error means that the job never began: any later end is a [`Report::stop`].
     pub async fn run(
         &self,
         folder: &Path,
-        mut watch: impl FnMut(&Report) -> Option<Duration>,
+        on_progress: impl FnMut(&Report) -> Option<Duration>,
     ) -> Result<Report, Error> {
         if self.drivers.is_empty() {
             return Err(Error::Refused("there is no server to generate with".into()));
@@ -118,50 +126,19 @@ impl Job {
             writer,
             replicas: Replicas::new(self.drivers.len(), self.settings.concurrency.get()),
             budget: Budget::new(self, &history),
-            providers: Providers::default(),
+            reasoning_losses: ReasoningLosses::default(),
             report: Report::starting(&self.mix, &history),
             failures_in_a_row: 0,
         };
         let session =
             Session { job: self, run, state: state.into(), room: Notify::new(), stopping: Notify::new() };
 
-        // What failed before may fail again, and must not keep the rest from being tried.
-        let unfinished = |has_failed: bool| {
-            let history = &history;
-            let picks = self.mix.picks.iter().filter(|pick| history.turns_done(pick) < pick.turns as usize);
-            picks.filter(move |pick| history.has_failed(pick) == has_failed)
-        };
-        let mut conversations = pin!(
-            stream::iter(unfinished(false).chain(unfinished(true)))
-                .take_while(|_| std::future::ready(session.state().report.stop.is_none()))
-                .for_each_concurrent(self.settings.concurrency.get(), |pick| session
-                    .converse(pick, &history))
-        );
-        let (mut ticks, mut synced, mut interrupted) = (time::interval(TICK), Instant::now(), None);
-        ticks.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
-        loop {
-            tokio::select! {
-                biased;
-                _ = ticks.tick() => {}
-                () = &mut conversations => break,
-            }
-            if synced.elapsed() >= SYNC_INTERVAL {
-                session.sync();
-                synced = Instant::now();
-            }
-            let grace = watch(&session.state().report);
-            if let Some(grace) = grace {
-                session.stop(Stop::Interrupted);
-                if interrupted.get_or_insert_with(Instant::now).elapsed() >= grace {
-                    break;
-                }
-            }
-        }
-        session.sync();
-        let mut report = session.state().report.clone();
-        // The last requests in flight may have been all that was left.
-        report.stop.take_if(|stop| !matches!(stop, Stop::Failed(_)) && report.rows == report.expected_rows);
-        Ok(report)
+        let picks = stream::iter(history::unfinished(&self.mix.picks, &history));
+        let conversations = picks
+            .take_while(|_| std::future::ready(!session.is_stopping()))
+            .for_each_concurrent(self.settings.concurrency.get(), |pick| session.converse(pick, &history));
+        session.supervise(conversations, on_progress).await;
+        Ok(session.finish())
     }
 
     fn manifest(&self) -> Manifest {
@@ -178,6 +155,52 @@ impl Session<'_> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Drives `conversations` until they end or a grace period does. Meanwhile syncs the rows and reports progress.
+    async fn supervise(
+        &self,
+        conversations: impl Future<Output = ()>,
+        mut on_progress: impl FnMut(&Report) -> Option<Duration>,
+    ) {
+        let mut conversations = pin!(conversations);
+        let mut ticks = time::interval(TICK);
+        ticks.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
+        let mut synced_at = Instant::now();
+        let mut interrupted_at = None;
+        loop {
+            tokio::select! {
+                biased;
+                _ = ticks.tick() => {}
+                () = &mut conversations => return,
+            }
+            if synced_at.elapsed() >= SYNC_INTERVAL {
+                self.sync();
+                synced_at = Instant::now();
+            }
+            let grace = on_progress(&self.state().report);
+            if let Some(grace) = grace {
+                self.stop(Stop::Interrupted);
+                if interrupted_at.get_or_insert_with(Instant::now).elapsed() >= grace {
+                    return;
+                }
+            }
+        }
+    }
+
+    fn finish(&self) -> Report {
+        self.sync();
+        let mut report = self.state().report.clone();
+        // The last requests in flight may have been all that was left.
+        let is_complete = report.rows == report.expected_rows;
+        if is_complete && !matches!(report.stop, Some(Stop::Failed(_))) {
+            report.stop = None;
+        }
+        report
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.state().report.stop.is_some()
+    }
+
     /// Begins no more requests. Those in flight are paid for, so they still become rows. The first reason stands.
     fn stop(&self, reason: Stop) {
         self.state().report.stop.get_or_insert(reason);
@@ -187,6 +210,8 @@ impl Session<'_> {
 
     fn sync(&self) {
         let synced = self.state().writer.rows.sync();
-        synced.unwrap_or_else(|error| self.stop(error.into()));
+        if let Err(error) = synced {
+            self.stop(error.into());
+        }
     }
 }

@@ -7,13 +7,13 @@ use serde::Serialize;
 use super::history::History;
 use crate::{Error, inspect::Providers, prompts::Mix};
 
-/// A job's progress, and at its end its result. Unless a field says otherwise, it counts this sitting alone.
+/// A job's progress, and at its end its result. Unless a field says otherwise, it counts this invocation alone.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Report {
     /// The conversations in the mix.
     pub prompts: usize,
-    /// The rows that the folder has for them, from any sitting.
+    /// The rows that the folder has for them, from any invocation.
     pub rows: usize,
     /// What `rows` will be at the end. It falls when a conversation ends early.
     pub expected_rows: usize,
@@ -25,13 +25,13 @@ pub struct Report {
     pub truncated: usize,
     /// Those of them with a defect.
     pub defective: usize,
-    /// US dollars spent in all sittings, replies that were thrown away included.
+    /// US dollars spent in all invocations, replies that were thrown away included.
     pub cost: Option<f64>,
     /// How many conversations could not be followed to their end, by reason.
     pub ended_early: BTreeMap<&'static str, usize>,
     /// How many requests were sent again, by the kind of their failure.
     pub retries: BTreeMap<&'static str, usize>,
-    /// The turns that were given up, by kind. The next sitting tries them again.
+    /// The turns that were given up, by kind. The next invocation tries them again.
     pub failures: BTreeMap<&'static str, Failures>,
     /// How well rebuilt ids agree with each provider's counts.
     pub providers: Providers,

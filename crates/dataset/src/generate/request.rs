@@ -3,13 +3,13 @@
 use truetoken_codec::Conversation;
 
 use super::{
-    Price, Session, Stop,
-    budget::Verdict,
+    Session, Stop,
+    budget::Admission,
     replicas::Affinity,
-    setbacks::{Next, Setbacks},
+    retry::{Next, Retries},
 };
 use crate::{
-    Error, Row, inspect,
+    Error, Row, Usage, inspect,
     prompts::Prompt,
     recording::{Label, REASONING_LOST},
 };
@@ -37,7 +37,7 @@ pub(super) struct Slot<'a> {
 
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
-        self.session.state().replicas.give_back(self.replica);
+        self.session.state().replicas.release(self.replica);
         self.session.room.notify_waiters();
     }
 }
@@ -50,28 +50,32 @@ impl Session<'_> {
         affinity: &mut Affinity,
     ) -> Result<Option<Row>, Error> {
         let job = self.job;
-        let mut setbacks = Setbacks::new(self, &turn);
-        while let Some(slot) = self.slot(*affinity).await {
-            let avoided = setbacks.providers_to_avoid();
-            let sample = format!("{} {}", turn.label().id, setbacks.losses());
+        let mut retries = Retries::new(self, &turn);
+        while let Some(slot) = self.acquire_slot(*affinity).await {
+            let avoided = retries.providers_to_avoid();
+            // A reply that was thrown away must not be sampled again, so each loss changes the seed.
+            let sample = format!("{} {}", turn.label().id, retries.losses());
             let request = job.template.request(&turn.conversation, &sample, &avoided);
             let reply = job.drivers[slot.replica].complete(request).await;
             *affinity = Affinity::Avoid(slot.replica);
             let next = match reply.and_then(|record| Ok(job.model.row(record, turn.label())?)) {
                 Ok(mut row) => {
-                    self.settle(&mut row, slot.replica);
-                    if row.defects.iter().all(|defect| defect.detail != REASONING_LOST.detail) {
+                    self.state().replicas.on_reply(slot.replica);
+                    self.charge(&mut row);
+                    if !lacks_reasoning(&row) {
                         *affinity = Affinity::Prefer(slot.replica);
-                        return self.store(&row).map(|()| Some(row));
+                        self.store(&row)?;
+                        return Ok(Some(row));
                     }
-                    setbacks.lost_reasoning(&row)?
+                    retries.on_lost_reasoning(&row)?
                 }
+                // OpenRouter answers 404 when the request's routing leaves it no provider.
                 Err(error) if error.status == Some(404) && !avoided.is_empty() => {
-                    setbacks.found_no_provider(&error)?
+                    retries.on_no_provider(&error)?
                 }
-                Err(error) => setbacks.failed(&error, slot).await?,
+                Err(error) => retries.on_error(&error, slot).await?,
             };
-            if next == Next::Leave {
+            if next == Next::GiveUp {
                 break;
             }
         }
@@ -79,45 +83,42 @@ impl Session<'_> {
     }
 
     /// Waits for room at a replica and in the budget. `None` if the job is stopping.
-    async fn slot(&self, affinity: Affinity) -> Option<Slot<'_>> {
+    async fn acquire_slot(&self, affinity: Affinity) -> Option<Slot<'_>> {
         loop {
             let room = self.room.notified();
-            let verdict = {
+            let admission = {
                 let state = &mut *self.state();
                 if state.report.stop.is_some() {
                     return None;
                 }
-                let verdict = state.budget.admit(state.replicas.taken());
-                if verdict == Verdict::Go
-                    && let Some(replica) = state.replicas.take(affinity)
+                let admission = state.budget.admit(state.replicas.in_flight());
+                if admission == Admission::Go
+                    && let Some(replica) = state.replicas.acquire(affinity)
                 {
                     return Some(Slot { session: self, replica });
                 }
-                verdict
+                admission
             };
-            if verdict == Verdict::Spent {
+            if admission == Admission::Spent {
                 self.stop(Stop::Budget);
             }
             room.await;
         }
     }
 
-    /// Books a reply, whatever becomes of it.
-    fn settle(&self, row: &mut Row, replica: usize) {
-        let at_price = |price: Price| {
-            let generated = row.generated_tokens() as u64;
-            let ours = (row.input_ids.len() as u64 - generated, generated);
-            let (prompt, completion) =
-                row.usage.map_or(ours, |usage| (usage.prompt_tokens, usage.completion_tokens));
-            price.of(prompt, completion)
-        };
-        row.cost = row.cost.or_else(|| self.job.template.price.map(at_price));
+    /// Counts a reply against the budget, whether or not it becomes a row.
+    fn charge(&self, row: &mut Row) {
+        if row.cost.is_none()
+            && let Some(price) = self.job.template.price
+        {
+            let usage = billed_usage(row);
+            row.cost = Some(price.of(usage.prompt_tokens, usage.completion_tokens));
+        }
         let mut state = self.state();
-        state.replicas.answered(replica);
         if let Some(cost) = row.cost {
             state.budget.charge(cost);
             state.report.cost = state.budget.spent;
-        } else if state.budget.is_blind() {
+        } else if state.budget.lacks_costs() {
             drop(state);
             self.stop(Stop::Failed("the upstream reports no cost, so --budget needs --price".into()));
         }
@@ -126,7 +127,7 @@ impl Session<'_> {
     fn store(&self, row: &Row) -> Result<(), Error> {
         let state = &mut *self.state();
         state.writer.rows.append(row)?;
-        state.providers.kept_reasoning(&row.provider);
+        state.reasoning_losses.count_kept(&row.provider);
         state.failures_in_a_row = 0;
         let report = &mut state.report;
         report.rows += 1;
@@ -137,4 +138,16 @@ impl Session<'_> {
         inspect::compare_counts(&mut report.providers, row);
         Ok(())
     }
+}
+
+fn lacks_reasoning(row: &Row) -> bool {
+    row.defects.iter().any(|defect| defect.detail == REASONING_LOST.detail)
+}
+
+/// The server's token counts, or else the row's own.
+fn billed_usage(row: &Row) -> Usage {
+    row.usage.unwrap_or_else(|| {
+        let completion_tokens = row.generated_tokens() as u64;
+        Usage { prompt_tokens: row.input_ids.len() as u64 - completion_tokens, completion_tokens }
+    })
 }

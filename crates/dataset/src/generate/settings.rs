@@ -32,7 +32,7 @@ pub struct Settings {
     pub concurrency: NonZeroUsize,
     /// How often a failed request is sent again.
     pub retries: u32,
-    /// The most US dollars for the run, earlier sittings included. Each shard has an equal part.
+    /// The most US dollars for the run, earlier invocations included. Each shard has an equal part.
     pub budget: Option<f64>,
     /// The price for a server that reports no cost.
     pub price: Option<Price>,
@@ -83,10 +83,11 @@ impl Price {
         (prompt_tokens as f64 * self.prompt + completion_tokens as f64 * self.completion) / 1e6
     }
 
-    /// OpenRouter lists dollars for one token, as text.
+    /// The price in a model's entry of OpenRouter's `/models`, which has dollars for one token, as text.
     fn listed(card: &Value) -> Option<Self> {
-        let read = |name| dollars(card["pricing"][name].as_str()?).map(|price| price * 1e6);
-        Some(Self { prompt: read("prompt")?, completion: read("completion")? })
+        let prompt = dollars(card["pricing"]["prompt"].as_str()?)?;
+        let completion = dollars(card["pricing"]["completion"].as_str()?)?;
+        Some(Self { prompt: prompt * 1e6, completion: completion * 1e6 })
     }
 }
 
@@ -94,11 +95,9 @@ impl FromStr for Price {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let prices =
-            text.split_once(',').and_then(|(prompt, completion)| dollars(prompt).zip(dollars(completion)));
-        let (prompt, completion) =
-            prices.ok_or("write dollars per million prompt and output tokens, as in 0.6,3")?;
-        Ok(Self { prompt, completion })
+        const HINT: &str = "write dollars per million prompt and output tokens, as in 0.6,3";
+        let (prompt, completion) = text.split_once(',').ok_or(HINT)?;
+        Ok(Self { prompt: dollars(prompt).ok_or(HINT)?, completion: dollars(completion).ok_or(HINT)? })
     }
 }
 
@@ -121,20 +120,28 @@ pub struct Routing {
 }
 
 impl Routing {
+    /// The request's `provider` object.
     fn to_json(&self, also_ignore: &[String]) -> Map<String, Value> {
         let ignore = [&self.ignore, also_ignore].concat();
-        let lists = [("only", &self.only), ("ignore", &ignore), ("quantizations", &self.quantizations)];
-        let lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
-        // Its schema has prices as text.
-        let price = self.max_price.map(|Price { prompt, completion }| {
-            ("max_price".into(), json!({"prompt": prompt.to_string(), "completion": completion.to_string()}))
-        });
-        lists.map(|(name, list)| (name.into(), json!(list))).chain(price).collect()
+        let mut provider = Map::new();
+        for (name, list) in
+            [("only", &self.only), ("ignore", &ignore), ("quantizations", &self.quantizations)]
+        {
+            if !list.is_empty() {
+                provider.insert(name.into(), json!(list));
+            }
+        }
+        if let Some(Price { prompt, completion }) = self.max_price {
+            // OpenRouter's request schema has prices as text.
+            let price = json!({"prompt": prompt.to_string(), "completion": completion.to_string()});
+            provider.insert("max_price".into(), price);
+        }
+        provider
     }
 }
 
 /// What all requests of a job share.
-pub(super) struct Template {
+pub(super) struct RequestTemplate {
     sampling: Sampling,
     thinking: Option<bool>,
     tool_choice: ToolChoice,
@@ -148,9 +155,10 @@ pub(super) struct Template {
     pub(super) recorded: Map<String, Value>,
 }
 
-impl Template {
+impl RequestTemplate {
     pub(super) fn new(settings: &Settings, model: &Model, driver: Option<&Driver>) -> Result<Self, Error> {
-        let (codec, server) = (&model.codec, driver.and_then(Driver::server));
+        let codec = &model.codec;
+        let server = driver.and_then(Driver::server);
         let is_router = server.is_some_and(|server| server.dialect == Dialect::OpenRouter);
         if driver.is_some() && !is_router && settings.routing != Routing::default() {
             return Err(Error::Refused(
@@ -164,38 +172,30 @@ impl Template {
             ));
         }
 
-        let hello =
-            Conversation { messages: vec![Message::new(Role::User, "Hello")], ..Conversation::default() };
-        let opens_reasoning =
-            Start::after(&codec.render(&hello, Quoting::Guarded)?.text, codec.family()) == Start::Reasoning;
-        let by_default = opens_reasoning || codec.family().thinks_by_default(&model.name);
-        let thinks = settings.thinking.unwrap_or(by_default);
-        let max_tokens =
-            settings.max_tokens.map_or(if thinks { MAX_TOKENS_THINKING } else { MAX_TOKENS }, usize::from);
+        let thinks = settings.thinking.unwrap_or(thinks_by_default(model)?);
+        let default_max_tokens = if thinks { MAX_TOKENS_THINKING } else { MAX_TOKENS };
+        let max_tokens = settings.max_tokens.map_or(default_max_tokens, usize::from);
 
         let filled = given.filled(codec.sampling_defaults());
         let mut recorded = json!(filled).as_object().cloned().unwrap_or_default();
-        let own = [
-            ("max_tokens", json!(max_tokens)),
-            ("thinking", json!(thinks)),
-            ("seed", json!(settings.seed.unwrap_or(0))),
-        ];
-        recorded.extend(own.map(|(name, value)| (name.into(), value)));
+        recorded.insert("max_tokens".into(), max_tokens.into());
+        recorded.insert("thinking".into(), thinks.into());
+        recorded.insert("seed".into(), settings.seed.unwrap_or(0).into());
 
         let is_hosted = server.is_some_and(|server| !server.dialect.has_token_mode());
-        let listed = server.and_then(|server| Price::listed(&server.model(&model.name)?.card));
+        let listed_price = server.and_then(|server| Price::listed(&server.model(&model.name)?.card));
         Ok(Self {
             sampling: if is_hosted { without_neutral_extensions(filled) } else { filled },
             // Some of a router's providers think only when asked.
             thinking: settings.thinking.or((is_router && thinks).then_some(true)),
             // With no markup to read, calls stay the text that the model wrote, and token mode can be used.
             tool_choice: if codec.family().has_calls() { ToolChoice::Auto } else { ToolChoice::None },
-            // vLLM samples each seeded request apart from the batch, and its CPU build dies of one whose prompt is
-            // read in chunks. The embedded engine has no such cost.
+            // vLLM samples each seeded request apart from the batch, and its CPU build (0.32) crashes on one under
+            // chunked prefill. The embedded engine has no such cost.
             seed: settings.seed.or(server.is_none().then_some(0)),
             routing: is_router.then(|| settings.routing.clone()),
             max_tokens,
-            price: settings.price.or(settings.routing.max_price).or(listed),
+            price: settings.price.or(settings.routing.max_price).or(listed_price),
             recorded,
         })
     }
@@ -205,13 +205,14 @@ impl Template {
         self.routing.as_ref().is_some_and(|routing| routing.only.len() != 1)
     }
 
-    pub(super) fn opening(&self, conversation: Conversation) -> Conversation {
+    pub(super) fn with_thinking(&self, conversation: Conversation) -> Conversation {
         Conversation { thinking: self.thinking, ..conversation }
     }
 
     /// `sample` names the reply that is asked for, and decides its seed.
     ///
-    /// Never streamed: llama.cpp's streams omit ids, and other servers' parsers lose text between deltas.
+    /// Never streamed: llama.cpp (build 9222) leaves out of a stream the id of a token that ends inside a
+    /// character, and other servers' parsers lose text between deltas.
     pub(super) fn request(
         &self,
         conversation: &Conversation,
@@ -228,8 +229,11 @@ impl Template {
             self.seed.map(|seed| (xxh3_64_with_seed(sample.as_bytes(), seed) >> 33) as i64);
         if let Some(routing) = &self.routing {
             let provider = routing.to_json(avoided_providers);
-            request.extra.extend((!provider.is_empty()).then(|| ("provider".into(), provider.into())));
-            // Or it would cut the middle out of a long prompt, without a word.
+            if !provider.is_empty() {
+                request.extra.insert("provider".into(), provider.into());
+            }
+            // By default, OpenRouter silently cuts the middle out of a long prompt on endpoints with a context of
+            // 8,192 tokens or less. See "Message Transforms" in its docs.
             request.extra.insert("plugins".into(), json!([{"id": "context-compression", "enabled": false}]));
         }
         request
@@ -244,4 +248,13 @@ fn without_neutral_extensions(mut sampling: Sampling) -> Sampling {
         setting.take_if(|value| *value == 0.0);
     }
     sampling
+}
+
+/// Whether the model reasons where a request does not say.
+fn thinks_by_default(model: &Model) -> Result<bool, Error> {
+    let family = model.codec.family();
+    let hello = Conversation { messages: vec![Message::new(Role::User, "Hello")], ..Conversation::default() };
+    let prompt = model.codec.render(&hello, Quoting::Guarded)?;
+    let opens_reasoning = Start::after(&prompt.text, family) == Start::Reasoning;
+    Ok(opens_reasoning || family.thinks_by_default(&model.name))
 }

@@ -4,17 +4,17 @@ use serde_json::{Value, json};
 use truetoken_codec::{Conversation, FaultKind, Message, Role, Tool};
 
 use super::{
-    Author, Check, Contrast, Expect, Script,
-    author::{GREETING, LIST_FILES, add, get_weather, glob, read_file, web_search, write_file},
+    Check, Contrast, Expect, ExpectedCall, RequestBuilder, Script,
+    builder::{GREETING, LIST_FILES, add, get_weather, glob, read_file, web_search, write_file},
 };
 
 const COUNT: &str = "Count to 20";
 const TWO_STEPS: &str = "List all .rs files. Then read the file src/main.rs";
 /// No model needs a tool for this, so a call shows that the server forced it.
 const NEEDS_NO_TOOL: &str = r#"Say "Paris""#;
-/// The stand-in model loses its place in a longer one.
+/// No longer than this, or the tiny model of the tests loses its place while it copies the text.
 const LONG_TEXT: &str = "the quick brown fox jumps over the lazy dog and runs far away into the green forest where the old river turns";
-const QUOTATION: Expect = Expect::Quotation(["the", "</think>", "tag"]);
+const QUOTATION: Expect = Expect::Quotation { before: "the", marker: "</think>", after: "tag" };
 const AGENT_PROMPT: &str = "You are a coding agent in a terminal. Use the tools to look at the project before you \
     answer. Never guess what a file contains.";
 
@@ -23,7 +23,7 @@ enum Needs {
     Nothing,
     Reasoning,
     Tools,
-    Both,
+    ToolsAndReasoning,
 }
 
 struct Entry {
@@ -31,14 +31,14 @@ struct Entry {
     about: &'static str,
     needs: Needs,
     contrast: Option<Contrast>,
-    script: fn(&Author<'_>) -> Script,
+    script: fn(&RequestBuilder<'_>) -> Script,
 }
 
 const fn check(
     name: &'static str,
     about: &'static str,
     needs: Needs,
-    script: fn(&Author<'_>) -> Script,
+    script: fn(&RequestBuilder<'_>) -> Script,
 ) -> Entry {
     Entry { name, about, needs, contrast: None, script }
 }
@@ -47,123 +47,162 @@ impl Entry {
     const fn against(self, control: &'static str, blames: FaultKind) -> Self {
         Self { contrast: Some(Contrast { control, blames }), ..self }
     }
+
+    /// Whether it is one of the checks called `names`, or the control of one.
+    fn is_needed_for(&self, names: &[String]) -> bool {
+        let mut named = CATALOGUE.iter().filter(|entry| names.iter().any(|name| name == entry.name));
+        named.any(|entry| {
+            entry.name == self.name || entry.contrast.is_some_and(|contrast| contrast.control == self.name)
+        })
+    }
+
+    fn to_check(&self, builder: &RequestBuilder<'_>) -> Check {
+        let needs_tools = matches!(self.needs, Needs::Tools | Needs::ToolsAndReasoning);
+        let needs_reasoning = matches!(self.needs, Needs::Reasoning | Needs::ToolsAndReasoning);
+        let script = if needs_tools && let Some(reason) = builder.profile.without_tools {
+            Script::Skip(reason)
+        } else if needs_reasoning && !builder.profile.reasons {
+            Script::Skip("the model does not reason")
+        } else {
+            (self.script)(builder)
+        };
+        Check { name: self.name.into(), about: self.about.into(), contrast: self.contrast, script }
+    }
 }
 
 const CATALOGUE: &[Entry] = &[
-    check("answer", "A plain answer arrives whole", Needs::Nothing, |author| {
-        turn(author, author.asking(COUNT, &[]), Expect::Answer("20"))
+    check("answer", "A plain answer arrives whole", Needs::Nothing, |builder| {
+        turn(builder, builder.question(COUNT, &[]), Expect::Answer("20"))
     }),
-    check("reasoning", "Reasoning is kept apart from the answer", Needs::Reasoning, |author| {
-        turn(author, thinking(true, author.asking(GREETING, &[])), Expect::Reasoning)
+    check("reasoning", "Reasoning is kept apart from the answer", Needs::Reasoning, |builder| {
+        turn(builder, thinking(true, builder.question(GREETING, &[])), Expect::Reasoning)
     }),
-    check("thinking-off", "With thinking off, the answer is the content", Needs::Reasoning, |author| {
-        turn(author, thinking(false, author.asking(GREETING, &[])), Expect::NoReasoning)
+    check("thinking-off", "With thinking off, the answer is the content", Needs::Reasoning, |builder| {
+        turn(builder, thinking(false, builder.question(GREETING, &[])), Expect::NoReasoning)
     })
     .against("reasoning", FaultKind::ThinkingMode),
-    check("quoted-marker", "An answer can quote a marker", Needs::Reasoning, |author| {
-        turn(author, author.asking(r#"Say "the </think> tag""#, &[]), QUOTATION)
+    check("quoted-marker", "An answer can quote a marker", Needs::Reasoning, |builder| {
+        turn(builder, builder.question(r#"Say "the </think> tag""#, &[]), QUOTATION)
     })
     .against("reasoning", FaultKind::QuotedMarker),
-    check("call", "A call with tool_choice auto", Needs::Tools, |author| {
-        call(author, LIST_FILES, glob(), "glob", json!({}))
+    check("call", "A call with tool_choice auto", Needs::Tools, |builder| {
+        call(builder, LIST_FILES, glob(), "glob", json!({}))
     }),
-    check("call-required", "tool_choice required forces a call", Needs::Tools, |author| {
-        choosing(author, NEEDS_NO_TOOL, &[get_weather()], "required".into())
+    check("call-required", "tool_choice required forces a call", Needs::Tools, |builder| {
+        with_tool_choice(builder, NEEDS_NO_TOOL, &[get_weather()], "required".into())
     })
     .against("call", FaultKind::ToolChoice),
-    check("call-named", "A named tool is the one called", Needs::Tools, |author| {
+    check("call-named", "A named tool is the one called", Needs::Tools, |builder| {
         let choice = json!({"type": "function", "function": {"name": "get_weather"}});
-        choosing(author, NEEDS_NO_TOOL, &[get_weather(), glob()], choice)
+        with_tool_choice(builder, NEEDS_NO_TOOL, &[get_weather(), glob()], choice)
     })
     .against("call", FaultKind::ToolChoice),
-    check("call-none", "tool_choice none gives no call", Needs::Tools, |author| {
-        choosing(author, LIST_FILES, &[glob()], "none".into())
+    check("call-none", "tool_choice none gives no call", Needs::Tools, |builder| {
+        with_tool_choice(builder, LIST_FILES, &[glob()], "none".into())
     })
     .against("call", FaultKind::ToolChoice),
-    check("system-prompt", "A system prompt and a read_file tool", Needs::Tools, |author| {
-        let mut conversation = author.asking("Read the file src/main.rs", &[glob(), read_file()]);
-        let own = conversation.messages.extract_if(.., |message| message.role == Role::System);
-        let prompt = own.fold(AGENT_PROMPT.to_owned(), |prompt, message| prompt + " " + &message.text());
+    check("system-prompt", "A system prompt and a read_file tool", Needs::Tools, |builder| {
+        let mut conversation = builder.question("Read the file src/main.rs", &[glob(), read_file()]);
+        let mut prompt = AGENT_PROMPT.to_owned();
+        for users_own in conversation.messages.extract_if(.., |message| message.role == Role::System) {
+            prompt = format!("{prompt} {}", users_own.text());
+        }
         conversation.messages.insert(0, Message::new(Role::System, prompt));
-        turn(author, conversation, reads_main())
+        turn(builder, conversation, reads_main())
     }),
-    check("parallel-calls", "Two calls in one turn", Needs::Tools, |author| {
-        let calls = ["notes.txt", "README.md"].map(|path| ("read_file", json!({"path": path})));
-        let conversation = author.asking(r#"Read "notes.txt" and "README.md""#, &[read_file()]);
-        turn(author, conversation, Expect::Calls(calls.into()))
+    check("parallel-calls", "Two calls in one turn", Needs::Tools, |builder| {
+        let calls = ["notes.txt", "README.md"]
+            .map(|path| ExpectedCall { name: "read_file", arguments: json!({"path": path}) });
+        let conversation = builder.question(r#"Read "notes.txt" and "README.md""#, &[read_file()]);
+        turn(builder, conversation, Expect::Calls(calls.into()))
     }),
-    check("hyphenated-name", "A tool with a hyphen in its name", Needs::Tools, |author| {
-        call(author, r#"Search the web for "rust parsers""#, web_search(), "web-search", json!({}))
+    check("hyphenated-name", "A tool with a hyphen in its name", Needs::Tools, |builder| {
+        call(builder, r#"Search the web for "rust parsers""#, web_search(), "web-search", json!({}))
     })
     .against("call", FaultKind::GrammarVariant),
-    check("long-arguments", "Long arguments arrive whole", Needs::Tools, |author| writes(author, LONG_TEXT)),
-    check("non-ascii", "Arguments that are not ASCII arrive whole", Needs::Tools, |author| {
-        writes(author, "naïve café 北京 🦀")
+    check("long-arguments", "Long arguments arrive whole", Needs::Tools, |builder| {
+        writes(builder, LONG_TEXT)
     }),
-    check("quoted-in-call", "An argument can quote a marker", Needs::Both, |author| {
-        turn(author, author.asking(&write_request("the </think> tag"), &[write_file()]), QUOTATION)
+    check("non-ascii", "Arguments that are not ASCII arrive whole", Needs::Tools, |builder| {
+        writes(builder, "naïve café 北京 🦀")
+    }),
+    check("quoted-in-call", "An argument can quote a marker", Needs::ToolsAndReasoning, |builder| {
+        turn(builder, builder.question(&write_request("the </think> tag"), &[write_file()]), QUOTATION)
     })
     .against("non-ascii", FaultKind::QuotedMarker),
-    check("schema", "Typed arguments fit their schema", Needs::Tools, |author| {
-        call(author, "Add 12 and 30", add(), "add", json!({"a": 12, "b": 30}))
+    check("schema", "Typed arguments fit their schema", Needs::Tools, |builder| {
+        call(builder, "Add 12 and 30", add(), "add", json!({"a": 12, "b": 30}))
     }),
-    check("tool-result", "An answer after a tool's result", Needs::Tools, |author| {
-        turn(author, answered(author), Expect::Answer("main.rs"))
+    check("tool-result", "An answer after a tool's result", Needs::Tools, |builder| {
+        turn(builder, after_tool_result(builder), Expect::Answer("main.rs"))
     }),
-    check("next-call", "A second call after a tool's result", Needs::Tools, |author| {
-        turn(author, author.after_a_call(TWO_STEPS, &[glob(), read_file()], &own_id(author)), reads_main())
+    check("next-call", "A second call after a tool's result", Needs::Tools, |builder| {
+        turn(
+            builder,
+            builder.after_a_call(TWO_STEPS, &[glob(), read_file()], &native_call_id(builder)),
+            reads_main(),
+        )
     }),
-    check("foreign-ids", "A second call after one with a client's own id", Needs::Tools, |author| {
-        turn(author, author.after_a_call(TWO_STEPS, &[glob(), read_file()], "call_1"), reads_main())
+    check("foreign-ids", "A second call after one with a client's own id", Needs::Tools, |builder| {
+        turn(builder, builder.after_a_call(TWO_STEPS, &[glob(), read_file()], "call_1"), reads_main())
     })
     .against("next-call", FaultKind::ToolId),
-    check("agent-loop", "Two calls and an answer, in three rounds", Needs::Tools, |author| {
-        Script::AgentLoop(author.asking(TWO_STEPS, &[glob(), read_file()]))
+    check("agent-loop", "Two calls and an answer, in three rounds", Needs::Tools, |builder| {
+        Script::AgentLoop(builder.question(TWO_STEPS, &[glob(), read_file()]))
     }),
-    check("reasoning-kept", "Reasoning in the history reaches the prompt", Needs::Both, |author| {
-        Script::ReasoningHistory(answered(author))
-    }),
-    check("reasoning-absent", "A history without its reasoning is accepted", Needs::Both, |author| {
-        let mut body = author.body(answered(author));
-        for message in body["messages"].as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut)
-        {
-            message.retain(|field, _| !field.starts_with("reasoning"));
-        }
-        Script::Turn(body.into(), Expect::Answer("main.rs"))
-    })
+    check(
+        "reasoning-kept",
+        "Reasoning in the history reaches the prompt",
+        Needs::ToolsAndReasoning,
+        |builder| Script::ReasoningHistory(after_tool_result(builder)),
+    ),
+    check(
+        "reasoning-absent",
+        "A history without its reasoning is accepted",
+        Needs::ToolsAndReasoning,
+        |builder| {
+            let mut body = builder.body(after_tool_result(builder));
+            for message in
+                body["messages"].as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut)
+            {
+                message.retain(|field, _| !field.starts_with("reasoning"));
+            }
+            Script::Turn(body.into(), Expect::Answer("main.rs"))
+        },
+    )
     .against("tool-result", FaultKind::ReasoningHistory),
-    check("empty-message", "A history with an empty assistant turn is accepted", Needs::Nothing, |author| {
-        let mut conversation = author.asking(GREETING, &[]);
+    check("empty-message", "A history with an empty assistant turn is accepted", Needs::Nothing, |builder| {
+        let mut conversation = builder.question(GREETING, &[]);
         conversation.messages.extend([Message::new(Role::Assistant, ""), Message::new(Role::User, GREETING)]);
-        turn(author, conversation, Expect::Answer(""))
+        turn(builder, conversation, Expect::Answer(""))
     }),
-    check("cut-answer", "An answer that is cut says length", Needs::Nothing, |author| {
-        Script::Turn(author.body_within(author.asking(COUNT, &[]), 16).into(), Expect::Cut)
+    check("cut-answer", "An answer that is cut says length", Needs::Nothing, |builder| {
+        Script::Turn(builder.body_with_limit(builder.question(COUNT, &[]), 16).into(), Expect::Cut)
     }),
-    check("cut-call", "A call that is cut says length", Needs::Tools, |author| {
-        let mut conversation = author.asking(&write_request(&[LONG_TEXT; 2].join(" ")), &[write_file()]);
+    check("cut-call", "A call that is cut says length", Needs::Tools, |builder| {
+        let mut conversation = builder.question(&write_request(&[LONG_TEXT; 2].join(" ")), &[write_file()]);
         // Otherwise the cut would fall in the reasoning.
-        conversation.thinking = author.profile.reasons.then_some(false);
-        Script::Turn(author.body_within(conversation, 40).into(), Expect::Cut)
+        conversation.thinking = builder.profile.reasons.then_some(false);
+        Script::Turn(builder.body_with_limit(conversation, 40).into(), Expect::Cut)
     }),
-    check("shape", "Every client can read the reply's events", Needs::Nothing, |author| {
-        let has_tools = author.profile.without_tools.is_none();
-        Script::Turn(if has_tools { author.first_call() } else { author.greeting() }, Expect::Shape)
+    check("shape", "Every client can read the reply's events", Needs::Nothing, |builder| {
+        let has_tools = builder.profile.without_tools.is_none();
+        Script::Turn(if has_tools { builder.call_request() } else { builder.greeting() }, Expect::Shape)
     }),
-    check("usage", "Tokens are counted where clients look", Needs::Nothing, |author| {
-        Script::Turn(author.greeting(), Expect::Usage)
+    check("usage", "Tokens are counted where clients look", Needs::Nothing, |builder| {
+        Script::Turn(builder.greeting(), Expect::Usage)
     }),
     check(
         "template",
         "The server's prompt ids are those of the model's own template",
         Needs::Nothing,
-        |author| {
-            if !author.target.compares_prompts {
+        |builder| {
+            if !builder.target.compares_prompts {
                 return Script::Skip("needs --model");
             }
-            let mut conversations = vec![author.asking(GREETING, &[])];
-            if author.profile.without_tools.is_none() {
-                conversations.push(answered(author));
+            let mut conversations = vec![builder.question(GREETING, &[])];
+            if builder.profile.without_tools.is_none() {
+                conversations.push(after_tool_result(builder));
             }
             Script::Prompts(conversations)
         },
@@ -176,45 +215,33 @@ pub fn check_names() -> impl Iterator<Item = &'static str> {
 }
 
 /// The checks that were asked for and their controls, or else all.
-pub(super) fn checks(author: &Author<'_>) -> Vec<Check> {
-    let only = &author.options.checks;
-    let named =
-        || CATALOGUE.iter().filter(|entry| only.is_empty() || only.iter().any(|name| name == entry.name));
-    let is_wanted = |entry: &&Entry| {
-        named().any(|named| {
-            named.name == entry.name || named.contrast.is_some_and(|it| it.control == entry.name)
-        })
-    };
-    let check = |entry: &Entry| Check {
-        name: entry.name.into(),
-        about: entry.about.into(),
-        contrast: entry.contrast,
-        script: match (entry.needs, author.profile.without_tools) {
-            (Needs::Tools | Needs::Both, Some(reason)) => Script::Skip(reason),
-            (Needs::Reasoning | Needs::Both, _) if !author.profile.reasons => {
-                Script::Skip("the model does not reason")
-            }
-            _ => (entry.script)(author),
-        },
-    };
-    CATALOGUE.iter().filter(is_wanted).map(check).collect()
+pub(super) fn checks(builder: &RequestBuilder<'_>) -> Vec<Check> {
+    let names = &builder.options.checks;
+    let wanted = CATALOGUE.iter().filter(|entry| names.is_empty() || entry.is_needed_for(names));
+    wanted.map(|entry| entry.to_check(builder)).collect()
 }
 
-fn turn(author: &Author<'_>, conversation: Conversation, expect: Expect) -> Script {
-    Script::Turn(author.body(conversation).into(), expect)
+fn turn(builder: &RequestBuilder<'_>, conversation: Conversation, expect: Expect) -> Script {
+    Script::Turn(builder.body(conversation).into(), expect)
 }
 
 fn thinking(thinks: bool, conversation: Conversation) -> Conversation {
     Conversation { thinking: Some(thinks), ..conversation }
 }
 
-fn call(author: &Author<'_>, question: &str, tool: Tool, name: &'static str, arguments: Value) -> Script {
-    turn(author, author.asking(question, &[tool]), Expect::Calls(vec![(name, arguments)]))
+fn call(
+    builder: &RequestBuilder<'_>,
+    question: &str,
+    tool: Tool,
+    name: &'static str,
+    arguments: Value,
+) -> Script {
+    turn(builder, builder.question(question, &[tool]), Expect::Calls(vec![ExpectedCall { name, arguments }]))
 }
 
 /// The choice is written as a client writes it, whatever the server is known to make of it.
-fn choosing(author: &Author<'_>, question: &str, tools: &[Tool], choice: Value) -> Script {
-    let mut body = author.body(author.asking(question, tools));
+fn with_tool_choice(builder: &RequestBuilder<'_>, question: &str, tools: &[Tool], choice: Value) -> Script {
+    let mut body = builder.body(builder.question(question, tools));
     body["tool_choice"] = choice;
     Script::Turn(body.into(), Expect::Anything)
 }
@@ -223,20 +250,20 @@ fn write_request(text: &str) -> String {
     format!(r#"Write "{text}" to notes.txt"#)
 }
 
-fn writes(author: &Author<'_>, text: &str) -> Script {
-    call(author, &write_request(text), write_file(), "write_file", json!({"content": text}))
+fn writes(builder: &RequestBuilder<'_>, text: &str) -> Script {
+    call(builder, &write_request(text), write_file(), "write_file", json!({"content": text}))
 }
 
 fn reads_main() -> Expect {
-    Expect::Calls(vec![("read_file", json!({"path": "src/main.rs"}))])
+    Expect::Calls(vec![ExpectedCall { name: "read_file", arguments: json!({"path": "src/main.rs"}) }])
 }
 
 /// A conversation in which a tool has just given all that was asked for.
-fn answered(author: &Author<'_>) -> Conversation {
-    author.after_a_call("List all .rs files", &[glob()], &own_id(author))
+fn after_tool_result(builder: &RequestBuilder<'_>) -> Conversation {
+    builder.after_a_call("List all .rs files", &[glob()], &native_call_id(builder))
 }
 
 /// Where the prompt shows no ids, nine letters and digits suit every server, Mistral's included.
-fn own_id(author: &Author<'_>) -> String {
-    author.profile.family.call_id("glob", 0).unwrap_or_else(|| "a1B2c3D4e".into())
+fn native_call_id(builder: &RequestBuilder<'_>) -> String {
+    builder.profile.family.call_id("glob", 0).unwrap_or_else(|| "a1B2c3D4e".into())
 }

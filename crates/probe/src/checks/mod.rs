@@ -1,6 +1,6 @@
 //! What is asked of a server, and what should come of it.
 
-mod author;
+mod builder;
 mod catalogue;
 mod requests;
 
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde_json::Value;
 use truetoken_codec::{Conversation, FaultKind};
 
-pub(crate) use self::author::Author;
+pub(crate) use self::builder::RequestBuilder;
 pub use self::{catalogue::check_names, requests::Requests};
 use crate::{Options, Target, profile::Profile};
 
@@ -54,9 +54,9 @@ pub(crate) enum Expect {
     /// An answer, and no reasoning.
     NoReasoning,
     /// An answer, or a call's `content`, that quotes a marker between two words.
-    Quotation([&'static str; 3]),
+    Quotation { before: &'static str, marker: &'static str, after: &'static str },
     /// These calls, each with at least these arguments.
-    Calls(Vec<(&'static str, Value)>),
+    Calls(Vec<ExpectedCall>),
     /// A turn that is cut, and says so.
     Cut,
     /// Events that every client can read.
@@ -65,12 +65,24 @@ pub(crate) enum Expect {
     Usage,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ExpectedCall {
+    pub(crate) name: &'static str,
+    pub(crate) arguments: Value,
+}
+
+/// How many generation requests one trial sends.
+pub(crate) struct RequestCount {
+    pub(crate) usual: usize,
+    pub(crate) max: usize,
+}
+
 impl Check {
     /// The checks to run on a target.
     pub(crate) fn all(target: &Target, profile: &Profile, options: &Options) -> Vec<Self> {
         match &options.requests {
             Some(requests) => requests.checks(target, options),
-            None => catalogue::checks(&Author { target, profile, options }),
+            None => catalogue::checks(&RequestBuilder { target, profile, options }),
         }
     }
 
@@ -83,13 +95,12 @@ impl Check {
         }
     }
 
-    /// The requests to generate that one trial takes if all goes well, and at most.
-    pub(crate) fn requests(&self) -> (usize, usize) {
+    pub(crate) fn requests(&self) -> RequestCount {
         match self.script {
-            Script::Skip(_) | Script::Prompts(_) => (0, 0),
-            Script::Turn(..) => (1, 1),
-            Script::AgentLoop(_) => (3, crate::trial::MOST_ROUNDS),
-            Script::ReasoningHistory(_) => (2, 4),
+            Script::Skip(_) | Script::Prompts(_) => RequestCount { usual: 0, max: 0 },
+            Script::Turn(..) => RequestCount { usual: 1, max: 1 },
+            Script::AgentLoop(_) => RequestCount { usual: 3, max: crate::trial::MAX_ROUNDS },
+            Script::ReasoningHistory(_) => RequestCount { usual: 2, max: 4 },
         }
     }
 }

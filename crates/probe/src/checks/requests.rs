@@ -19,23 +19,30 @@ impl FromStr for Requests {
     fn from_str(text: &str) -> Result<Self, Error> {
         // Files that were joined with `cat` have byte order marks on later lines too.
         let text = text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n");
-        let mut requests = Vec::new();
+        let mut values = Vec::new();
         for value in Deserializer::from_str(&text).into_iter() {
-            let not_json =
-                |error| Error::new(format!("it is not JSON ({error}); write one chat request a line"));
-            match value.map_err(not_json)? {
-                Value::Array(list) => requests.extend(list),
-                request => requests.push(request),
+            match value {
+                Ok(Value::Array(list)) => values.extend(list),
+                Ok(request) => values.push(request),
+                Err(error) => {
+                    return Err(Error::new(format!(
+                        "it is not JSON ({error}); write one chat request a line"
+                    )));
+                }
             }
         }
-        if requests.is_empty() {
+        if values.is_empty() {
             return Err(Error::new("it is empty; write one chat request a line"));
         }
-        requests.into_iter().zip(1..).map(prepare).collect::<Result<_, _>>().map(Self)
+        let mut requests = Vec::new();
+        for (value, number) in values.into_iter().zip(1..) {
+            requests.push(chat_body(value, number)?);
+        }
+        Ok(Self(requests))
     }
 }
 
-fn prepare((mut request, number): (Value, usize)) -> Result<Value, Error> {
+fn chat_body(mut request: Value, number: usize) -> Result<Value, Error> {
     if request["body"]["messages"].is_array() {
         request = request["body"].take();
     }
@@ -60,24 +67,29 @@ fn prepare((mut request, number): (Value, usize)) -> Result<Value, Error> {
 
 impl Requests {
     pub(super) fn checks(&self, target: &Target, options: &Options) -> Vec<Check> {
-        let check = |(request, number): (&Value, usize)| {
-            let mut body = request.clone();
-            body["model"] = target.model.as_str().into();
-            if let Some(limit) = options.max_tokens {
-                let is_newer =
-                    target.server.dialect == Dialect::Moonshot || body["max_completion_tokens"].is_u64();
-                body[if is_newer { "max_completion_tokens" } else { "max_tokens" }] = limit.get().into();
-            }
-            let last =
-                request["messages"].as_array().and_then(|list| list.last()).map(|last| &last["content"]);
-            let last = last.and_then(|content| content.as_str().or(content[0]["text"].as_str()));
-            Check {
-                name: format!("request {number}"),
-                about: text::excerpt(&target.server.endpoint.without_key(last.unwrap_or_default()), 80),
-                script: Script::Turn(body.into(), Expect::Anything),
-                contrast: None,
-            }
-        };
-        self.0.iter().zip(1..).map(check).collect()
+        self.0.iter().zip(1..).map(|(request, number)| check(request, number, target, options)).collect()
     }
+}
+
+fn check(request: &Value, number: usize, target: &Target, options: &Options) -> Check {
+    let mut body = request.clone();
+    body["model"] = target.model.as_str().into();
+    if let Some(limit) = options.max_tokens {
+        let is_newer = target.server.dialect == Dialect::Moonshot || body["max_completion_tokens"].is_u64();
+        let field = if is_newer { "max_completion_tokens" } else { "max_tokens" };
+        body[field] = limit.get().into();
+    }
+    let last_text = target.server.endpoint.without_key(last_text(request).unwrap_or_default());
+    Check {
+        name: format!("request {number}"),
+        about: text::excerpt(&last_text, 80),
+        script: Script::Turn(body.into(), Expect::Anything),
+        contrast: None,
+    }
+}
+
+/// The text of the request's last message, or of that message's first part.
+fn last_text(request: &Value) -> Option<&str> {
+    let content = &request["messages"].as_array()?.last()?["content"];
+    content.as_str().or(content[0]["text"].as_str())
 }

@@ -9,7 +9,7 @@ use super::{
     Case,
     commands::model_files,
     parsers,
-    settle::{Culprit, Settlement},
+    token_mode::{Culprit, TokenModeResult},
 };
 use crate::judge::Symptom;
 
@@ -149,11 +149,11 @@ fn on_speculation(case: &Case<'_>) -> &'static str {
 }
 
 fn empty_turn(case: &Case<'_>) -> (String, String, Cover) {
-    let culprit = case.settlement.as_ref().and_then(|settlement| settlement.culprit);
+    let culprit = case.token_mode.as_ref().and_then(|token_mode| token_mode.culprit);
     let culprit = if case.is_streaming_only { Some(Culprit::Server) } else { culprit };
     let mut cause = match culprit {
         Some(Culprit::Model)
-            if case.settlement.as_ref().is_some_and(|settlement| settlement.in_reasoning) =>
+            if case.token_mode.as_ref().is_some_and(|token_mode| token_mode.in_reasoning) =>
         {
             "The model itself ends the turn, inside its reasoning."
         }
@@ -165,8 +165,8 @@ fn empty_turn(case: &Case<'_>) -> (String, String, Cover) {
         None => "Either the model ends its turn early, or the server's parser drops what it wrote.",
     }
     .to_owned();
-    match &case.settlement {
-        Some(Settlement { empty, renamed_ids, .. }) => {
+    match &case.token_mode {
+        Some(TokenModeResult { empty, renamed_ids, .. }) => {
             let ids = if *renamed_ids { " and with the model's own call ids" } else { "" };
             cause += &format!(
                 " In token mode, past the parsers{ids}, {} of {} turns were empty.",

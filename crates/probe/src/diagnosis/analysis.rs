@@ -16,7 +16,7 @@ use crate::{
 const WIDEST_INTERVAL: f64 = 0.4;
 
 /// A flaw in one trial of one run.
-pub(crate) struct Sighting {
+pub(crate) struct Occurrence {
     pub(crate) run: usize,
     pub(crate) trial: usize,
     pub(crate) kind: FaultKind,
@@ -26,14 +26,14 @@ pub(crate) struct Sighting {
 pub(crate) struct Analysis<'a> {
     pub(crate) runs: &'a [Run],
     /// For each run.
-    pub(crate) sightings: Vec<Vec<Sighting>>,
+    pub(crate) occurrences: Vec<Vec<Occurrence>>,
     unclear: BTreeSet<usize>,
 }
 
 impl<'a> Analysis<'a> {
     pub(crate) fn of(runs: &'a [Run]) -> Self {
-        let sightings = runs.iter().map(|_| Vec::new()).collect();
-        let mut analysis = Self { runs, sightings, unclear: BTreeSet::new() };
+        let occurrences = runs.iter().map(|_| Vec::new()).collect();
+        let mut analysis = Self { runs, occurrences, unclear: BTreeSet::new() };
         for (run, Run { trials, .. }) in runs.iter().enumerate() {
             for (trial, Trial { outcome, .. }) in trials.iter().enumerate() {
                 if let Outcome::Faulty(flaws) = outcome {
@@ -56,21 +56,23 @@ impl<'a> Analysis<'a> {
         self.unclear.into_iter().collect()
     }
 
-    pub(crate) fn by_kind(&self) -> BTreeMap<FaultKind, Vec<&Sighting>> {
+    pub(crate) fn by_kind(&self) -> BTreeMap<FaultKind, Vec<&Occurrence>> {
         let mut kinds = BTreeMap::<_, Vec<_>>::new();
-        self.sightings.iter().flatten().for_each(|seen| kinds.entry(seen.kind).or_default().push(seen));
+        self.occurrences.iter().flatten().for_each(|seen| kinds.entry(seen.kind).or_default().push(seen));
         kinds
     }
 
     /// The runs in which a kind of fault was seen.
     pub(crate) fn showing(&self, kind: FaultKind) -> Vec<usize> {
-        (0..self.runs.len()).filter(|&run| self.sightings[run].iter().any(|seen| seen.kind == kind)).collect()
+        (0..self.runs.len())
+            .filter(|&run| self.occurrences[run].iter().any(|seen| seen.kind == kind))
+            .collect()
     }
 
     /// How many trials of these runs had a fault of this kind, or of any.
     pub(crate) fn faults(&self, runs: &[usize], kind: Option<FaultKind>) -> Modes<Rate> {
-        let sightings = runs.iter().flat_map(|&run| &self.sightings[run]);
-        let faulty: HashSet<_> = (sightings.filter(|seen| kind.is_none_or(|kind| seen.kind == kind)))
+        let occurrences = runs.iter().flat_map(|&run| &self.occurrences[run]);
+        let faulty: HashSet<_> = (occurrences.filter(|seen| kind.is_none_or(|kind| seen.kind == kind)))
             .map(|seen| (seen.run, seen.trial))
             .collect();
         self.rates(runs, |run, trial, _| Some(faulty.contains(&(run, trial))))
@@ -94,26 +96,26 @@ impl<'a> Analysis<'a> {
     }
 
     fn add(&mut self, run: usize, trial: usize, flaw: Flaw) {
-        self.sightings[run].push(Sighting { run, trial, kind: flaw.symptom.describe().0, flaw });
+        self.occurrences[run].push(Occurrence { run, trial, kind: flaw.symptom.kind(), flaw });
     }
 
     /// What looked like the model's choice was the server's fault.
     fn blame_server(&mut self, run: usize, symptom: Symptom, is_meant: impl Fn(&Trial) -> bool) {
         for (index, trial) in self.runs[run].trials.iter().enumerate().filter(|(_, trial)| is_meant(trial)) {
-            if let Outcome::Otherwise(_, evidence) = &trial.outcome {
-                self.add(run, index, symptom.shown_by(evidence));
+            if let Outcome::Otherwise { evidence, .. } = &trial.outcome {
+                self.add(run, index, symptom.with_evidence(evidence));
             }
         }
     }
 
     fn contrast(&mut self, run: usize, Contrast { control, blames }: Contrast) {
         let Some(control) = self.runs.iter().position(|other| other.check.name == control) else { return };
-        let kinds: BTreeSet<_> = self.sightings[run].iter().map(|seen| seen.kind).collect();
+        let kinds: BTreeSet<_> = self.occurrences[run].iter().map(|seen| seen.kind).collect();
         for kind in kinds.into_iter().filter(|&kind| kind != blames) {
             let [here, there] = [run, control].map(|run| self.faults(&[run], Some(kind)).total());
             let needed = if there.count == 0 { Support::Supported } else { Support::BeyondDoubt };
             if here.exceeds(there) >= needed {
-                self.sightings[run]
+                self.occurrences[run]
                     .iter_mut()
                     .filter(|seen| seen.kind == kind)
                     .for_each(|seen| seen.kind = blames);
@@ -154,7 +156,7 @@ impl<'a> Analysis<'a> {
     fn otherwise(&self, runs: &[usize]) -> Modes<Rate> {
         self.rates(runs, |_, _, outcome| match outcome {
             Outcome::Faulty(_) => None,
-            outcome => Some(matches!(outcome, Outcome::Otherwise(..))),
+            outcome => Some(matches!(outcome, Outcome::Otherwise { .. })),
         })
     }
 
@@ -170,13 +172,13 @@ impl<'a> Analysis<'a> {
         {
             self.unclear.extend(runs);
         }
-        let of_kind = || self.sightings.iter().flatten().filter(|seen| seen.kind == kind);
+        let of_kind = || self.occurrences.iter().flatten().filter(|seen| seen.kind == kind);
         if kind == FaultKind::BadArguments
             && rates.is_streaming_only()
             && of_kind().all(|seen| seen.flaw.symptom == Symptom::CutArguments)
         {
-            let sightings = self.sightings.iter_mut().flatten().filter(|seen| seen.kind == kind);
-            sightings.for_each(|seen| seen.kind = FaultKind::DeltaBoundary);
+            let occurrences = self.occurrences.iter_mut().flatten().filter(|seen| seen.kind == kind);
+            occurrences.for_each(|seen| seen.kind = FaultKind::DeltaBoundary);
         }
     }
 }

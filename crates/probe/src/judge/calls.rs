@@ -14,10 +14,16 @@ use crate::{
 
 pub(super) fn flaws(reply: &Reply) -> Vec<Flaw> {
     let tools = tools_of(&reply.body);
+    let mut flaws = Vec::new();
+    flaws.extend(reply.calls().iter().find_map(|call| flaw(call, &tools)));
+    flaws.extend(repeated_id(reply.calls()));
+    flaws
+}
+
+pub(crate) fn repeated_id(calls: &[ToolCall]) -> Option<Flaw> {
     let mut ids = HashSet::new();
-    let repeated = reply.calls().iter().find(|call| !call.id.is_empty() && !ids.insert(&call.id));
-    let repeated = repeated.map(|call| Symptom::RepeatedId.shown_by(format!("id {}", quoted(&call.id))));
-    reply.calls().iter().find_map(|call| flaw(call, &tools)).into_iter().chain(repeated).collect()
+    let call = calls.iter().find(|call| !call.id.is_empty() && !ids.insert(&call.id))?;
+    Some(Symptom::RepeatedId.with_evidence(format!("id {}", quoted(&call.id))))
 }
 
 /// Whether every call names a declared tool, parses and satisfies its schema.
@@ -27,14 +33,15 @@ pub(crate) fn all_fit(reply: &Reply) -> bool {
 }
 
 pub(super) fn ignored_choice(reply: &Reply) -> Option<Flaw> {
-    let (choice, calls) = (&reply.body["tool_choice"], reply.calls());
+    let choice = &reply.body["tool_choice"];
+    let calls = reply.calls();
     let is_obeyed = match (choice.as_str(), choice["function"]["name"].as_str()) {
         (Some("none"), _) => calls.is_empty(),
         (Some("required"), _) => !calls.is_empty(),
         (_, Some(name)) => !calls.is_empty() && calls.iter().all(|call| call.name == name),
         _ => true,
     };
-    (!is_obeyed).then(|| Symptom::ChoiceIgnored.shown_by(format!("under {choice}: {}", summary(reply))))
+    (!is_obeyed).then(|| Symptom::ChoiceIgnored.with_evidence(format!("under {choice}: {}", summary(reply))))
 }
 
 pub(super) fn quote(call: &ToolCall) -> String {
@@ -44,14 +51,14 @@ pub(super) fn quote(call: &ToolCall) -> String {
 fn flaw(call: &ToolCall, tools: &[Tool]) -> Option<Flaw> {
     let Some(tool) = tools.iter().find(|tool| tool.name() == call.name) else {
         let symptom = if call.name.is_empty() { Symptom::IncompleteCall } else { Symptom::UndeclaredTool };
-        return Some(symptom.shown_by(quote(call)));
+        return Some(symptom.with_evidence(quote(call)));
     };
     match serde_json::from_str(&call.arguments) {
         Ok(arguments @ Value::Object(_)) => {
             let violation = schema_violation(tool.parameters()?, &arguments)?;
-            Some(Symptom::OffSchema.shown_by(format!("{}: {}", quote(call), excerpt(&violation, 120))))
+            Some(Symptom::OffSchema.with_evidence(format!("{}: {}", quote(call), excerpt(&violation, 120))))
         }
-        Err(error) if error.is_eof() => Some(Symptom::CutArguments.shown_by(quote(call))),
-        _ => Some(Symptom::MalformedArguments.shown_by(quote(call))),
+        Err(error) if error.is_eof() => Some(Symptom::CutArguments.with_evidence(quote(call))),
+        _ => Some(Symptom::MalformedArguments.with_evidence(quote(call))),
     }
 }

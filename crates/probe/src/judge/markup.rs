@@ -19,7 +19,7 @@ pub(crate) fn family_of_calls(reply: &Reply) -> Option<Family> {
     Family::all().find(|&family| {
         let has_own_id =
             reply.calls().iter().any(|call| family.call_id(&call.name, 0).as_ref() == Some(&call.id));
-        has_own_id || [&reply.reasoning, &reply.content].iter().any(|text| has_call(text, family))
+        has_own_id || has_call(&reply.reasoning, family) || has_call(&reply.content, family)
     })
 }
 
@@ -35,34 +35,46 @@ pub(super) fn leaks(reply: &Reply, expect: &Expect, family: Family) -> Vec<Flaw>
 
 fn leaks_of(reply: &Reply, expect: &Expect, family: Family) -> Vec<Flaw> {
     // Once reasoning has come apart, or where the model was asked to quote it, its closing marker is text.
-    let was_quoted =
-        || matches!(expect, Expect::Quotation(_)) || reply.body["messages"].to_string().contains("</think>");
-    let start = if !reply.reasoning.is_empty() || was_quoted() { Start::Content } else { Start::Unknown };
+    let closing_marker_is_text = !reply.reasoning.is_empty()
+        || matches!(expect, Expect::Quotation { .. })
+        || reply.body["messages"].to_string().contains("</think>");
+    let start = if closing_marker_is_text { Start::Content } else { Start::Unknown };
     let content = read(&reply.content, family, start);
-    let in_content = |symptom: Symptom| symptom.shown_by(format!("content {}", quoted(&reply.content)));
 
     let mut flaws = Vec::new();
     if !content.calls.is_empty() || has_bare_header(reply, family) {
-        flaws.push(in_content(Symptom::CallsInContent));
+        flaws.push(in_content(reply, Symptom::CallsInContent));
     }
     if has_call(&reply.reasoning, family) {
-        flaws.push(Symptom::CallsInReasoning.shown_by(format!("reasoning {}", quoted(&reply.reasoning))));
+        flaws
+            .push(Symptom::CallsInReasoning.with_evidence(format!("reasoning {}", quoted(&reply.reasoning))));
     }
     if reply.reasoning.is_empty() && (content.saw_reasoning_marker || content.in_reasoning) {
-        flaws.push(in_content(Symptom::ReasoningInContent));
+        flaws.push(in_content(reply, Symptom::ReasoningInContent));
     }
     if flaws.is_empty() && content.content.trim() != reply.content.trim() {
-        flaws.push(in_content(Symptom::StrayMarker));
+        flaws.push(in_content(reply, Symptom::StrayMarker));
     }
     flaws
 }
 
 /// A server that skips special tokens leaves only a call's header and its arguments.
 fn has_bare_header(reply: &Reply, family: Family) -> bool {
-    let follows =
-        |header: String| reply.content.split(&header).skip(1).any(|rest| rest.trim_start().starts_with('{'));
-    let tools = if reply.content.contains('{') { tools_of(&reply.body) } else { Vec::new() };
-    tools.iter().flat_map(|tool| (0..2).filter_map(|index| family.call_id(tool.name(), index))).any(follows)
+    if !reply.content.contains('{') {
+        return false;
+    }
+    let tools = tools_of(&reply.body);
+    let mut headers =
+        tools.iter().flat_map(|tool| (0..2).filter_map(|index| family.call_id(tool.name(), index)));
+    headers.any(|header| precedes_an_object(&header, &reply.content))
+}
+
+fn precedes_an_object(header: &str, text: &str) -> bool {
+    text.split(header).skip(1).any(|rest| rest.trim_start().starts_with('{'))
+}
+
+fn in_content(reply: &Reply, symptom: Symptom) -> Flaw {
+    symptom.with_evidence(format!("content {}", quoted(&reply.content)))
 }
 
 fn has_call(text: &str, family: Family) -> bool {

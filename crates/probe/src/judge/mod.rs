@@ -8,13 +8,23 @@ mod wire;
 
 use truetoken_turn::ErrorKind;
 
-pub(crate) use self::{calls::all_fit, symptom::Symptom};
+pub(crate) use self::{
+    calls::{all_fit, repeated_id},
+    symptom::Symptom,
+};
 use crate::{
     checks::Expect,
     profile::Profile,
-    session::{Reply, is_forced},
+    session::{Reply, is_forced, token_limit},
     text::{excerpt, quoted},
 };
+
+/// How many bytes at the end of an output must repeat for it to be a runaway. A turn that ended by itself needs
+/// far more than one that the token limit cut.
+const RUNAWAY_BYTES_IF_CUT: usize = 200;
+const RUNAWAY_BYTES: usize = 2048;
+const MAX_RUNAWAY_PERIOD: usize = 32;
+const RUNAWAY_BYTES_QUOTED: usize = 64;
 
 /// A symptom, and the piece of the reply that shows it.
 #[derive(Clone, Debug)]
@@ -26,15 +36,25 @@ pub(crate) struct Flaw {
 #[derive(Clone, Debug)]
 pub(crate) enum Outcome {
     Passed,
-    /// The turn is sound, but not what was asked for: what the model did, and the evidence.
-    Otherwise(&'static str, String),
+    /// The turn is sound, but not what was asked for.
+    Otherwise {
+        /// What the model did.
+        instead: &'static str,
+        evidence: String,
+    },
     /// Nothing can be said, for this reason.
     Inapplicable(String),
     Faulty(Vec<Flaw>),
 }
 
+impl Outcome {
+    pub(crate) fn otherwise(instead: &'static str, reply: &Reply) -> Self {
+        Self::Otherwise { instead, evidence: summary(reply) }
+    }
+}
+
 impl Symptom {
-    pub(crate) fn shown_by(self, evidence: impl Into<String>) -> Flaw {
+    pub(crate) fn with_evidence(self, evidence: impl Into<String>) -> Flaw {
         Flaw { symptom: self, evidence: evidence.into() }
     }
 }
@@ -54,52 +74,64 @@ pub(crate) fn judge(reply: &Reply, expect: &Expect, profile: &Profile) -> Outcom
         Expect::Usage => wire::usage(reply),
         _ => None,
     };
-    let mut flaws: Vec<_> = framing.into_iter().chain(wire::finish(reply)).collect();
-    match judge_turn(reply, expect, profile) {
-        Outcome::Faulty(more) => flaws.extend(more),
-        Outcome::Otherwise(..) if matches!(expect, Expect::Shape | Expect::Usage) => {}
-        outcome if flaws.is_empty() => return outcome,
-        _ => {}
+    let mut flaws = Vec::from_iter(framing);
+    flaws.extend(wire::finish(reply));
+
+    let outcome = judge_turn(reply, expect, profile);
+    let checks_only_framing = matches!(expect, Expect::Shape | Expect::Usage);
+    match outcome {
+        Outcome::Faulty(more) => {
+            flaws.extend(more);
+            Outcome::Faulty(flaws)
+        }
+        _ if !flaws.is_empty() => Outcome::Faulty(flaws),
+        Outcome::Otherwise { .. } if checks_only_framing => Outcome::Passed,
+        _ => outcome,
     }
-    if flaws.is_empty() { Outcome::Passed } else { Outcome::Faulty(flaws) }
 }
 
 /// The outcome of an exchange that ended in an error.
 pub(crate) fn judge_failure(reply: &Reply, expect: &Expect) -> Option<Outcome> {
     let error = reply.exchange.error.as_ref()?;
     let words = excerpt(&error.message, 300).replacen("the upstream", "the server", 1);
-    // A server may decline a feature, so long as it says which.
-    let says = |phrase| error.message.to_lowercase().replace(['_', '-'], " ").contains(phrase);
-    let switches_thinking = matches!(expect, Expect::Reasoning | Expect::NoReasoning | Expect::Cut);
-    let declines = (is_forced(&reply.body) && says("tool choice"))
-        || (switches_thinking && ["thinking", "reasoning", "template kwargs"].into_iter().any(says));
     let is_report =
         error.status.is_some_and(|status| status >= 400) || words.starts_with("the server failed");
     let symptom = match error.kind {
         ErrorKind::ContextOverflow => return Some(Outcome::Inapplicable("the context is too short".into())),
         _ if markup::needs_call_parser(reply) => Symptom::ToolsRefused,
-        ErrorKind::Refused if declines => return Some(Outcome::Inapplicable(words)),
+        ErrorKind::Refused if declines_feature(&error.message, reply, expect) => {
+            return Some(Outcome::Inapplicable(words));
+        }
         ErrorKind::Refused => Symptom::Refused,
         ErrorKind::Stalled => Symptom::Stalled,
         _ if is_report => Symptom::ServerError,
         _ => Symptom::BrokenReply,
     };
-    Some(symptom.shown_by(words).into())
+    Some(symptom.with_evidence(words).into())
+}
+
+/// Whether a refusal names the optional feature that the check uses. A server may decline one, if it says which.
+fn declines_feature(refusal: &str, reply: &Reply, expect: &Expect) -> bool {
+    let words = refusal.to_lowercase().replace(['_', '-'], " ");
+    let names_tool_choice = words.contains("tool choice");
+    let names_thinking = ["thinking", "reasoning", "template kwargs"].iter().any(|name| words.contains(name));
+    let switches_thinking = matches!(expect, Expect::Reasoning | Expect::NoReasoning | Expect::Cut);
+    (is_forced(&reply.body) && names_tool_choice) || (switches_thinking && names_thinking)
 }
 
 /// Each step looks only at turns that the earlier ones let through, so that one fault gives one symptom.
 fn judge_turn(reply: &Reply, expect: &Expect, profile: &Profile) -> Outcome {
     if let Some(tail) = runaway(reply, profile) {
         // The check itself provokes this, where a grammar bars the end of the turn or the prompt has a stray marker.
-        return match is_forced(&reply.body) || matches!(expect, Expect::Quotation(_)) {
-            true => Outcome::Otherwise("it ran on", quoted(tail)),
-            false => Symptom::Runaway.shown_by(quoted(tail)).into(),
-        };
+        if is_forced(&reply.body) || matches!(expect, Expect::Quotation { .. }) {
+            return Outcome::Otherwise { instead: "it ran on", evidence: quoted(tail) };
+        }
+        return Symptom::Runaway.with_evidence(quoted(tail)).into();
     }
     if reply.finish() == "length" {
         return match expect {
             Expect::Cut => Outcome::Passed,
-            _ => Outcome::Otherwise("it ran out of tokens", summary(reply)),
+            _ => Outcome::otherwise("it ran out of tokens", reply),
         };
     }
     if reply.finish() == "content_filter" {
@@ -108,7 +140,7 @@ fn judge_turn(reply: &Reply, expect: &Expect, profile: &Profile) -> Outcome {
     if is_cut(reply, expect) {
         let used = reply.completion_tokens().unwrap_or_default();
         return Symptom::MislabelledCut
-            .shown_by(format!("all {used} tokens used; {}", summary(reply)))
+            .with_evidence(format!("all {used} tokens used; {}", summary(reply)))
             .into();
     }
     let mut flaws = markup::leaks(reply, expect, profile.family);
@@ -116,33 +148,39 @@ fn judge_turn(reply: &Reply, expect: &Expect, profile: &Profile) -> Outcome {
     if !flaws.is_empty() {
         return Outcome::Faulty(flaws);
     }
-    if reply.calls().is_empty() && reply.content.trim().is_empty() {
-        return match profile.is_bare() || reply.body["tool_choice"] == "none" {
-            true => Outcome::Otherwise("it gave no answer", summary(reply)),
-            false => Symptom::Empty.shown_by(summary(reply)).into(),
-        };
+    if reply.is_empty() {
+        if profile.has_no_markup() || reply.body["tool_choice"] == "none" {
+            return Outcome::otherwise("it gave no answer", reply);
+        }
+        return Symptom::Empty.with_evidence(summary(reply)).into();
     }
-    calls::ignored_choice(reply).map_or_else(|| expectation::compare(reply, expect), Outcome::from)
+    if let Some(flaw) = calls::ignored_choice(reply) {
+        return flaw.into();
+    }
+    expectation::compare(reply, expect)
 }
 
 /// The end of an output that repeats itself.
 fn runaway<'a>(reply: &'a Reply, profile: &Profile) -> Option<&'a str> {
-    // A turn that ended by itself needs far more to count, and tiny models repeat whole phrases by nature.
-    let span = if reply.finish() == "length" { 200 } else { 2048 };
-    let longest_period = if profile.is_bare() { 1 } else { 32 };
+    let span = if reply.finish() == "length" { RUNAWAY_BYTES_IF_CUT } else { RUNAWAY_BYTES };
+    // Tiny models repeat whole phrases by nature.
+    let max_period = if profile.has_no_markup() { 1 } else { MAX_RUNAWAY_PERIOD };
     let arguments = reply.calls().iter().map(|call| &call.arguments);
-    let text = [&reply.reasoning, &reply.content].into_iter().chain(arguments).find(|text| {
-        let Some(tail) = text.len().checked_sub(span).map(|start| &text.as_bytes()[start..]) else {
-            return false;
-        };
-        (1..=longest_period).any(|period| tail[period..] == tail[..span - period])
-    })?;
-    Some(&text[text.ceil_char_boundary(text.len() - 64)..])
+    let mut texts = [&reply.reasoning, &reply.content].into_iter().chain(arguments);
+    let text = texts.find(|text| ends_periodically(text, span, max_period))?;
+    Some(&text[text.ceil_char_boundary(text.len() - RUNAWAY_BYTES_QUOTED)..])
+}
+
+/// Whether the last `span` bytes of `text` repeat a piece of at most `max_period` bytes.
+fn ends_periodically(text: &str, span: usize, max_period: usize) -> bool {
+    let Some(start) = text.len().checked_sub(span) else { return false };
+    let tail = &text.as_bytes()[start..];
+    (1..=max_period).any(|period| tail[period..] == tail[..span - period])
 }
 
 /// Whether the turn used exactly its limit and looks unfinished. One may end on its last token by chance.
 fn is_cut(reply: &Reply, expect: &Expect) -> bool {
-    let limit = reply.body["max_completion_tokens"].as_u64().or(reply.body["max_tokens"].as_u64());
+    let limit = token_limit(&reply.body);
     let is_at_limit = limit.is_some() && reply.completion_tokens().map(|used| used as u64) == limit;
     let looks_finished = match reply.calls() {
         [] => reply.content.trim_end().ends_with(['.', '!', '?']),
@@ -154,14 +192,14 @@ fn is_cut(reply: &Reply, expect: &Expect) -> bool {
 /// A turn in one line.
 pub(crate) fn summary(reply: &Reply) -> String {
     let mut parts = Vec::new();
-    if reply.calls().is_empty() && reply.content.trim().is_empty() && !reply.reasoning.is_empty() {
+    if reply.is_empty() && !reply.reasoning.is_empty() {
         parts.push(format!("reasoning {}", quoted(&reply.reasoning)));
     }
     parts.extend(reply.calls().iter().take(2).map(calls::quote));
-    match reply.content.trim() {
-        "" if !reply.calls().is_empty() => {}
-        "" => parts.push("no content".into()),
-        _ => parts.push(format!("content {}", quoted(&reply.content))),
+    if reply.is_empty() {
+        parts.push("no content".into());
+    } else if !reply.content.trim().is_empty() {
+        parts.push(format!("content {}", quoted(&reply.content)));
     }
     parts.push(format!("finish_reason {}", quoted(reply.finish())));
     parts.join(", ")

@@ -39,8 +39,19 @@ pub(crate) enum Symptom {
 }
 
 impl Symptom {
-    /// Its kind, unless a contrast shows a deeper one, and what a client meets.
-    pub(crate) fn describe(self) -> (FaultKind, &'static str) {
+    /// The kind of fault that it shows, unless a contrast between checks shows a deeper one.
+    pub(crate) fn kind(self) -> FaultKind {
+        let (kind, _) = self.entry();
+        kind
+    }
+
+    /// What a client meets.
+    pub(crate) fn description(self) -> &'static str {
+        let (_, description) = self.entry();
+        description
+    }
+
+    fn entry(self) -> (FaultKind, &'static str) {
         use FaultKind::{
             BadArguments, DeltaBoundary, EmptyTurn, Loop, MarkersLeak, QuotedMarker, ReasoningHistory,
             RequestRejected, ToolChoice, ToolId, Truncation, WireShape, WrongTemplate,

@@ -19,42 +19,55 @@ pub(super) fn finish(reply: &Reply) -> Option<Flaw> {
         ("stop" | "tool_calls" | "length" | "content_filter", _) => return None,
         _ => Symptom::NoFinish,
     };
-    Some(symptom.shown_by(summary(reply)))
+    Some(symptom.with_evidence(summary(reply)))
 }
 
 pub(super) fn shape(reply: &Reply) -> Option<Flaw> {
     let exchange = &reply.exchange;
     if reply.mode == Mode::Streamed && !exchange.is_stream {
-        return Some(Symptom::NotStreamed.shown_by(quoted(&exchange.transcript)));
+        return Some(Symptom::NotStreamed.with_evidence(quoted(&exchange.transcript)));
     }
     if let Some(event) = exchange.events.iter().find(|event| !event["choices"].is_array()) {
-        return Some(Symptom::NoChoices.shown_by(quoted(&event.to_string())));
+        return Some(Symptom::NoChoices.with_evidence(quoted(&event.to_string())));
     }
-    let pieces = exchange.events.iter().flat_map(|event| {
-        let place = if exchange.is_stream { "delta" } else { "message" };
-        event["choices"][0][place]["tool_calls"].as_array().into_iter().flatten()
-    });
+    if let Some(call) = incomplete_call(reply) {
+        return Some(Symptom::IncompleteCall.with_evidence(quoted(&call.to_string())));
+    }
+    (!exchange.is_complete).then(|| Symptom::NoDone.with_evidence(last_event(reply)))
+}
+
+/// The first call without its id or name. In a stream, only a call's first delta needs those, and each its index.
+fn incomplete_call(reply: &Reply) -> Option<&Value> {
+    let is_stream = reply.exchange.is_stream;
+    let field = if is_stream { "delta" } else { "message" };
+    let lists =
+        reply.exchange.events.iter().filter_map(|event| event["choices"][0][field]["tool_calls"].as_array());
     let mut begun = HashSet::new();
-    let is_text = |field: &Value| field.as_str().is_some_and(|text| !text.is_empty());
-    for piece in pieces {
-        let is_first = !exchange.is_stream || begun.insert(piece["index"].as_u64());
-        let has_index = !exchange.is_stream || piece["index"].is_u64();
-        if !has_index || (is_first && !(is_text(&piece["id"]) && is_text(&piece["function"]["name"]))) {
-            return Some(Symptom::IncompleteCall.shown_by(quoted(&piece.to_string())));
+    lists.flatten().find(|call| {
+        let is_named = is_text(&call["id"]) && is_text(&call["function"]["name"]);
+        if !is_stream {
+            return !is_named;
         }
-    }
-    (!exchange.is_complete).then(|| Symptom::NoDone.shown_by(last_event(reply)))
+        match call["index"].as_u64() {
+            Some(index) => begun.insert(index) && !is_named,
+            None => true,
+        }
+    })
+}
+
+fn is_text(field: &Value) -> bool {
+    field.as_str().is_some_and(|text| !text.is_empty())
 }
 
 pub(super) fn usage(reply: &Reply) -> Option<Flaw> {
-    let symptom = match &reply.exchange.usage {
-        Some(usage) if usage.prompt_tokens > 0 && usage.completion_tokens > 0 => {
-            let is_at_top = reply.exchange.events.iter().any(|event| event["usage"].is_object());
-            (!is_at_top).then_some(Symptom::MisplacedUsage)?
-        }
-        _ => Symptom::NoUsage,
-    };
-    Some(symptom.shown_by(last_event(reply)))
+    let exchange = &reply.exchange;
+    let has_counts =
+        exchange.usage.as_ref().is_some_and(|usage| usage.prompt_tokens > 0 && usage.completion_tokens > 0);
+    if !has_counts {
+        return Some(Symptom::NoUsage.with_evidence(last_event(reply)));
+    }
+    let is_at_top_level = exchange.events.iter().any(|event| event["usage"].is_object());
+    (!is_at_top_level).then(|| Symptom::MisplacedUsage.with_evidence(last_event(reply)))
 }
 
 fn last_event(reply: &Reply) -> String {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::{CallScores, CheckReport, CheckResult, Tally, TargetReport};
 use crate::{
     Error,
-    checks::{Author, Script},
+    checks::{RequestBuilder, Script},
     diagnosis::Analysis,
     judge::Outcome,
     session::Session,
@@ -17,10 +17,10 @@ impl TargetReport {
     pub(crate) fn of(
         analysis: &Analysis<'_>,
         session: &Session<'_>,
-        Author { target, profile, options }: Author<'_>,
+        RequestBuilder { target, profile, options }: RequestBuilder<'_>,
         speculation: Option<Speculation>,
     ) -> Self {
-        let ledger = session.ledger();
+        let stats = session.stats();
         let trials = || analysis.runs.iter().flat_map(|run| &run.trials);
         let fitting =
             |mode| Rate::of(trials().filter(|trial| trial.mode == mode).filter_map(|trial| trial.calls_fit));
@@ -34,11 +34,11 @@ impl TargetReport {
             model: target.model.clone(),
             server: target.server_name().into(),
             family: profile.family.name().into(),
-            reasoning_field: ledger.reasoning_field.map(Into::into),
-            requests: ledger.requests,
-            cost: ledger.cost,
-            interrupted: ledger.interruption.clone().map(|error| Error::from(error).to_string()),
-            speed: ledger.timings.speed(options.concurrency.get()),
+            reasoning_field: stats.reasoning_field.map(Into::into),
+            requests: stats.requests,
+            cost: stats.cost,
+            interrupted: stats.interruption.clone().map(|error| Error::from(error).to_string()),
+            speed: stats.timings.speed(options.concurrency.get()),
             speculation,
             tool_calls: options.requests.as_ref().map(scores),
             checks: (0..analysis.runs.len()).map(|run| CheckReport::of(analysis, run)).collect(),
@@ -71,7 +71,7 @@ impl CheckReport {
                 .for_each(|text| *counts.entry(text).or_default() += 1);
             counts.into_iter().max_by_key(|&(_, count)| count).map(|(text, _)| text.to_owned())
         };
-        let kinds: BTreeSet<_> = analysis.sightings[index].iter().map(|seen| seen.kind.name()).collect();
+        let kinds: BTreeSet<_> = analysis.occurrences[index].iter().map(|seen| seen.kind.name()).collect();
         let (result, note) = if let Script::Skip(reason) = run.check.script {
             (CheckResult::NotApplicable, reason.into())
         } else if !kinds.is_empty() {
@@ -81,9 +81,9 @@ impl CheckReport {
                 commonest(|outcome| if let Outcome::Inapplicable(why) = outcome { Some(why) } else { None });
             (CheckResult::NotApplicable, reason.unwrap_or_else(|| "the run was interrupted".into()))
         } else {
-            let choice = commonest(
-                |outcome| if let Outcome::Otherwise(what, _) = outcome { Some(what) } else { None },
-            );
+            let choice = commonest(|outcome| {
+                if let Outcome::Otherwise { instead: what, .. } = outcome { Some(what) } else { None }
+            });
             choice.map_or((CheckResult::Pass, String::new()), |choice| (CheckResult::Otherwise, choice))
         };
         let modes_differ = passed.differ() >= Support::Supported;

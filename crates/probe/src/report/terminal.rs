@@ -13,7 +13,7 @@ const LABEL_WIDTH: usize = 12;
 const NAME_WIDTH: usize = 17;
 const CELL_WIDTH: usize = 17;
 /// The user's own requests may be thousands, and then only the first faulty ones get a row.
-const MOST_ROWS: usize = 40;
+const MAX_ROWS: usize = 40;
 const LONGEST_COMMAND: usize = 2000;
 
 const BOLD: Style = Style::new().bold();
@@ -53,11 +53,11 @@ impl Report {
         let letters: Vec<_> = self.columns().into_iter().map(|(letter, _)| letter).collect();
         let mut rows = self.rows();
         let all = rows.len();
-        if all > MOST_ROWS {
+        if all > MAX_ROWS {
             rows.retain(|(_, checks)| {
                 checks.iter().flatten().any(|check| check.result == CheckResult::Fault)
             });
-            rows.truncate(MOST_ROWS);
+            rows.truncate(MAX_ROWS);
         }
         let row_of = |name: &str, cells: Vec<String>| {
             cells.iter().fold(format!("{name:NAME_WIDTH$}"), |row, cell| format!("{row}{cell:CELL_WIDTH$}"))

@@ -8,7 +8,7 @@ use crate::{
 
 /// A drafter that gains fewer tokens a step than this barely pays for its own work.
 const POOR_ACCEPTANCE: f64 = 1.5;
-const MOST_NAMED_CHECKS: usize = 4;
+const MAX_NAMED_CHECKS: usize = 4;
 
 /// A target's short name.
 pub(super) fn letter(place: usize) -> String {
@@ -77,9 +77,9 @@ impl Finding {
             Coverage::Partly => "Covers it in part.",
             Coverage::No => "Does not cover it.",
         };
-        let mut checks = self.checks.iter().take(MOST_NAMED_CHECKS).cloned().collect::<Vec<_>>().join(", ");
-        if self.checks.len() > MOST_NAMED_CHECKS {
-            checks += &format!(" and {} more", self.checks.len() - MOST_NAMED_CHECKS);
+        let mut checks = self.checks.iter().take(MAX_NAMED_CHECKS).cloned().collect::<Vec<_>>().join(", ");
+        if self.checks.len() > MAX_NAMED_CHECKS {
+            checks += &format!(" and {} more", self.checks.len() - MAX_NAMED_CHECKS);
         }
         [
             ("Symptom", self.symptom.clone()),

@@ -6,7 +6,7 @@ use truetoken_codec::Conversation;
 
 use super::Trial;
 use crate::{
-    checks::{Author, Expect},
+    checks::{Expect, RequestBuilder},
     judge::{Outcome, Symptom, judge_failure},
     session::{Reply, Session},
     stats::Mode,
@@ -26,9 +26,9 @@ pub(super) async fn run(
     conversation: &Conversation,
     mode: Mode,
     session: &Session<'_>,
-    author: Author<'_>,
+    builder: RequestBuilder<'_>,
 ) -> Option<Trial> {
-    let body = author.body_within(conversation.clone(), MAX_TOKENS);
+    let body = builder.body_with_limit(conversation.clone(), MAX_TOKENS);
     let (caller, result) = (conversation.messages.len() - 2, conversation.messages.len() - 1);
     let ask = async |body: Value| session.ask(&body.into(), mode).await;
     let with_thought = |place: usize, field: &str| {
@@ -46,7 +46,7 @@ pub(super) async fn run(
         return Some(Trial::of(outcome, last));
     }
     let before = count(&last);
-    let own_field = session.ledger().reasoning_field.filter(|&field| field != USUAL_FIELD);
+    let own_field = session.stats().reasoning_field.filter(|&field| field != USUAL_FIELD);
     for field in own_field.into_iter().chain([USUAL_FIELD]) {
         last = ask(with_thought(caller, field)).await?;
         if let Some(outcome) = judge_failure(&last, &Expect::Anything) {
@@ -56,7 +56,7 @@ pub(super) async fn run(
         if after >= before.saturating_add(LEAST_GROWTH) {
             continue;
         }
-        let outcome = if !author.profile.family.serving().keeps_reasoning {
+        let outcome = if !builder.profile.family.serving().keeps_reasoning {
             Outcome::Inapplicable("the model's template is not known to keep reasoning".into())
         } else if count(&ask(with_thought(result, "content")).await?) < before.saturating_add(LEAST_GROWTH) {
             Outcome::Inapplicable("the server's count does not follow the prompt".into())
@@ -64,7 +64,7 @@ pub(super) async fn run(
             let words = THOUGHT.split_whitespace().count() * REPEATS;
             let evidence =
                 format!("{words} words in `{field}` took the prompt from {before} to {after} tokens");
-            Symptom::ReasoningDropped.shown_by(evidence).into()
+            Symptom::ReasoningDropped.with_evidence(evidence).into()
         };
         return Some(Trial::of(outcome, last));
     }

@@ -6,9 +6,9 @@ mod prompts;
 
 use serde_json::Value;
 
-pub(crate) use self::agent_loop::MOST_ROUNDS;
+pub(crate) use self::agent_loop::MAX_ROUNDS;
 use crate::{
-    checks::{Author, Check, Script},
+    checks::{Check, RequestBuilder, Script},
     judge::{Outcome, all_fit, judge},
     session::{Reply, Session},
     stats::Mode,
@@ -20,10 +20,10 @@ pub(crate) struct Trial {
     /// If the turn finished with `tool_calls`, whether they all fit their schemas.
     pub(crate) calls_fit: Option<bool>,
     /// What went over the wire, unless the trial passed.
-    pub(crate) witness: Option<Witness>,
+    pub(crate) wire: Option<WireRecord>,
 }
 
-pub(crate) enum Witness {
+pub(crate) enum WireRecord {
     Chat(Box<Reply>),
     /// A request to a route that does not generate, and what came of it.
     Lookup {
@@ -39,18 +39,20 @@ impl Trial {
         check: &Check,
         mode: Mode,
         session: &Session<'_>,
-        author: Author<'_>,
+        builder: RequestBuilder<'_>,
     ) -> Option<Self> {
         match &check.script {
             Script::Turn(body, expect) => {
                 let reply = session.ask(body, mode).await?;
-                Some(Self::of(judge(&reply, expect, author.profile), reply))
+                Some(Self::of(judge(&reply, expect, builder.profile), reply))
             }
-            Script::AgentLoop(start) => agent_loop::run(start.clone(), mode, session, author).await,
-            Script::ReasoningHistory(conversation) => history::run(conversation, mode, session, author).await,
+            Script::AgentLoop(start) => agent_loop::run(start.clone(), mode, session, builder).await,
+            Script::ReasoningHistory(conversation) => {
+                history::run(conversation, mode, session, builder).await
+            }
             Script::Prompts(conversations) => {
-                let (outcome, witness) = prompts::compare(conversations, author).await;
-                Some(Self { mode, outcome, calls_fit: None, witness })
+                let (outcome, wire) = prompts::compare(conversations, builder).await;
+                Some(Self { mode, outcome, calls_fit: None, wire })
             }
             Script::Skip(_) => None,
         }
@@ -64,7 +66,7 @@ impl Trial {
         let (mode, calls_fit) = (reply.mode, (reply.finish() == "tool_calls").then(|| all_fit(&reply)));
         // The transcript says the same in far less memory.
         reply.exchange.events = Vec::new();
-        let witness = (!matches!(outcome, Outcome::Passed)).then(|| Witness::Chat(reply.into()));
-        Self { mode, outcome, calls_fit, witness }
+        let wire = (!matches!(outcome, Outcome::Passed)).then(|| WireRecord::Chat(reply.into()));
+        Self { mode, outcome, calls_fit, wire }
     }
 }

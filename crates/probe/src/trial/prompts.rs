@@ -6,30 +6,34 @@ use serde_json::{Value, json};
 use truetoken_codec::{Conversation, Quoting, Tokenizer};
 use truetoken_turn::{Dialect, Server};
 
-use super::Witness;
+use super::WireRecord;
 use crate::{
-    checks::Author,
+    checks::RequestBuilder,
     judge::{Outcome, Symptom},
     text::quoted,
 };
 
 /// How many tokens to show on each side of the first difference.
-const SHOWN: (usize, usize) = (3, 12);
+const SHOWN_BEFORE: usize = 3;
+const SHOWN_AFTER: usize = 12;
 
 pub(super) async fn compare(
     conversations: &[Conversation],
-    author: Author<'_>,
-) -> (Outcome, Option<Witness>) {
-    let inapplicable = |reason: &str| (Outcome::Inapplicable(reason.into()), None);
-    let server = &author.target.server;
-    let Some(codec) = author.target.codec() else { return inapplicable("needs --model") };
+    builder: RequestBuilder<'_>,
+) -> (Outcome, Option<WireRecord>) {
+    let server = &builder.target.server;
+    let Some(codec) = builder.target.codec() else { return inapplicable("needs --model") };
     let route = if server.dialect == Dialect::LlamaCpp { "/apply-template" } else { "/tokenize" };
     for conversation in conversations {
-        let (ours, tokenizer) = match (codec.render(conversation, Quoting::Reference), codec.tokenizer()) {
-            (Ok(ours), Ok(tokenizer)) => (ours, tokenizer),
-            (Err(error), _) | (_, Err(error)) => return inapplicable(&error.to_string()),
+        let ours = match codec.render(conversation, Quoting::Reference) {
+            Ok(prompt) => prompt,
+            Err(error) => return inapplicable(&error.to_string()),
         };
-        let mut body = author.body(conversation.clone());
+        let tokenizer = match codec.tokenizer() {
+            Ok(tokenizer) => tokenizer,
+            Err(error) => return inapplicable(&error.to_string()),
+        };
+        let mut body = builder.body(conversation.clone());
         if let Some(fields) = body.as_object_mut() {
             fields.retain(|name, _| ["model", "messages", "tools"].contains(&name.as_str()));
         }
@@ -37,46 +41,65 @@ pub(super) async fn compare(
             return inapplicable("the server does not show its prompt's ids");
         };
         if theirs != ours.ids {
-            let at = ours.ids.iter().zip(&theirs).take_while(|(ours, theirs)| ours == theirs).count();
-            let around = |ids: &[u32]| {
-                quoted(&spell(&ids[at.saturating_sub(SHOWN.0)..ids.len().min(at + SHOWN.1)], tokenizer))
-            };
-            let id = |ids: &[u32]| ids.get(at).map_or("the end".into(), |id| format!("id {id}"));
-            let evidence = format!(
-                "token {at} is {} in the server's {}, and {} in the model's own {}",
-                id(&theirs),
-                around(&theirs),
-                id(&ours.ids),
-                around(&ours.ids)
-            );
+            let evidence = first_difference(&theirs, &ours.ids, tokenizer);
             let answer = format!(
                 "The server's prompt:\n{}\n\nThe model's own:\n{}",
-                spell(&theirs, tokenizer),
+                decode(&theirs, tokenizer),
                 ours.text
             );
             return (
-                Symptom::WrongPrompt.shown_by(evidence).into(),
-                Some(Witness::Lookup { route, body, answer }),
+                Symptom::WrongPrompt.with_evidence(evidence).into(),
+                Some(WireRecord::Lookup { route, body, answer }),
             );
         }
     }
     (Outcome::Passed, None)
 }
 
+fn inapplicable(reason: &str) -> (Outcome, Option<WireRecord>) {
+    (Outcome::Inapplicable(reason.into()), None)
+}
+
+fn first_difference(theirs: &[u32], ours: &[u32], tokenizer: &Tokenizer) -> String {
+    let at = ours.iter().zip(theirs).take_while(|(ours, theirs)| ours == theirs).count();
+    format!(
+        "token {at} is {} in the server's {}, and {} in the model's own {}",
+        name_id(theirs.get(at)),
+        quote_around(theirs, at, tokenizer),
+        name_id(ours.get(at)),
+        quote_around(ours, at, tokenizer)
+    )
+}
+
+fn name_id(id: Option<&u32>) -> String {
+    id.map_or("the end".into(), |id| format!("id {id}"))
+}
+
+fn quote_around(ids: &[u32], at: usize, tokenizer: &Tokenizer) -> String {
+    let start = at.saturating_sub(SHOWN_BEFORE);
+    let end = ids.len().min(at + SHOWN_AFTER);
+    quoted(&decode(&ids[start..end], tokenizer))
+}
+
+async fn post(server: &Server, route: &str, body: &Value) -> Option<Value> {
+    let request = server.endpoint.request(Method::POST, route).json(body);
+    server.endpoint.look_up(request).await.ok()
+}
+
+/// vLLM's and SGLang's `/tokenize` take messages. llama.cpp's takes only text, which its `/apply-template` gives.
 async fn prompt_ids(server: &Server, route: &str, body: &Value) -> Option<Vec<u32>> {
-    let endpoint = server.dialect.has_token_mode().then_some(&server.endpoint)?;
-    let post = async |route, body: &Value| {
-        endpoint.look_up(endpoint.request(Method::POST, route).json(body)).await.ok()
-    };
-    let mut answer = post(route, body).await?;
+    if !server.dialect.has_token_mode() {
+        return None;
+    }
+    let mut answer = post(server, route, body).await?;
     if server.dialect == Dialect::LlamaCpp {
         let text = json!({"model": body["model"], "content": answer["prompt"], "add_special": true, "parse_special": true});
-        answer = post("/tokenize", &text).await?;
+        answer = post(server, "/tokenize", &text).await?;
     }
     Vec::deserialize(&answer["tokens"]).ok().filter(|ids| !ids.is_empty())
 }
 
 /// Ids that the vocabulary lacks are shown by number.
-fn spell(ids: &[u32], tokenizer: &Tokenizer) -> String {
+fn decode(ids: &[u32], tokenizer: &Tokenizer) -> String {
     tokenizer.decode(ids).unwrap_or_else(|_| format!("{ids:?}"))
 }
