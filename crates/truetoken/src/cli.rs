@@ -56,7 +56,11 @@ mod tests {
                 panic!("{example}\n{error}");
             }
         }
-        command.get_subcommands().for_each(|verb| check_examples(verb, &format!("{path} {verb}")));
+        for verb in command.get_subcommands() {
+            if cfg!(feature = "trainer") || verb.get_name() != "drafter" {
+                check_examples(verb, &format!("{path} {verb}"));
+            }
+        }
     }
 
     #[test]

@@ -165,6 +165,7 @@ pub(crate) struct Connector {
 
 impl Connector {
     /// For measuring a server as it is: in token mode, with no turn mended.
+    #[cfg(feature = "trainer")]
     pub(crate) fn measuring(
         model: &str,
         served_model: Option<String>,

@@ -14,7 +14,6 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use truetoken_drafter::Target;
 use truetoken_engine::ModelConfig;
 
 pub(crate) use self::dataset::Dataset;
@@ -60,7 +59,20 @@ pub(crate) enum Need {
     /// Those and the weights, if the embedded engine can run them.
     Weights,
     /// Those and the shards that training a drafter reads, whatever the architecture.
+    #[cfg(feature = "trainer")]
     Teacher,
+}
+
+impl Need {
+    #[cfg_attr(not(feature = "trainer"), expect(unused_variables))]
+    fn reads_tensor(self, name: &str) -> bool {
+        match self {
+            Self::Codec => false,
+            Self::Weights => true,
+            #[cfg(feature = "trainer")]
+            Self::Teacher => truetoken_drafter::Target::reads_tensor(name),
+        }
+    }
 }
 
 /// The folder that holds `model`, which is a folder already or a Hugging Face id.
@@ -145,8 +157,7 @@ fn shards(folder: &Path, need: Need) -> Result<BTreeSet<String>> {
     let path = folder.join(WEIGHTS_INDEX);
     let read = || Ok::<Index, anyhow::Error>(serde_json::from_slice(&fs::read(&path)?)?);
     let index = read().with_context(|| format!("cannot read {}", path.display()))?;
-    let is_needed = |tensor: &str| need != Need::Teacher || Target::reads_tensor(tensor);
-    let places = index.weight_map.into_iter().filter(|(tensor, _)| is_needed(tensor));
+    let places = index.weight_map.into_iter().filter(|(tensor, _)| need.reads_tensor(tensor));
     let shards: BTreeSet<String> = places.map(|(_, shard)| shard).collect();
     if let Some(shard) = shards.iter().find(|shard| !is_plain_name(shard)) {
         bail!("{} names {shard:?}, which is not a file beside it", path.display());

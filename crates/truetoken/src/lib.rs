@@ -7,6 +7,7 @@ mod cli;
 mod codec;
 mod completions;
 mod connect;
+#[cfg_attr(not(feature = "trainer"), path = "drafter/absent.rs")]
 mod drafter;
 mod embedded;
 mod environment;

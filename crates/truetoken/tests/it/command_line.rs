@@ -88,3 +88,12 @@ fn bash_completes_flags_and_their_values() {
         assert_eq!(String::from_utf8_lossy(&output.stdout).trim(), completed);
     }
 }
+
+#[test]
+#[cfg(not(feature = "trainer"))]
+fn a_build_without_the_trainer_says_how_to_get_it() {
+    for words in ["drafter", "drafter --help", "drafter train run --model m --out drafter"] {
+        let (code, said) = run(words, &[]);
+        assert!(code == 1 && said.contains("--features trainer"), "{said}");
+    }
+}

@@ -164,6 +164,7 @@ fn sharded_weights_are_fetched_as_their_index_lists_them() {
 }
 
 #[test]
+#[cfg(feature = "trainer")]
 fn training_fetches_only_the_shards_of_the_embedding_the_final_norm_and_the_head() {
     let (hub, run) = (Hub::start(), TempDir::new().unwrap());
     let shape = json!({"vocab_size": 275, "hidden_size": 16, "num_hidden_layers": 61});
