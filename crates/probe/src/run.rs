@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// How often the trials of an unclear check are doubled.
-const DOUBLINGS: u32 = 2;
+const MAX_DOUBLINGS: u32 = 2;
 
 /// How to probe.
 #[derive(Clone, Debug)]
@@ -56,6 +56,13 @@ pub(crate) struct Run {
     pub(crate) trials: Vec<Trial>,
 }
 
+/// A trial that is still to be made.
+struct Job {
+    /// An index into the target's runs.
+    run: usize,
+    mode: Mode,
+}
+
 /// A probe that has sent nothing yet.
 #[derive(Debug)]
 pub struct Probe {
@@ -72,14 +79,19 @@ impl Probe {
     /// How many requests to generate it will send to capable and healthy targets, and how many at the most.
     /// A request that a busy server turns away is not counted.
     pub fn requests(&self) -> (usize, usize) {
-        let (mut usual, mut most) = (0, 0);
+        let mut usual = 0;
+        let mut most = 0;
         let trials = self.options.trials.get();
         for target in &self.targets {
+            // The profile takes a greeting and a call.
             usual += 2;
-            most += profile::MAX_REQUESTS + target.files.as_ref().map_or(0, |_| diagnosis::TOKEN_TRIALS);
+            most += profile::MAX_REQUESTS;
+            if target.files.is_some() {
+                most += diagnosis::TOKEN_TRIALS;
+            }
             for check in Check::all(target, &Profile::assumed(target, &self.options), &self.options) {
                 usual += Mode::BOTH.len() * check.trials(trials) * check.requests().usual;
-                most += Mode::BOTH.len() * check.trials(trials << DOUBLINGS) * check.requests().max;
+                most += Mode::BOTH.len() * check.trials(trials << MAX_DOUBLINGS) * check.requests().max;
             }
         }
         (usual, most)
@@ -115,20 +127,20 @@ async fn probe(
     let mut runs: Vec<_> = checks.into_iter().map(|check| Run { check, trials: Vec::new() }).collect();
     let mut wanted: Vec<_> = (0..runs.len()).collect();
     let mut done = 0;
-    for doublings in 0..=DOUBLINGS {
+    for doublings in 0..=MAX_DOUBLINGS {
         let jobs = jobs(&runs, &wanted, options.trials.get() << doublings);
         let planned = done + jobs.len();
-        let trial = |(index, mode): (usize, Mode)| {
-            let check = &runs[index].check;
-            async move { Some((index, Trial::run(check, mode, session, builder).await?)) }
-        };
-        let finished =
-            stream::iter(jobs).map(trial).buffer_unordered(options.concurrency.get()).inspect(|_| {
-                done += 1;
-                progress(done, planned);
-            });
-        for (index, trial) in finished.collect::<Vec<_>>().await.into_iter().flatten() {
-            runs[index].trials.push(trial);
+        let trials = stream::iter(jobs).map(|Job { run, mode }| {
+            let check = &runs[run].check;
+            async move { (run, Trial::run(check, mode, session, builder).await) }
+        });
+        let finished = trials.buffer_unordered(options.concurrency.get()).inspect(|_| {
+            done += 1;
+            progress(done, planned);
+        });
+        let finished: Vec<_> = finished.collect().await;
+        for (run, trial) in finished {
+            runs[run].trials.extend(trial);
         }
         wanted = Analysis::of(&runs).unclear();
     }
@@ -142,12 +154,16 @@ async fn probe(
 
 /// What brings each wanted check to `trials` in each mode. Checks and modes take turns, so that a spell of
 /// trouble on the server falls on all alike.
-fn jobs(runs: &[Run], wanted: &[usize], trials: usize) -> Vec<(usize, Mode)> {
-    let is_due = |index: usize, round: usize| {
-        (runs[index].trials.len() / Mode::BOTH.len()..runs[index].check.trials(trials)).contains(&round)
-    };
-    (0..trials)
-        .flat_map(|round| wanted.iter().copied().filter(move |&index| is_due(index, round)))
-        .flat_map(|index| Mode::BOTH.map(|mode| (index, mode)))
-        .collect()
+fn jobs(runs: &[Run], wanted: &[usize], trials: usize) -> Vec<Job> {
+    let mut jobs = Vec::new();
+    for round in 0..trials {
+        for &run in wanted {
+            let rounds_done = runs[run].trials.len() / Mode::BOTH.len();
+            let rounds_wanted = runs[run].check.trials(trials);
+            if (rounds_done..rounds_wanted).contains(&round) {
+                jobs.extend(Mode::BOTH.map(|mode| Job { run, mode }));
+            }
+        }
+    }
+    jobs
 }

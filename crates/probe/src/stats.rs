@@ -29,11 +29,21 @@ struct SavedRate {
     trials: u32,
 }
 
+/// The shares that a rate's counts leave plausible.
+#[derive(Clone, Copy)]
+pub(crate) struct Interval {
+    pub(crate) low: f64,
+    pub(crate) high: f64,
+}
+
 impl TryFrom<SavedRate> for Rate {
     type Error = &'static str;
 
     fn try_from(SavedRate { count, trials }: SavedRate) -> Result<Self, Self::Error> {
-        (count <= trials).then_some(Self { count, trials }).ok_or("a count is above its trials")
+        if count > trials {
+            return Err("a count is above its trials");
+        }
+        Ok(Self { count, trials })
     }
 }
 
@@ -55,48 +65,54 @@ impl Rate {
         (self.trials > 0).then(|| f64::from(self.count) / f64::from(self.trials))
     }
 
-    /// Wilson's 95% interval, which stays honest at none and at all.
-    pub(crate) fn interval(self) -> [f64; 2] {
+    /// Wilson's 95% interval, which keeps its width at 0% and 100%.
+    pub(crate) fn interval(self) -> Interval {
         const Z: f64 = 1.96;
-        let Some(share) = self.share() else { return [0.0, 1.0] };
+        let Some(share) = self.share() else { return Interval { low: 0.0, high: 1.0 } };
         let trials = f64::from(self.trials);
         let spread = Z * (share * (1.0 - share) / trials + (Z / trials / 2.0).powi(2)).sqrt();
         let centre = share + Z * Z / trials / 2.0;
-        [centre - spread, centre + spread].map(|bound| (bound / (1.0 + Z * Z / trials)).clamp(0.0, 1.0))
+        let scale = 1.0 + Z * Z / trials;
+        Interval {
+            low: ((centre - spread) / scale).clamp(0.0, 1.0),
+            high: ((centre + spread) / scale).clamp(0.0, 1.0),
+        }
     }
 
-    /// By Fisher's exact test, one-sided.
+    /// How well the counts show that this rate is above `other`.
     pub(crate) fn exceeds(self, other: Self) -> Support {
         if self.trials == 0 || other.trials == 0 || self.share() <= other.share() {
             return Support::None;
         }
-        let Some(trials) = self.trials.checked_add(other.trials) else { return Support::None };
-        let count = self.count + other.count;
-        let ln_choose = |from: u32, taken: u32| -> f64 {
-            (1..=taken).map(|step| (f64::from(from - taken + step) / f64::from(step)).ln()).sum()
-        };
-        let mut term = (ln_choose(self.trials, self.count) + ln_choose(other.trials, other.count)
-            - ln_choose(trials, count))
-        .exp();
-        let mut chance = term;
-        for here in self.count..count.min(self.trials) {
-            let there = count - here;
-            term *= f64::from(self.trials - here) / f64::from(here + 1);
-            term *= f64::from(there) / f64::from(other.trials - there + 1);
-            chance += term;
-        }
-        match chance {
-            ..BEYOND_DOUBT => Support::BeyondDoubt,
-            ..SUPPORTED => Support::Supported,
-            ..SUGGESTIVE => Support::Suggestive,
+        match self.p_value(other) {
+            Some(..BEYOND_DOUBT) => Support::BeyondDoubt,
+            Some(..SUPPORTED) => Support::Supported,
+            Some(..SUGGESTIVE) => Support::Suggestive,
             _ => Support::None,
         }
     }
 
+    /// Fisher's exact test, one-sided: the hypergeometric tail from this rate's count upwards.
+    fn p_value(self, other: Self) -> Option<f64> {
+        let trials = self.trials.checked_add(other.trials)?;
+        let count = self.count + other.count;
+        let ln_ways = ln_choose(self.trials, self.count) + ln_choose(other.trials, other.count);
+        let mut term = (ln_ways - ln_choose(trials, count)).exp();
+        let mut tail = term;
+        // Each term follows from the last, by moving one event from `other` to this rate.
+        for here in self.count..count.min(self.trials) {
+            let there = count - here;
+            term *= f64::from(self.trials - here) / f64::from(here + 1);
+            term *= f64::from(there) / f64::from(other.trials - there + 1);
+            tail += term;
+        }
+        Some(tail)
+    }
+
     /// The interval, such as `51–100%`.
     pub(crate) fn range(self) -> String {
-        let [low, high] = self.interval().map(|bound| bound * 100.0);
-        format!("{low:.0}–{high:.0}%")
+        let Interval { low, high } = self.interval();
+        format!("{:.0}–{:.0}%", 100.0 * low, 100.0 * high)
     }
 }
 
@@ -128,9 +144,15 @@ impl Serialize for Rate {
         let mut fields = serializer.serialize_struct("Rate", 3)?;
         fields.serialize_field("count", &self.count)?;
         fields.serialize_field("trials", &self.trials)?;
-        fields.serialize_field("interval", &self.interval().map(rounded))?;
+        let Interval { low, high } = self.interval();
+        fields.serialize_field("interval", &[rounded(low), rounded(high)])?;
         fields.end()
     }
+}
+
+/// The logarithm of the binomial coefficient.
+fn ln_choose(from: u32, taken: u32) -> f64 {
+    (1..=taken).map(|step| (f64::from(from - taken + step) / f64::from(step)).ln()).sum()
 }
 
 /// To three places, which is all that a report's figures mean.

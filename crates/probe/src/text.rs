@@ -34,8 +34,9 @@ pub(crate) fn quoted(text: &str) -> String {
 
 /// `text` as one word of a POSIX shell's command.
 pub(crate) fn shell_word(text: &str) -> String {
-    let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_./:@".contains(character);
-    if !text.is_empty() && text.chars().all(is_plain) {
+    let is_plain =
+        text.chars().all(|character| character.is_ascii_alphanumeric() || "-_./:@".contains(character));
+    if is_plain && !text.is_empty() {
         return text.into();
     }
     format!("'{}'", inert(text).replace('\'', r"'\''"))

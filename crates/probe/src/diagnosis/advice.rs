@@ -32,90 +32,37 @@ pub(super) enum Cover {
 }
 
 const BYPASSES_PARSERS: &str = "Token mode reads the model's ids itself, past the server's parsers.";
+const RENDERS_PROMPTS: &str = "Token mode renders each prompt itself.";
 
 pub(super) fn advise(case: &Case<'_>) -> Advice {
-    let mend = mend_server(case);
-    let (cause, fix, cover): (String, String, _) = match case.kind {
-        FaultKind::MarkersLeak => {
-            let (cause, fix) = parsers::advise(case);
-            (cause, fix, Cover::Reading("It parses the markup itself."))
-        }
+    let mut advice = match case.kind {
+        FaultKind::MarkersLeak => markers_leak(case),
         FaultKind::EmptyTurn => empty_turn(case),
         FaultKind::ToolId => tool_id(case),
         FaultKind::ReasoningHistory => reasoning_history(case),
         FaultKind::RequestRejected => request_rejected(case),
         FaultKind::ToolChoice => tool_choice(case),
-        FaultKind::DeltaBoundary => (
-            "The server's streaming parser loses text where a marker shares a delta with it.".into(),
-            mend,
-            Cover::Tokens(BYPASSES_PARSERS, Some("It asks again for a broken call, but cannot see lost prose.")),
-        ),
-        FaultKind::WireShape if case.shows(Symptom::BrokenReply) || case.shows(Symptom::Stalled) => (
-            "The server fails during a turn, or a proxy in front of it cuts or alters the reply.".into(),
-            "See the server's log, and any proxy's timeouts and buffering.".into(),
-            Cover::Partly("It reports a broken reply as an error, never as a normal stop."),
-        ),
-        FaultKind::WireShape => (
-            "The server, or a proxy in front of it, frames replies in a way that some clients misread.".into(),
-            mend,
-            match case.shows(Symptom::NoUsage) {
-                true => Cover::Tokens("It frames each reply and counts its tokens.", Some("It frames each reply, but has no counts to add.")),
-                false => Cover::Always("It sends every reply in one shape that all clients read."),
-            },
-        ),
-        FaultKind::BadArguments => (
-            "Nothing holds the model's arguments to the schema, and the server passes them on unchecked.".into(),
-            "Declare tools with `\"strict\": true` where the server honours that, or lower the temperature.".into(),
-            Cover::Tokens(
-                "It checks each call, and samples a bad one again under its schema.",
-                Some("It checks each call, and asks again after a bad one."),
-            ),
-        ),
-        FaultKind::GrammarVariant => (
-            "The server's parser does not accept a hyphen in a tool's name; other names work.".into(),
-            format!("{mend} Meanwhile, name tools with letters, digits and underscores."),
-            Cover::Tokens(BYPASSES_PARSERS, Some("It recovers a call that leaks, but not one that is dropped.")),
-        ),
-        FaultKind::Truncation => (
-            "The server overwrites the finish reason, so a client may run half a call.".into(),
-            format!("{mend} Meanwhile, treat a turn that used all its tokens as cut."),
-            Cover::Always("It labels such a turn `length`, and withholds its calls."),
-        ),
-        FaultKind::Loop if case.shows(Symptom::Runaway) => (
-            "A numerical fault in the server, such as NaN in a kernel or a quantised cache, or the model itself.".into(),
-            "Check the sampling settings against the model's card; then try without KV-cache quantisation.".into(),
-            Cover::Partly("It aborts a runaway, and tries again if nothing was sent."),
-        ),
-        FaultKind::Loop => (
-            "The model does not see the tool's result, or has lost the reasoning that led to it.".into(),
-            format!("Compare the server's prompts with the model's own: probe with --model {}.", model_files(case.target)),
-            Cover::Partly("It repairs the history, but lets repeated calls through, since agents poll."),
-        ),
-        FaultKind::ThinkingMode => (
-            "The server's template and its reasoning parser follow different switches for thinking.".into(),
-            format!("{mend} Meanwhile, leave thinking on."),
-            Cover::Tokens("Its parser starts from what the prompt opened.", Some("It delivers such reasoning as the content.")),
-        ),
-        FaultKind::QuotedMarker => (
-            "The server's parser matches a marker wherever it stands, even in quoted text.".into(),
-            mend,
-            Cover::Tokens(BYPASSES_PARSERS, None),
-        ),
-        FaultKind::WrongTemplate => (
-            "The server has another template or tokenizer, or renders without the model's own code.".into(),
-            match case.target.server.dialect {
-                Dialect::LlamaCpp => "Give llama.cpp the model's template with `--chat-template-file`.".into(),
-                _ => "Load the model's current files with `--trust-remote-code`, and drop any `--chat-template`.".into(),
-            },
-            Cover::Tokens("Token mode renders each prompt itself.", None),
-        ),
-        _ => ("The cause is not known.".into(), mend, Cover::Never("It has no remedy for this.")),
+        FaultKind::DeltaBoundary => delta_boundary(case),
+        FaultKind::WireShape => wire_shape(case),
+        FaultKind::BadArguments => bad_arguments(),
+        FaultKind::GrammarVariant => grammar_variant(case),
+        FaultKind::Truncation => truncation(case),
+        FaultKind::Loop => looping(case),
+        FaultKind::ThinkingMode => thinking_mode(case),
+        FaultKind::QuotedMarker => quoted_marker(case),
+        FaultKind::WrongTemplate => wrong_template(case),
+        _ => Advice {
+            cause: "The cause is not known.".into(),
+            fix: mend_server(case),
+            cover: Cover::Never("It has no remedy for this."),
+        },
     };
-    let fix = match case.target.is_gateway() && case.kind != FaultKind::MarkersLeak {
-        true => "Probe the gateway's upstream, and run the gateway with `--mode tokens` if it can.".into(),
-        false => fix,
-    };
-    Advice { cause: cause + on_speculation(case), fix, cover }
+    advice.cause += on_speculation(case);
+    if case.target.is_gateway() && case.kind != FaultKind::MarkersLeak {
+        advice.fix =
+            "Probe the gateway's upstream, and run the gateway with `--mode tokens` if it can.".into();
+    }
+    advice
 }
 
 /// What to do about a bug in the server.
@@ -148,39 +95,17 @@ fn on_speculation(case: &Case<'_>) -> &'static str {
     }
 }
 
-fn empty_turn(case: &Case<'_>) -> (String, String, Cover) {
-    let culprit = case.token_mode.as_ref().and_then(|token_mode| token_mode.culprit);
-    let culprit = if case.is_streaming_only { Some(Culprit::Server) } else { culprit };
-    let mut cause = match culprit {
-        Some(Culprit::Model)
-            if case.token_mode.as_ref().is_some_and(|token_mode| token_mode.in_reasoning) =>
-        {
-            "The model itself ends the turn, inside its reasoning."
-        }
-        Some(Culprit::Model) => "The model itself ends the turn.",
-        Some(Culprit::Server) if case.is_streaming_only => {
-            "The server's streaming parser drops what the model wrote, since whole replies have it."
-        }
-        Some(Culprit::Server) => "The server's chat API loses the turn, most likely in its parser.",
-        None => "Either the model ends its turn early, or the server's parser drops what it wrote.",
-    }
-    .to_owned();
-    match &case.token_mode {
-        Some(TokenModeResult { empty, renamed_ids, .. }) => {
-            let ids = if *renamed_ids { " and with the model's own call ids" } else { "" };
-            cause += &format!(
-                " In token mode, past the parsers{ids}, {} of {} turns were empty.",
-                empty.count, empty.trials
-            );
-        }
-        None if culprit.is_none()
-            && case.target.server.dialect.has_token_mode()
-            && case.target.files.is_none() =>
-        {
-            cause += &format!(" To settle which, probe with --model {}.", model_files(case.target));
-        }
-        None => {}
-    }
+fn markers_leak(case: &Case<'_>) -> Advice {
+    let (cause, fix) = parsers::advise(case);
+    Advice { cause, fix, cover: Cover::Reading("It parses the markup itself.") }
+}
+
+fn empty_turn(case: &Case<'_>) -> Advice {
+    let culprit = if case.is_streaming_only {
+        Some(Culprit::Server)
+    } else {
+        case.token_mode.as_ref().and_then(|result| result.culprit)
+    };
     let fix = match culprit {
         Some(Culprit::Server) => mend_server(case),
         Some(Culprit::Model) => {
@@ -193,90 +118,228 @@ fn empty_turn(case: &Case<'_>) -> (String, String, Cover) {
     };
     let how =
         if culprit == Some(Culprit::Server) { BYPASSES_PARSERS } else { "Token mode continues such a turn." };
-    (cause, fix, Cover::Tokens(how, Some("It asks again, which does not always help.")))
+    Advice {
+        cause: empty_turn_cause(case, culprit),
+        fix,
+        cover: Cover::Tokens(how, Some("It asks again, which does not always help.")),
+    }
 }
 
-fn tool_id(case: &Case<'_>) -> (String, String, Cover) {
+fn empty_turn_cause(case: &Case<'_>, culprit: Option<Culprit>) -> String {
+    let in_reasoning = case.token_mode.as_ref().is_some_and(|result| result.in_reasoning);
+    let cause = match culprit {
+        Some(Culprit::Model) if in_reasoning => "The model itself ends the turn, inside its reasoning.",
+        Some(Culprit::Model) => "The model itself ends the turn.",
+        Some(Culprit::Server) if case.is_streaming_only => {
+            "The server's streaming parser drops what the model wrote, since whole replies have it."
+        }
+        Some(Culprit::Server) => "The server's chat API loses the turn, most likely in its parser.",
+        None => "Either the model ends its turn early, or the server's parser drops what it wrote.",
+    };
+    if let Some(TokenModeResult { empty, renamed_ids, .. }) = &case.token_mode {
+        let ids = if *renamed_ids { " and with the model's own call ids" } else { "" };
+        return format!(
+            "{cause} In token mode, past the parsers{ids}, {} of {} turns were empty.",
+            empty.count, empty.trials
+        );
+    }
+    let lacks_only_files = case.target.server.dialect.has_token_mode() && case.target.files.is_none();
+    if culprit.is_none() && lacks_only_files {
+        return format!("{cause} To settle which, probe with --model {}.", model_files(case.target));
+    }
+    cause.into()
+}
+
+fn tool_id(case: &Case<'_>) -> Advice {
     if case.symptoms.iter().all(|&symptom| symptom == Symptom::RepeatedId) {
-        let cause = "The server does not make its ids unique, so clients pair results with the wrong call.";
-        return (cause.into(), mend_server(case), Cover::Always("It gives each call an id of its own."));
+        return Advice {
+            cause: "The server does not make its ids unique, so clients pair results with the wrong call."
+                .into(),
+            fix: mend_server(case),
+            cover: Cover::Always("It gives each call an id of its own."),
+        };
     }
     match case.family.call_id("NAME", 0) {
-        Some(own) => (
-            "A client's own call id in the history reaches the prompt, and the model imitates it. With the model's \
-             own id, the same request works."
-                .into(),
-            format!("Rename the history's ids to `{own}` and so on, with one counter for the conversation."),
-            Cover::Always("It renames the history's ids."),
-        ),
-        None => (
-            "The server or its template takes only call ids of its own form.".into(),
-            "Send each call back with the id that the server gave it.".into(),
-            Cover::Never("It knows no form of id for this model."),
-        ),
-    }
-}
-
-fn reasoning_history(case: &Case<'_>) -> (String, String, Cover) {
-    if case.shows(Symptom::ReasoningDropped) {
-        (
-            "The server reads reasoning in the history under another name, or its template leaves it out."
-                .into(),
-            format!("Send it as both `reasoning_content` and `reasoning`. {}", mend_server(case)),
-            Cover::Tokens(
-                "Token mode renders each prompt itself.",
-                Some("It sends the name that the server reads."),
+        Some(own) => Advice {
+            cause:
+                "A client's own call id in the history reaches the prompt, and the model imitates it. With \
+                    the model's own id, the same request works."
+                    .into(),
+            fix: format!(
+                "Rename the history's ids to `{own}` and so on, with one counter for the conversation."
             ),
-        )
-    } else {
-        (
-            "The server needs each call's reasoning back, and many clients drop it.".into(),
-            "Make the client send `reasoning_content` back with every turn that has calls.".into(),
-            Cover::Always("It restores the reasoning that a client drops."),
-        )
+            cover: Cover::Always("It renames the history's ids."),
+        },
+        None => Advice {
+            cause: "The server or its template takes only call ids of its own form.".into(),
+            fix: "Send each call back with the id that the server gave it.".into(),
+            cover: Cover::Never("It knows no form of id for this model."),
+        },
     }
 }
 
-fn request_rejected(case: &Case<'_>) -> (String, String, Cover) {
+fn reasoning_history(case: &Case<'_>) -> Advice {
+    if case.shows(Symptom::ReasoningDropped) {
+        return Advice {
+            cause:
+                "The server reads reasoning in the history under another name, or its template leaves it out."
+                    .into(),
+            fix: format!("Send it as both `reasoning_content` and `reasoning`. {}", mend_server(case)),
+            cover: Cover::Tokens(RENDERS_PROMPTS, Some("It sends the name that the server reads.")),
+        };
+    }
+    Advice {
+        cause: "The server needs each call's reasoning back, and many clients drop it.".into(),
+        fix: "Make the client send `reasoning_content` back with every turn that has calls.".into(),
+        cover: Cover::Always("It restores the reasoning that a client drops."),
+    }
+}
+
+fn request_rejected(case: &Case<'_>) -> Advice {
     if case.shows(Symptom::ServerError) {
-        let cause = "The server fails while it renders the request or parses the model's output.";
-        let cover = Cover::Tokens("Token mode uses neither the server's template nor its parsers.", None);
-        return (cause.into(), "See the server's log for the request in the curl line.".into(), cover);
+        return Advice {
+            cause: "The server fails while it renders the request or parses the model's output.".into(),
+            fix: "See the server's log for the request in the curl line.".into(),
+            cover: Cover::Tokens("Token mode uses neither the server's template nor its parsers.", None),
+        };
     }
-    (
-        "The server is stricter than the clients that work elsewhere, and one stored message can block a whole \
-         conversation."
-            .into(),
-        "Leave out what the server's message names, such as an empty assistant turn.".into(),
-        Cover::Partly("It drops empty turns and parts, and mends empty arguments."),
-    )
+    Advice {
+        cause:
+            "The server is stricter than the clients that work elsewhere, and one stored message can block \
+                a whole conversation."
+                .into(),
+        fix: "Leave out what the server's message names, such as an empty assistant turn.".into(),
+        cover: Cover::Partly("It drops empty turns and parts, and mends empty arguments."),
+    }
 }
 
-fn tool_choice(case: &Case<'_>) -> (String, String, Cover) {
-    let spoils =
-        |symptoms: &BTreeSet<Symptom>| symptoms.iter().any(|&symptom| symptom != Symptom::ChoiceIgnored);
-    let parts = [
-        (
-            case.shows(Symptom::ChoiceIgnored),
-            "The server does not enforce every `tool_choice`.",
-            "Declare only the tools that may be called, and check that the call came.",
-        ),
-        (
-            spoils(&case.when_forced),
-            "The server mishandles a call that it forces, though under `auto` its parser works.",
-            "Use `auto`, and ask for the call in the prompt.",
-        ),
-        (
-            spoils(&case.when_free),
-            "Under `none` the server still shows the model its tools, but stops parsing calls.",
-            "Send no tools in place of `none`.",
-        ),
-    ];
-    let (causes, fixes): (Vec<_>, Vec<_>) =
-        parts.into_iter().filter(|part| part.0).map(|(_, cause, fix)| (cause, fix)).unzip();
+fn tool_choice(case: &Case<'_>) -> Advice {
+    let mut causes = Vec::new();
+    let mut fixes = Vec::new();
+    if case.shows(Symptom::ChoiceIgnored) {
+        causes.push("The server does not enforce every `tool_choice`.");
+        fixes.push("Declare only the tools that may be called, and check that the call came.");
+    }
+    if spoils_turns(&case.when_forced) {
+        causes.push("The server mishandles a call that it forces, though under `auto` its parser works.");
+        fixes.push("Use `auto`, and ask for the call in the prompt.");
+    }
+    if spoils_turns(&case.when_free) {
+        causes.push("Under `none` the server still shows the model its tools, but stops parsing calls.");
+        fixes.push("Send no tools in place of `none`.");
+    }
     let cover = Cover::Tokens(
         "It opens a call that is required, and withholds one that is not allowed.",
         Some("It asks again for a call that is required, and withholds one that is not allowed."),
     );
-    (causes.join(" "), fixes.join(" "), cover)
+    Advice { cause: causes.join(" "), fix: fixes.join(" "), cover }
+}
+
+/// Whether a `tool_choice` did worse than be ignored.
+fn spoils_turns(symptoms: &BTreeSet<Symptom>) -> bool {
+    symptoms.iter().any(|&symptom| symptom != Symptom::ChoiceIgnored)
+}
+
+fn delta_boundary(case: &Case<'_>) -> Advice {
+    let in_chat = "It asks again for a broken call, but cannot see lost prose.";
+    Advice {
+        cause: "The server's streaming parser loses text where a marker shares a delta with it.".into(),
+        fix: mend_server(case),
+        cover: Cover::Tokens(BYPASSES_PARSERS, Some(in_chat)),
+    }
+}
+
+fn wire_shape(case: &Case<'_>) -> Advice {
+    if case.shows(Symptom::BrokenReply) || case.shows(Symptom::Stalled) {
+        return Advice {
+            cause: "The server fails during a turn, or a proxy in front of it cuts or alters the reply."
+                .into(),
+            fix: "See the server's log, and any proxy's timeouts and buffering.".into(),
+            cover: Cover::Partly("It reports a broken reply as an error, never as a normal stop."),
+        };
+    }
+    let cover = if case.shows(Symptom::NoUsage) {
+        let in_chat = "It frames each reply, but has no counts to add.";
+        Cover::Tokens("It frames each reply and counts its tokens.", Some(in_chat))
+    } else {
+        Cover::Always("It sends every reply in one shape that all clients read.")
+    };
+    let cause = "The server, or a proxy in front of it, frames replies in a way that some clients misread.";
+    Advice { cause: cause.into(), fix: mend_server(case), cover }
+}
+
+fn bad_arguments() -> Advice {
+    let cause = "Nothing holds the model's arguments to the schema, and the server passes them on unchecked.";
+    let fix =
+        "Declare tools with `\"strict\": true` where the server honours that, or lower the temperature.";
+    let cover = Cover::Tokens(
+        "It checks each call, and samples a bad one again under its schema.",
+        Some("It checks each call, and asks again after a bad one."),
+    );
+    Advice { cause: cause.into(), fix: fix.into(), cover }
+}
+
+fn grammar_variant(case: &Case<'_>) -> Advice {
+    let in_chat = "It recovers a call that leaks, but not one that is dropped.";
+    Advice {
+        cause: "The server's parser does not accept a hyphen in a tool's name; other names work.".into(),
+        fix: format!("{} Meanwhile, name tools with letters, digits and underscores.", mend_server(case)),
+        cover: Cover::Tokens(BYPASSES_PARSERS, Some(in_chat)),
+    }
+}
+
+fn truncation(case: &Case<'_>) -> Advice {
+    Advice {
+        cause: "The server overwrites the finish reason, so a client may run half a call.".into(),
+        fix: format!("{} Meanwhile, treat a turn that used all its tokens as cut.", mend_server(case)),
+        cover: Cover::Always("It labels such a turn `length`, and withholds its calls."),
+    }
+}
+
+fn looping(case: &Case<'_>) -> Advice {
+    if case.shows(Symptom::Runaway) {
+        let cause = "A numerical fault in the server, such as NaN in a kernel or a quantised cache, or the \
+                     model itself.";
+        let fix =
+            "Check the sampling settings against the model's card; then try without KV-cache quantisation.";
+        let cover = Cover::Partly("It aborts a runaway, and tries again if nothing was sent.");
+        return Advice { cause: cause.into(), fix: fix.into(), cover };
+    }
+    let files = model_files(case.target);
+    Advice {
+        cause: "The model does not see the tool's result, or has lost the reasoning that led to it.".into(),
+        fix: format!("Compare the server's prompts with the model's own: probe with --model {files}."),
+        cover: Cover::Partly("It repairs the history, but lets repeated calls through, since agents poll."),
+    }
+}
+
+fn thinking_mode(case: &Case<'_>) -> Advice {
+    let in_chat = "It delivers such reasoning as the content.";
+    Advice {
+        cause: "The server's template and its reasoning parser follow different switches for thinking."
+            .into(),
+        fix: format!("{} Meanwhile, leave thinking on.", mend_server(case)),
+        cover: Cover::Tokens("Its parser starts from what the prompt opened.", Some(in_chat)),
+    }
+}
+
+fn quoted_marker(case: &Case<'_>) -> Advice {
+    Advice {
+        cause: "The server's parser matches a marker wherever it stands, even in quoted text.".into(),
+        fix: mend_server(case),
+        cover: Cover::Tokens(BYPASSES_PARSERS, None),
+    }
+}
+
+fn wrong_template(case: &Case<'_>) -> Advice {
+    let fix = match case.target.server.dialect {
+        Dialect::LlamaCpp => "Give llama.cpp the model's template with `--chat-template-file`.",
+        _ => "Load the model's current files with `--trust-remote-code`, and drop any `--chat-template`.",
+    };
+    Advice {
+        cause: "The server has another template or tokenizer, or renders without the model's own code."
+            .into(),
+        fix: fix.into(),
+        cover: Cover::Tokens(RENDERS_PROMPTS, None),
+    }
 }

@@ -8,12 +8,12 @@ use crate::{
     checks::Contrast,
     judge::{Flaw, Outcome, Symptom},
     run::Run,
-    stats::{Modes, Rate, Support},
+    stats::{Interval, Modes, Rate, Support},
     trial::Trial,
 };
 
 /// A fault's rate is unclear while its interval is wider than this.
-const WIDEST_INTERVAL: f64 = 0.4;
+const MAX_INTERVAL_WIDTH: f64 = 0.4;
 
 /// A flaw in one trial of one run.
 pub(crate) struct Occurrence {
@@ -36,19 +36,30 @@ impl<'a> Analysis<'a> {
         let mut analysis = Self { runs, occurrences, unclear: BTreeSet::new() };
         for (run, Run { trials, .. }) in runs.iter().enumerate() {
             for (trial, Trial { outcome, .. }) in trials.iter().enumerate() {
-                if let Outcome::Faulty(flaws) = outcome {
-                    flaws.iter().for_each(|flaw| analysis.add(run, trial, flaw.clone()));
+                let Outcome::Faulty(flaws) = outcome else { continue };
+                for flaw in flaws {
+                    analysis.add(run, trial, flaw.clone());
                 }
             }
         }
         for (run, Run { check, .. }) in runs.iter().enumerate() {
-            check.contrast.into_iter().for_each(|contrast| analysis.contrast(run, contrast));
+            if let Some(contrast) = check.contrast {
+                analysis.compare_with_control(run, contrast);
+            }
         }
         analysis.find_losses_in_streams();
-        for kind in analysis.by_kind().into_keys().collect::<Vec<_>>() {
-            analysis.weigh(kind);
+        let kinds: Vec<_> = analysis.by_kind().into_keys().collect();
+        for kind in kinds {
+            analysis.mark_if_unclear(kind);
+            if kind == FaultKind::BadArguments {
+                analysis.find_arguments_cut_by_streams();
+            }
         }
         analysis
+    }
+
+    pub(crate) fn trial_of(&self, seen: &Occurrence) -> &Trial {
+        &self.runs[seen.run].trials[seen.trial]
     }
 
     /// The runs that deserve more trials.
@@ -58,7 +69,9 @@ impl<'a> Analysis<'a> {
 
     pub(crate) fn by_kind(&self) -> BTreeMap<FaultKind, Vec<&Occurrence>> {
         let mut kinds = BTreeMap::<_, Vec<_>>::new();
-        self.occurrences.iter().flatten().for_each(|seen| kinds.entry(seen.kind).or_default().push(seen));
+        for seen in self.occurrences.iter().flatten() {
+            kinds.entry(seen.kind).or_default().push(seen);
+        }
         kinds
     }
 
@@ -71,8 +84,10 @@ impl<'a> Analysis<'a> {
 
     /// How many trials of these runs had a fault of this kind, or of any.
     pub(crate) fn faults(&self, runs: &[usize], kind: Option<FaultKind>) -> Modes<Rate> {
-        let occurrences = runs.iter().flat_map(|&run| &self.occurrences[run]);
-        let faulty: HashSet<_> = (occurrences.filter(|seen| kind.is_none_or(|kind| seen.kind == kind)))
+        let faulty: HashSet<_> = runs
+            .iter()
+            .flat_map(|&run| &self.occurrences[run])
+            .filter(|seen| kind.is_none_or(|kind| seen.kind == kind))
             .map(|seen| (seen.run, seen.trial))
             .collect();
         self.rates(runs, |run, trial, _| Some(faulty.contains(&(run, trial))))
@@ -100,54 +115,67 @@ impl<'a> Analysis<'a> {
     }
 
     /// What looked like the model's choice was the server's fault.
-    fn blame_server(&mut self, run: usize, symptom: Symptom, is_meant: impl Fn(&Trial) -> bool) {
-        for (index, trial) in self.runs[run].trials.iter().enumerate().filter(|(_, trial)| is_meant(trial)) {
+    fn blame_server(&mut self, run: usize, symptom: Symptom, applies_to: impl Fn(&Trial) -> bool) {
+        for (index, trial) in self.runs[run].trials.iter().enumerate().filter(|(_, trial)| applies_to(trial))
+        {
             if let Outcome::Otherwise { evidence, .. } = &trial.outcome {
                 self.add(run, index, symptom.with_evidence(evidence));
             }
         }
     }
 
-    fn contrast(&mut self, run: usize, Contrast { control, blames }: Contrast) {
-        let Some(control) = self.runs.iter().position(|other| other.check.name == control) else { return };
-        let kinds: BTreeSet<_> = self.occurrences[run].iter().map(|seen| seen.kind).collect();
-        for kind in kinds.into_iter().filter(|&kind| kind != blames) {
-            let [here, there] = [run, control].map(|run| self.faults(&[run], Some(kind)).total());
-            let needed = if there.count == 0 { Support::Supported } else { Support::BeyondDoubt };
-            if here.exceeds(there) >= needed {
-                self.occurrences[run]
-                    .iter_mut()
-                    .filter(|seen| seen.kind == kind)
-                    .for_each(|seen| seen.kind = blames);
+    /// Gives a kind of fault to what the contrast blames, where the run shows more of it than its control does.
+    fn compare_with_control(&mut self, run: usize, contrast: Contrast) {
+        let Some(control) = self.runs.iter().position(|other| other.check.name == contrast.control) else {
+            return;
+        };
+        let mut kinds: BTreeSet<_> = self.occurrences[run].iter().map(|seen| seen.kind).collect();
+        kinds.remove(&contrast.blames);
+        for kind in kinds {
+            let in_run = self.faults(&[run], Some(kind)).total();
+            let in_control = self.faults(&[control], Some(kind)).total();
+            let needed = if in_control.count == 0 { Support::Supported } else { Support::BeyondDoubt };
+            if in_run.exceeds(in_control) >= needed {
+                self.reclassify(run, kind, contrast.blames);
             } else if self.showing(kind).iter().all(|&other| self.runs[other].check.contrast.is_some()) {
                 self.unclear.extend([run, control]);
             }
         }
-        // Only here is the question the same in both, so that even a sound but different turn counts.
-        if blames == FaultKind::ToolId {
-            let [here, there] = [run, control].map(|run| self.otherwise(&[run]).total());
-            match here.exceeds(there) {
+        // Only the checks on ids ask their control's very question, so that even a sound but different turn counts.
+        if contrast.blames == FaultKind::ToolId {
+            let in_run = self.otherwise(&[run]).total();
+            let in_control = self.otherwise(&[control]).total();
+            match in_run.exceeds(in_control) {
                 Support::BeyondDoubt => self.blame_server(run, Symptom::MisledByIds, |_| true),
+                Support::Suggestive | Support::Supported => self.unclear.extend([run, control]),
                 Support::None => {}
-                _ => self.unclear.extend([run, control]),
+            }
+        }
+    }
+
+    fn reclassify(&mut self, run: usize, from: FaultKind, to: FaultKind) {
+        for seen in &mut self.occurrences[run] {
+            if seen.kind == from {
+                seen.kind = to;
             }
         }
     }
 
     /// A model cannot know whether it is streamed, so choices that it makes only then are not its own.
     fn find_losses_in_streams(&mut self) {
-        let is_mixed = |run: &usize| is_mixed(self.otherwise(&[*run]).total());
-        let mixed: Vec<_> = (0..self.runs.len()).filter(is_mixed).collect();
-        let support = |rates: Modes<Rate>| rates.streamed.exceeds(rates.non_streamed);
-        let together = support(self.otherwise(&mixed));
+        let mixed: Vec<_> =
+            (0..self.runs.len()).filter(|&run| is_mixed(self.otherwise(&[run]).total())).collect();
+        let pooled = self.otherwise(&mixed);
+        let pooled_support = pooled.streamed.exceeds(pooled.non_streamed);
         for run in mixed {
-            let rates = self.otherwise(&[run]);
-            if rates.streamed.share() > rates.non_streamed.share() {
-                match support(rates).max(together) {
-                    Support::BeyondDoubt => self.blame_server(run, Symptom::LostInStream, Trial::is_streamed),
-                    Support::None => {}
-                    _ => _ = self.unclear.insert(run),
-                }
+            let Modes { streamed, non_streamed } = self.otherwise(&[run]);
+            if streamed.share() <= non_streamed.share() {
+                continue;
+            }
+            match streamed.exceeds(non_streamed).max(pooled_support) {
+                Support::BeyondDoubt => self.blame_server(run, Symptom::LostInStream, Trial::is_streamed),
+                Support::Suggestive | Support::Supported => _ = self.unclear.insert(run),
+                Support::None => {}
             }
         }
     }
@@ -160,29 +188,37 @@ impl<'a> Analysis<'a> {
         })
     }
 
-    fn weigh(&mut self, kind: FaultKind) {
+    /// Asks for more trials where a fault's rate is imprecise, or where it may be confined to one mode.
+    fn mark_if_unclear(&mut self, kind: FaultKind) {
         let runs = self.showing(kind);
         let rates = self.faults(&runs, Some(kind));
-        let is_vague =
-            |rate: Rate| is_mixed(rate) && rate.interval()[1] - rate.interval()[0] > WIDEST_INTERVAL;
-        let is_lopsided = (rates.streamed.count == 0) != (rates.non_streamed.count == 0);
-        if is_vague(rates.streamed)
-            || is_vague(rates.non_streamed)
-            || (is_lopsided && rates.differ() < Support::Supported)
-        {
+        let is_in_one_mode = (rates.streamed.count == 0) != (rates.non_streamed.count == 0);
+        let may_be_chance = is_in_one_mode && rates.differ() < Support::Supported;
+        if may_be_chance || is_imprecise(rates.streamed) || is_imprecise(rates.non_streamed) {
             self.unclear.extend(runs);
         }
-        let of_kind = || self.occurrences.iter().flatten().filter(|seen| seen.kind == kind);
-        if kind == FaultKind::BadArguments
-            && rates.is_streaming_only()
-            && of_kind().all(|seen| seen.flaw.symptom == Symptom::CutArguments)
-        {
-            let occurrences = self.occurrences.iter_mut().flatten().filter(|seen| seen.kind == kind);
-            occurrences.for_each(|seen| seen.kind = FaultKind::DeltaBoundary);
+    }
+
+    /// Arguments that are only ever cut short, and only in streams, were lost between deltas.
+    fn find_arguments_cut_by_streams(&mut self) {
+        let kind = FaultKind::BadArguments;
+        let runs = self.showing(kind);
+        let mut of_kind = self.occurrences.iter().flatten().filter(|seen| seen.kind == kind);
+        let are_all_cut = of_kind.all(|seen| seen.flaw.symptom == Symptom::CutArguments);
+        if are_all_cut && self.faults(&runs, Some(kind)).is_streaming_only() {
+            for run in runs {
+                self.reclassify(run, kind, FaultKind::DeltaBoundary);
+            }
         }
     }
 }
 
+fn is_imprecise(rate: Rate) -> bool {
+    let Interval { low, high } = rate.interval();
+    is_mixed(rate) && high - low > MAX_INTERVAL_WIDTH
+}
+
+/// Whether it happened in some trials, and not in all.
 fn is_mixed(rate: Rate) -> bool {
     rate.count > 0 && rate.count < rate.trials
 }

@@ -6,7 +6,7 @@ mod commands;
 mod parsers;
 mod token_mode;
 
-use std::collections::BTreeSet;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use truetoken_codec::{Family, FaultKind};
 
@@ -17,13 +17,14 @@ use crate::{
     checks::RequestBuilder,
     judge::{Symptom, markup},
     report::{Exhibit, Finding},
-    session::{Reply, Session, is_forced},
-    stats::Support,
-    trial::{Trial, WireRecord},
+    session::{Session, is_forced},
+    stats::{Mode, Support},
+    trial::WireRecord,
 };
 
 /// How many exchanges a finding keeps from each check, and in all.
-const MAX_EXHIBITS: (usize, usize) = (2, 40);
+const MAX_EXHIBITS_PER_CHECK: usize = 2;
+const MAX_EXHIBITS: usize = 40;
 
 /// All that the advice on one kind of fault depends on.
 struct Case<'a> {
@@ -43,6 +44,15 @@ struct Case<'a> {
 }
 
 impl Case<'_> {
+    fn add_symptom(&mut self, symptom: Symptom, was_forced: bool) {
+        self.symptoms.insert(symptom);
+        if was_forced {
+            self.when_forced.insert(symptom);
+        } else {
+            self.when_free.insert(symptom);
+        }
+    }
+
     fn shows(&self, symptom: Symptom) -> bool {
         self.symptoms.contains(&symptom)
     }
@@ -57,105 +67,125 @@ pub(crate) async fn findings(
 ) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (kind, mut occurrences) in analysis.by_kind() {
-        let runs = analysis.showing(kind);
-        let rates = analysis.faults(&runs, Some(kind));
         // The first one is the evidence: the plainest symptom, in the check that shows the fault most.
-        let count = |run: usize| analysis.faults(&[run], Some(kind)).total().count;
-        occurrences
-            .sort_by_cached_key(|seen| (seen.flaw.symptom, std::cmp::Reverse(count(seen.run)), seen.run));
-        let trial_of = |seen: &Occurrence| &analysis.runs[seen.run].trials[seen.trial];
-        let first = occurrences[0];
-
-        let token_mode = match (kind, reply_of(trial_of(first))) {
-            (FaultKind::EmptyTurn, Some(reply)) => {
-                let in_chat = analysis.faults(&[first.run], Some(kind));
-                let in_chat =
-                    if rates.differ() >= Support::Supported { in_chat[reply.mode] } else { in_chat.total() };
-                token_mode::replay(&reply.body, in_chat, session, builder).await
-            }
-            _ => None,
-        };
-        let shown_family =
-            || occurrences.iter().find_map(|seen| markup::family_of_calls(reply_of(trial_of(seen))?));
-        let known_family = Some(builder.profile.family).filter(|&family| family != Family::PLAIN);
-        let symptoms_where = |forced: bool| {
-            let is_meant = |seen: &&&Occurrence| {
-                reply_of(trial_of(seen)).is_some_and(|reply| is_forced(&reply.body)) == forced
-            };
-            occurrences.iter().filter(is_meant).map(|seen| seen.flaw.symptom).collect()
+        occurrences.sort_by_cached_key(|seen| {
+            let faults_in_run = analysis.faults(&[seen.run], Some(kind)).total().count;
+            (seen.flaw.symptom, Reverse(faults_in_run), seen.run)
+        });
+        let rates = analysis.faults(&analysis.showing(kind), Some(kind));
+        let token_mode = if kind == FaultKind::EmptyTurn {
+            let modes_differ = rates.differ() >= Support::Supported;
+            replay_empty_turn(occurrences[0], modes_differ, analysis, session, builder).await
+        } else {
+            None
         };
         let stats = session.stats();
-        let case = Case {
+        let mut case = Case {
             kind,
-            symptoms: occurrences.iter().map(|seen| seen.flaw.symptom).collect(),
-            when_forced: symptoms_where(true),
-            when_free: symptoms_where(false),
+            symptoms: BTreeSet::new(),
+            when_forced: BTreeSet::new(),
+            when_free: BTreeSet::new(),
             is_streaming_only: rates.is_streaming_only(),
             target: builder.target,
-            family: known_family.or_else(shown_family).unwrap_or(Family::PLAIN),
+            family: family_of(&occurrences, analysis, builder.profile.family),
             parses_calls: stats.has_parsed_call,
             parses_reasoning: stats.reasoning_field.is_some(),
             speculates,
             token_mode,
         };
-        let advice = advice::advise(&case);
-        let exchanges = exhibits(&occurrences, analysis, builder.target);
-        findings.push(Finding {
-            target: 0,
-            kind: kind.name().into(),
-            streaming_only: case.is_streaming_only,
-            symptom: case.symptoms.iter().map(|symptom| symptom.description()).collect::<Vec<_>>().join(" "),
-            faults: rates,
-            checks: runs.iter().map(|&run| analysis.runs[run].check.name.clone()).collect(),
-            evidence: builder.target.server.endpoint.without_key(&first.flaw.evidence),
-            cause: advice.cause,
-            fix: advice.fix,
-            serve: commands::remedy(&case, advice.cover),
-            curl: exchanges
-                .first()
-                .map(|exhibit| commands::curl(exhibit, builder.target))
-                .unwrap_or_default(),
-            exchanges,
-        });
+        for seen in &occurrences {
+            let was_forced = analysis.trial_of(seen).reply().is_some_and(|reply| is_forced(&reply.body));
+            case.add_symptom(seen.flaw.symptom, was_forced);
+        }
+        findings.push(finding(&case, &occurrences, analysis));
     }
-    findings.sort_by_key(|finding| std::cmp::Reverse(finding.faults.total().count));
+    findings.sort_by_key(|finding| Reverse(finding.faults.total().count));
     findings
 }
 
-fn reply_of(trial: &Trial) -> Option<&Reply> {
-    match trial.wire.as_ref()? {
-        WireRecord::Chat(reply) => Some(reply),
-        WireRecord::Lookup { .. } => None,
+/// Where the modes differ, token mode is compared with the mode in which the empty turn was `seen`.
+async fn replay_empty_turn(
+    seen: &Occurrence,
+    modes_differ: bool,
+    analysis: &Analysis<'_>,
+    session: &Session<'_>,
+    builder: RequestBuilder<'_>,
+) -> Option<TokenModeResult> {
+    let reply = analysis.trial_of(seen).reply()?;
+    let rates = analysis.faults(&[seen.run], Some(FaultKind::EmptyTurn));
+    let in_chat = if modes_differ { rates[reply.mode] } else { rates.total() };
+    token_mode::replay(&reply.body, in_chat, session, builder).await
+}
+
+/// The family that is `known`, or else the one whose markup the faulty replies show.
+fn family_of(occurrences: &[&Occurrence], analysis: &Analysis<'_>, known: Family) -> Family {
+    if known != Family::PLAIN {
+        return known;
+    }
+    let mut replies = occurrences.iter().filter_map(|seen| analysis.trial_of(seen).reply());
+    replies.find_map(markup::family_of_calls).unwrap_or(Family::PLAIN)
+}
+
+fn finding(case: &Case<'_>, occurrences: &[&Occurrence], analysis: &Analysis<'_>) -> Finding {
+    let target = case.target;
+    let runs = analysis.showing(case.kind);
+    let advice = advice::advise(case);
+    let symptoms: Vec<_> = case.symptoms.iter().map(|symptom| symptom.description()).collect();
+    let exchanges = exhibits(occurrences, analysis, target);
+    Finding {
+        // `Report::new` numbers the targets.
+        target: 0,
+        kind: case.kind.name().into(),
+        streaming_only: case.is_streaming_only,
+        symptom: symptoms.join(" "),
+        faults: analysis.faults(&runs, Some(case.kind)),
+        checks: runs.iter().map(|&run| analysis.runs[run].check.name.clone()).collect(),
+        evidence: target.server.endpoint.without_key(&occurrences[0].flaw.evidence),
+        cause: advice.cause,
+        fix: advice.fix,
+        serve: commands::remedy(case, advice.cover),
+        curl: exchanges.first().map(|exhibit| commands::curl(exhibit, target)).unwrap_or_default(),
+        exchanges,
     }
 }
 
 fn exhibits(occurrences: &[&Occurrence], analysis: &Analysis<'_>, target: &Target) -> Vec<Exhibit> {
     let mut chosen: Vec<&Occurrence> = Vec::new();
     for &seen in occurrences {
-        let others = || chosen.iter().filter(|other| other.run == seen.run);
-        let is_new = others().all(|other| other.trial != seen.trial);
-        if is_new && others().count() < MAX_EXHIBITS.0 && chosen.len() < MAX_EXHIBITS.1 {
+        if chosen.len() == MAX_EXHIBITS {
+            break;
+        }
+        let trials_shown: Vec<_> =
+            chosen.iter().filter(|other| other.run == seen.run).map(|other| other.trial).collect();
+        if trials_shown.len() < MAX_EXHIBITS_PER_CHECK && !trials_shown.contains(&seen.trial) {
             chosen.push(seen);
         }
     }
+    chosen.into_iter().filter_map(|seen| exhibit(seen, analysis, target)).collect()
+}
+
+fn exhibit(seen: &Occurrence, analysis: &Analysis<'_>, target: &Target) -> Option<Exhibit> {
     let endpoint = &target.server.endpoint;
-    let exhibit = |seen: &Occurrence| {
-        let run = &analysis.runs[seen.run];
-        let (route, request, status, response) = match run.trials[seen.trial].wire.as_ref()? {
-            WireRecord::Chat(reply) => {
-                ("/v1/chat/completions", reply.sent(), reply.exchange.status, &reply.exchange.transcript)
-            }
-            WireRecord::Lookup { route, body, answer } => (*route, body.clone(), Some(200), answer),
-        };
-        Some(Exhibit {
-            check: run.check.name.clone(),
-            streamed: request["stream"] == true,
-            evidence: endpoint.without_key(&seen.flaw.evidence),
+    let check = analysis.runs[seen.run].check.name.clone();
+    let evidence = endpoint.without_key(&seen.flaw.evidence);
+    Some(match analysis.trial_of(seen).wire.as_ref()? {
+        WireRecord::Chat(reply) => Exhibit {
+            check,
+            streamed: reply.mode == Mode::Streamed,
+            evidence,
+            url: endpoint.url("/v1/chat/completions"),
+            request: endpoint.without_key(&reply.sent().to_string()),
+            status: reply.exchange.status,
+            response: endpoint.without_key(&reply.exchange.transcript),
+        },
+        WireRecord::Lookup { route, body, answer } => Exhibit {
+            check,
+            streamed: false,
+            evidence,
             url: endpoint.url(route),
-            request: endpoint.without_key(&request.to_string()),
-            status,
-            response: endpoint.without_key(response),
-        })
-    };
-    chosen.into_iter().filter_map(exhibit).collect()
+            request: endpoint.without_key(&body.to_string()),
+            status: Some(200),
+            response: endpoint.without_key(answer),
+        },
+    })
 }

@@ -1,6 +1,6 @@
 //! Compares targets with a saved report, and with a reference.
 
-use super::{Baseline, Change, CheckReport, CheckResult, Direction, Finding, Report, TargetReport};
+use super::{Baseline, Change, CheckResult, Direction, Finding, Report, TargetReport};
 use crate::stats::{Mode, Modes, Rate, Support, rounded};
 
 impl Report {
@@ -8,28 +8,43 @@ impl Report {
     /// same place. A reference that `before` had, or else its first target, is the reference for the F1.
     pub fn compare_with(&mut self, mut before: Self) {
         let mut changes = Vec::new();
-        for (place, now) in self.targets.iter().enumerate() {
-            let same =
-                before.targets.iter().position(|then| (&then.url, &then.model) == (&now.url, &now.model));
-            let earlier = same.unwrap_or(place.min(before.targets.len().saturating_sub(1)));
-            if let Some(then) = before.targets.get(earlier) {
-                let found = changed_findings(&before.findings_of(earlier), &self.findings_of(place), now);
-                let all = found.into_iter().chain(changed_checks(then, now));
-                changes.extend(all.map(|change| Change { target: place, ..change }));
-            }
+        for (index, now) in self.targets.iter().enumerate() {
+            let Some(earlier) = before.counterpart_of(now, index) else { continue };
+            changes.extend(changed_findings(
+                index,
+                &before.findings_of(earlier),
+                &self.findings_of(index),
+                now,
+            ));
+            changes.extend(changed_checks(index, &before.targets[earlier], now));
         }
-        if !self.targets.iter().any(TargetReport::is_reference) && !before.targets.is_empty() {
-            before.use_reference(before.targets.iter().position(TargetReport::is_reference).unwrap_or(0));
-            if let Some(reference) = before.targets.iter().find(|target| target.is_reference()) {
-                self.targets.iter_mut().for_each(|target| target.score_against(reference));
+        if self.reference().is_some() {
+            // The baseline's targets were scored against another reference.
+            for scores in before.targets.iter_mut().filter_map(|target| target.tool_calls.as_mut()) {
+                scores.f1 = Modes::default();
+                scores.is_reference = false;
             }
         } else {
-            // They were scored against another reference.
-            for scores in before.targets.iter_mut().filter_map(|target| target.tool_calls.as_mut()) {
-                (scores.f1, scores.is_reference) = (Modes::default(), false);
+            before.use_reference(before.reference().unwrap_or(0));
+            if let Some(reference) = before.reference() {
+                for target in &mut self.targets {
+                    target.score_against(&before.targets[reference]);
+                }
             }
         }
         self.baseline = Some(Baseline { changes, targets: before.targets });
+    }
+
+    /// The index of the target that stands for `other`, which has `other_index` in its own report.
+    fn counterpart_of(&self, other: &TargetReport, other_index: usize) -> Option<usize> {
+        let last = self.targets.len().checked_sub(1)?;
+        let same =
+            self.targets.iter().position(|target| target.url == other.url && target.model == other.model);
+        Some(same.unwrap_or(other_index.min(last)))
+    }
+
+    fn reference(&self) -> Option<usize> {
+        self.targets.iter().position(TargetReport::is_reference)
     }
 
     /// Takes the target in this place as the truth of which requests end in calls, and gives the others their F1.
@@ -39,62 +54,82 @@ impl Report {
         };
         scores.is_reference = true;
         let reference = self.targets[place].clone();
-        let others = self.targets.iter_mut().filter(|target| !target.is_reference());
-        others.for_each(|target| target.score_against(&reference));
+        for target in self.targets.iter_mut().filter(|target| !target.is_reference()) {
+            target.score_against(&reference);
+        }
     }
 
-    fn findings_of(&self, target: usize) -> Vec<&Finding> {
+    pub(super) fn findings_of(&self, target: usize) -> Vec<&Finding> {
         self.findings.iter().filter(|finding| finding.target == target).collect()
     }
 }
 
-fn changed_findings(before: &[&Finding], after: &[&Finding], now: &TargetReport) -> Vec<Change> {
-    let change = |change, finding: &Finding, before, after| Change {
-        target: 0,
-        change,
-        subject: finding.kind.clone(),
-        before,
-        after,
-    };
-    let rate_in = |findings: &[&Finding], kind: &str| {
-        findings.iter().find(|finding| finding.kind == kind).map(|finding| finding.faults.total())
-    };
-    let gone = before.iter().filter(|finding| rate_in(after, &finding.kind).is_none()).map(|finding| {
-        let rerun = now.checks.iter().filter(|check| finding.checks.contains(&check.name));
-        let none = Rate { count: 0, trials: rerun.map(|check| check.passed().trials).sum() };
-        let was = finding.faults.total();
-        let was_certain = was.count == was.trials && none.trials >= was.trials;
-        let is_fixed = was_certain || was.exceeds(none) >= Support::Supported;
-        change(if is_fixed { Direction::Fixed } else { Direction::Unseen }, finding, Some(was), Some(none))
-    });
-    let present = after.iter().map(|finding| {
-        let was = rate_in(before, &finding.kind);
-        change(was.map_or(Direction::New, |_| Direction::Remains), finding, was, Some(finding.faults.total()))
-    });
-    gone.chain(present).collect()
+/// The findings that are gone, and then those that are present.
+fn changed_findings(
+    target: usize,
+    before: &[&Finding],
+    after: &[&Finding],
+    now: &TargetReport,
+) -> Vec<Change> {
+    let mut changes = Vec::new();
+    for gone in before.iter().filter(|finding| rate_of(&finding.kind, after).is_none()) {
+        let rerun = now.checks.iter().filter(|check| gone.checks.contains(&check.name));
+        let rate_now = Rate { count: 0, trials: rerun.map(|check| check.passed().trials).sum() };
+        let rate_then = gone.faults.total();
+        let was_certain = rate_then.count == rate_then.trials && rate_now.trials >= rate_then.trials;
+        let is_fixed = was_certain || rate_then.exceeds(rate_now) >= Support::Supported;
+        changes.push(Change {
+            target,
+            change: if is_fixed { Direction::Fixed } else { Direction::Unseen },
+            subject: gone.kind.clone(),
+            before: Some(rate_then),
+            after: Some(rate_now),
+        });
+    }
+    for present in after {
+        let rate_then = rate_of(&present.kind, before);
+        changes.push(Change {
+            target,
+            change: if rate_then.is_some() { Direction::Remains } else { Direction::New },
+            subject: present.kind.clone(),
+            before: rate_then,
+            after: Some(present.faults.total()),
+        });
+    }
+    changes
+}
+
+fn rate_of(kind: &str, findings: &[&Finding]) -> Option<Rate> {
+    findings.iter().find(|finding| finding.kind == kind).map(|finding| finding.faults.total())
 }
 
 /// Checks whose rate moved with no fault on either side, as when another model follows requests less well.
-fn changed_checks(then: &TargetReport, now: &TargetReport) -> Vec<Change> {
+fn changed_checks(target: usize, then: &TargetReport, now: &TargetReport) -> Vec<Change> {
     let earlier = then.checks_by_identity();
-    let changes = now.checks.iter().filter_map(|check| {
-        let old = earlier.get(&check.identity())?;
-        let (before, after) = (old.passed(), check.passed());
-        let change = match (after.exceeds(before), before.exceeds(after)) {
-            _ if [old.result, check.result].contains(&CheckResult::Fault) => return None,
-            (Support::Supported | Support::BeyondDoubt, _) => Direction::Better,
-            (_, Support::Supported | Support::BeyondDoubt) => Direction::Worse,
-            _ => return None,
+    let mut changes = Vec::new();
+    for check in &now.checks {
+        let Some(old) = earlier.get(&check.identity()) else { continue };
+        if old.result == CheckResult::Fault || check.result == CheckResult::Fault {
+            continue;
+        }
+        let before = old.passed();
+        let after = check.passed();
+        let change = if after.exceeds(before) >= Support::Supported {
+            Direction::Better
+        } else if before.exceeds(after) >= Support::Supported {
+            Direction::Worse
+        } else {
+            continue;
         };
-        Some(Change {
-            target: 0,
+        changes.push(Change {
+            target,
             change,
             subject: check.name.clone(),
             before: Some(before),
             after: Some(after),
-        })
-    });
-    changes.collect()
+        });
+    }
+    changes
 }
 
 impl TargetReport {
@@ -104,18 +139,23 @@ impl TargetReport {
 
     /// With several trials of a request, each of ours is paired with each of the reference's.
     fn score_against(&mut self, reference: &Self) {
-        let truth = reference.checks_by_identity();
-        let f1 = Modes::each(|mode: Mode| {
-            let share = |check: &CheckReport| check.tallies[mode].called().share();
-            let pairs =
-                self.checks.iter().filter_map(|check| share(check).zip(share(truth.get(&check.identity())?)));
-            let (both, either) = pairs.fold((0.0, 0.0), |(both, either), (ours, theirs)| {
-                (both + ours * theirs, either + ours + theirs)
-            });
-            (either > 0.0).then(|| rounded(2.0 * both / either))
-        });
+        let f1 = Modes::each(|mode| self.f1_against(reference, mode));
         if let Some(scores) = &mut self.tool_calls {
             scores.f1 = f1;
         }
+    }
+
+    fn f1_against(&self, reference: &Self, mode: Mode) -> Option<f64> {
+        let truth = reference.checks_by_identity();
+        let mut both_called = 0.0;
+        let mut calls = 0.0;
+        for check in &self.checks {
+            let Some(theirs) = truth.get(&check.identity()) else { continue };
+            let Some(theirs) = theirs.counts[mode].called().share() else { continue };
+            let Some(ours) = check.counts[mode].called().share() else { continue };
+            both_called += ours * theirs;
+            calls += ours + theirs;
+        }
+        (calls > 0.0).then(|| rounded(2.0 * both_called / calls))
     }
 }

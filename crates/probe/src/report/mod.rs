@@ -1,10 +1,10 @@
 //! The result of a probe, and its three forms. The types here are the JSON form, which later releases must read.
 
 mod compare;
+mod counts;
 mod html;
-mod tally;
+mod prose;
 mod terminal;
-mod wording;
 
 use serde::{Deserialize, Serialize};
 
@@ -102,7 +102,7 @@ struct CheckReport {
     /// The kinds of its faults, what the model did instead, or why it does not apply.
     note: String,
     #[serde(flatten)]
-    tallies: Modes<Tally>,
+    counts: Modes<TrialCounts>,
     /// Whether the counts show that one mode passes more often than the other.
     modes_differ: bool,
 }
@@ -119,7 +119,7 @@ enum CheckResult {
 
 /// A check's trials in one mode.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct Tally {
+struct TrialCounts {
     passed: Rate,
     faults: u32,
     otherwise: u32,
@@ -169,7 +169,8 @@ enum Direction {
 
 impl Report {
     pub(crate) fn new(results: Vec<(TargetReport, Vec<Finding>)>) -> Self {
-        let (mut targets, mut findings) = (Vec::new(), Vec::new());
+        let mut targets = Vec::new();
+        let mut findings = Vec::new();
         for (target, (report, found)) in results.into_iter().enumerate() {
             targets.push(report);
             findings.extend(found.into_iter().map(|finding| Finding { target, ..finding }));
@@ -190,12 +191,11 @@ impl Report {
             version: u64,
         }
         let json = json.trim_start_matches('\u{feff}');
-        let unreadable =
-            |error| Error::new(format!("it is not what `truetoken probe --json` writes: {error}"));
-        match serde_json::from_str(json).map_err(unreadable)? {
-            Versioned { version: ..=VERSION } => serde_json::from_str(json).map_err(unreadable),
-            _ => Err(Error::new("a later truetoken wrote it; upgrade this one")),
+        let Versioned { version } = serde_json::from_str(json).map_err(not_a_report)?;
+        if version > VERSION {
+            return Err(Error::new("a later truetoken wrote it; upgrade this one"));
         }
+        serde_json::from_str(json).map_err(not_a_report)
     }
 
     /// The report for machines. It is as safe to print as [`Report::to_terminal`].
@@ -204,27 +204,48 @@ impl Report {
         json.split('\n').map(text::inert).collect::<Vec<_>>().join("\n")
     }
 
-    /// Every target with its letter, the baseline's last.
-    fn columns(&self) -> Vec<(String, &TargetReport)> {
-        let before = self.baseline.iter().flat_map(|baseline| baseline.targets.iter().enumerate());
-        let before = before.map(|(place, target)| (format!("{} before", wording::letter(place)), target));
-        self.targets
-            .iter()
-            .enumerate()
-            .map(|(place, target)| (wording::letter(place), target))
-            .chain(before)
-            .collect()
+    /// A column for each target, the baseline's last.
+    fn columns(&self) -> Vec<Column<'_>> {
+        let mut columns = Vec::new();
+        for (index, target) in self.targets.iter().enumerate() {
+            columns.push(Column { label: prose::letter(index), target });
+        }
+        if let Some(baseline) = &self.baseline {
+            for (index, target) in baseline.targets.iter().enumerate() {
+                columns.push(Column { label: format!("{} before", prose::letter(index)), target });
+            }
+        }
+        columns
     }
 
-    /// For each check of the first target, that check in every column that has it.
-    fn rows(&self) -> Vec<(&CheckReport, Vec<Option<&CheckReport>>)> {
+    /// A row for each check of the first target.
+    fn rows(&self) -> Vec<Row<'_>> {
+        let Some(first) = self.targets.first() else { return Vec::new() };
         let columns: Vec<_> =
-            self.columns().into_iter().map(|(_, target)| target.checks_by_identity()).collect();
-        let checks = self.targets.iter().take(1).flat_map(|target| &target.checks);
-        checks
-            .map(|check| {
-                (check, columns.iter().map(|column| column.get(&check.identity()).copied()).collect())
-            })
-            .collect()
+            self.columns().iter().map(|column| column.target.checks_by_identity()).collect();
+        let mut rows = Vec::new();
+        for check in &first.checks {
+            let cells = columns.iter().map(|column| column.get(&check.identity()).copied()).collect();
+            rows.push(Row { name: &check.name, about: &check.about, cells });
+        }
+        rows
     }
+}
+
+/// One target in the table of checks.
+struct Column<'a> {
+    label: String,
+    target: &'a TargetReport,
+}
+
+/// One check in the table of checks.
+struct Row<'a> {
+    name: &'a str,
+    about: &'a str,
+    /// For each column, the check as that target ran it, if it did.
+    cells: Vec<Option<&'a CheckReport>>,
+}
+
+fn not_a_report(error: serde_json::Error) -> Error {
+    Error::new(format!("it is not what `truetoken probe --json` writes: {error}"))
 }

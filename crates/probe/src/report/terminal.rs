@@ -2,7 +2,7 @@
 
 use anstyle::{AnsiColor, Style};
 
-use super::{CheckReport, CheckResult, Finding, Report};
+use super::{CheckReport, CheckResult, Column, Finding, Report, Row};
 use crate::{
     stats::Mode,
     text::{counted, excerpt, inert},
@@ -14,7 +14,10 @@ const NAME_WIDTH: usize = 17;
 const CELL_WIDTH: usize = 17;
 /// The user's own requests may be thousands, and then only the first faulty ones get a row.
 const MAX_ROWS: usize = 40;
-const LONGEST_COMMAND: usize = 2000;
+const MAX_COMMAND_BYTES: usize = 2000;
+
+const TABLE_KEY: &str =
+    "Passes out of trials, with the 95% interval. ✗ a fault, ~ the model chose otherwise, - does not apply.";
 
 const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
@@ -26,89 +29,60 @@ impl Report {
     /// The report for a terminal, verdict first. Its only escape sequences are its own colours, if asked for.
     pub fn to_terminal(&self, colour: bool) -> String {
         let mut page = Page { text: String::new(), colour };
-        let (word, why) = self.verdict();
-        page.line([(if self.passed { GREEN.bold() } else { RED }, word), (BOLD, &format!("  {why}"))]);
+        let verdict = self.verdict();
+        let verdict_style = if self.passed { GREEN.bold() } else { RED };
+        page.line([(verdict_style, verdict.word), (BOLD, &format!("  {}", verdict.why))]);
         let columns = self.columns();
-        for (letter, target) in &columns {
-            let letter = if columns.len() > 1 { format!("{letter}: ") } else { String::new() };
-            page.heading(BOLD, &format!("{letter}{}", target.title()));
-            target.facts().iter().for_each(|(label, fact)| page.labelled(label, fact));
+        for Column { label, target } in &columns {
+            let label = if columns.len() > 1 { format!("{label}: ") } else { String::new() };
+            page.heading(BOLD, &format!("{label}{}", target.title()));
+            page.labelled_all(&target.facts());
         }
         if let Some(changes) = self.changes() {
-            page.heading(
-                BOLD,
-                if changes.is_empty() { "No change since the baseline" } else { "Since the baseline" },
-            );
-            changes.iter().for_each(|(word, change)| page.labelled(word, change));
+            let heading =
+                if changes.is_empty() { "No change since the baseline" } else { "Since the baseline" };
+            page.heading(BOLD, heading);
+            page.labelled_all(&changes);
         }
         for (finding, number) in self.findings.iter().zip(1..) {
             page.heading(RED, &format!("{number}. {}", self.title_of(finding)));
             page.finding(finding);
         }
-        self.write_table(&mut page);
+        page.table(&columns, self.rows());
         page.text
-    }
-
-    fn write_table(&self, page: &mut Page) {
-        let letters: Vec<_> = self.columns().into_iter().map(|(letter, _)| letter).collect();
-        let mut rows = self.rows();
-        let all = rows.len();
-        if all > MAX_ROWS {
-            rows.retain(|(_, checks)| {
-                checks.iter().flatten().any(|check| check.result == CheckResult::Fault)
-            });
-            rows.truncate(MAX_ROWS);
-        }
-        let row_of = |name: &str, cells: Vec<String>| {
-            cells.iter().fold(format!("{name:NAME_WIDTH$}"), |row, cell| format!("{row}{cell:CELL_WIDTH$}"))
-        };
-        page.text.push('\n');
-        if letters.len() > 1 {
-            let cells = letters.iter().flat_map(|letter| [letter.clone(), String::new()]);
-            page.line([(BOLD, row_of("", cells.collect()).trim_end())]);
-        }
-        let cells = letters.iter().flat_map(|_| ["not streamed".into(), "streamed".into()]);
-        page.line([(BOLD, row_of("Check", cells.collect()).trim_end())]);
-        for (first, checks) in &rows {
-            let mut spans = vec![(Style::new(), format!("{:NAME_WIDTH$}", first.name))];
-            spans.extend(checks.iter().flat_map(|check| Mode::BOTH.map(|mode| cell(*check, mode))));
-            spans.push((DIM, remarks(&letters, checks)));
-            page.line(spans.iter().map(|(style, text)| (*style, text.as_str())));
-        }
-        if rows.len() < all {
-            page.line([(
-                DIM,
-                format!("and {} more; see --json or --html", counted(all - rows.len(), "row")).as_str(),
-            )]);
-        }
-        let key = "Passes out of trials, with the 95% interval. ✗ a fault, ~ the model chose otherwise, - does not apply.";
-        page.heading(DIM, key);
     }
 }
 
+fn is_fault(cell: &Option<&CheckReport>) -> bool {
+    cell.is_some_and(|check| check.result == CheckResult::Fault)
+}
+
 fn cell(check: Option<&CheckReport>, mode: Mode) -> (Style, String) {
-    let tally = check.map(|check| check.tallies[mode]).unwrap_or_default();
-    let (style, mark) = match tally.result() {
+    let counts = check.map(|check| check.counts[mode]).unwrap_or_default();
+    let (style, mark) = match counts.result() {
         CheckResult::Pass => (GREEN, '✓'),
         CheckResult::Otherwise => (YELLOW, '~'),
         CheckResult::Fault => (RED, '✗'),
         CheckResult::NotApplicable => return (DIM, format!("{:CELL_WIDTH$}", "-")),
     };
-    let text = format!("{mark} {} {} ", tally.passed, tally.passed.range());
+    let text = format!("{mark} {} {} ", counts.passed, counts.passed.range());
     (style, format!("{text:CELL_WIDTH$}"))
 }
 
 /// Side by side there is room for the faults alone.
-fn remarks(letters: &[String], checks: &[Option<&CheckReport>]) -> String {
-    if let [Some(only)] = checks {
+fn remarks(columns: &[Column<'_>], row: &Row<'_>) -> String {
+    if let [Some(only)] = row.cells[..] {
         return excerpt(&only.remark(), 120);
     }
-    let faulty = letters.iter().zip(checks).filter_map(|(letter, check)| {
-        check
-            .filter(|check| check.result == CheckResult::Fault)
-            .map(|check| format!("{letter}: {}", check.note))
-    });
-    faulty.collect::<Vec<_>>().join("; ")
+    let mut faults = Vec::new();
+    for (column, cell) in columns.iter().zip(&row.cells) {
+        if let Some(check) = cell
+            && is_fault(cell)
+        {
+            faults.push(format!("{}: {}", column.label, check.note));
+        }
+    }
+    faults.join("; ")
 }
 
 struct Page {
@@ -146,28 +120,66 @@ impl Page {
         }
     }
 
+    fn labelled_all(&mut self, parts: &[(&str, String)]) {
+        for (label, text) in parts {
+            self.labelled(label, text);
+        }
+    }
+
     fn unbroken(&mut self, label: &str, text: &str) {
         self.line([(DIM, format!("  {label:LABEL_WIDTH$}").as_str()), (Style::new(), text)]);
     }
 
     fn finding(&mut self, finding: &Finding) {
-        finding.parts().iter().for_each(|(label, text)| self.labelled(label, text));
+        self.labelled_all(&finding.parts());
         if let Some(command) = &finding.serve.command {
             self.unbroken("", command);
         }
-        let is_short = finding.curl.len() <= LONGEST_COMMAND;
-        self.unbroken(
-            "Reproduce",
-            if is_short { &finding.curl } else { "The curl line is long; see --json or --html." },
-        );
+        let is_short = finding.curl.len() <= MAX_COMMAND_BYTES;
+        let curl = if is_short { &finding.curl } else { "The curl line is long; see --json or --html." };
+        self.unbroken("Reproduce", curl);
+    }
+
+    fn table(&mut self, columns: &[Column<'_>], mut rows: Vec<Row<'_>>) {
+        let row_count = rows.len();
+        if row_count > MAX_ROWS {
+            rows.retain(|row| row.cells.iter().any(is_fault));
+            rows.truncate(MAX_ROWS);
+        }
+        self.text.push('\n');
+        if columns.len() > 1 {
+            self.table_head("", columns.iter().flat_map(|column| [column.label.as_str(), ""]));
+        }
+        self.table_head("Check", columns.iter().flat_map(|_| ["not streamed", "streamed"]));
+        for row in &rows {
+            let mut spans = vec![(Style::new(), format!("{:NAME_WIDTH$}", row.name))];
+            for &check in &row.cells {
+                spans.extend(Mode::BOTH.map(|mode| cell(check, mode)));
+            }
+            spans.push((DIM, remarks(columns, row)));
+            self.line(spans.iter().map(|(style, text)| (*style, text.as_str())));
+        }
+        if rows.len() < row_count {
+            let more = format!("and {} more; see --json or --html", counted(row_count - rows.len(), "row"));
+            self.line([(DIM, more.as_str())]);
+        }
+        self.heading(DIM, TABLE_KEY);
+    }
+
+    fn table_head<'a>(&mut self, name: &str, cells: impl Iterator<Item = &'a str>) {
+        let mut line = format!("{name:NAME_WIDTH$}");
+        for cell in cells {
+            line += &format!("{cell:CELL_WIDTH$}");
+        }
+        self.line([(BOLD, line.trim_end())]);
     }
 }
 
 fn words_outside_quotes(line: &str) -> Box<dyn Iterator<Item = textwrap::core::Word<'_>> + '_> {
     let mut is_quoted = false;
-    let ends_word = move |character| {
+    let words = line.split_inclusive(move |character| {
         is_quoted ^= character == '`';
         character == ' ' && !is_quoted
-    };
-    Box::new(line.split_inclusive(ends_word).map(textwrap::core::Word::from))
+    });
+    Box::new(words.map(textwrap::core::Word::from))
 }

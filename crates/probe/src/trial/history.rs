@@ -1,6 +1,8 @@
 //! Finds whether reasoning in the history reaches the prompt. A server that drops it says nothing, but its count
 //! of prompt tokens does.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 use truetoken_codec::Conversation;
 
@@ -18,7 +20,7 @@ const USUAL_FIELD: &str = "reasoning_content";
 const THOUGHT: &str = "The user wants the Rust files, so a search by pattern comes first. ";
 const REPEATS: usize = 8;
 /// Under half of what the thought takes in any vocabulary.
-const LEAST_GROWTH: usize = 40;
+const MIN_GROWTH: usize = 40;
 /// Only the prompt matters, but some hosts refuse a smaller limit.
 const MAX_TOKENS: usize = 16;
 
@@ -29,44 +31,53 @@ pub(super) async fn run(
     builder: RequestBuilder<'_>,
 ) -> Option<Trial> {
     let body = builder.body_with_limit(conversation.clone(), MAX_TOKENS);
-    let (caller, result) = (conversation.messages.len() - 2, conversation.messages.len() - 1);
-    let ask = async |body: Value| session.ask(&body.into(), mode).await;
-    let with_thought = |place: usize, field: &str| {
-        let mut body = body.clone();
-        if let Some(message) = body["messages"][place].as_object_mut() {
-            message.retain(|name, _| !name.starts_with("reasoning"));
-            message.insert(field.into(), THOUGHT.repeat(REPEATS).into());
-        }
-        body
-    };
-    let count = |reply: &Reply| reply.exchange.usage.as_ref().map_or(0, |usage| usage.prompt_tokens);
+    // The conversation ends with a call and its result.
+    let call_index = conversation.messages.len() - 2;
+    let result_index = conversation.messages.len() - 1;
 
-    let mut last = ask(body.clone()).await?;
+    let mut last = session.ask(&body.clone().into(), mode).await?;
     if let Some(outcome) = judge_failure(&last, &Expect::Anything) {
         return Some(Trial::of(outcome, last));
     }
-    let before = count(&last);
+    let before = prompt_tokens(&last);
+    let enough = before.saturating_add(MIN_GROWTH);
     let own_field = session.stats().reasoning_field.filter(|&field| field != USUAL_FIELD);
     for field in own_field.into_iter().chain([USUAL_FIELD]) {
-        last = ask(with_thought(caller, field)).await?;
+        last = session.ask(&with_thought(&body, call_index, field), mode).await?;
         if let Some(outcome) = judge_failure(&last, &Expect::Anything) {
             return Some(Trial::of(outcome, last));
         }
-        let after = count(&last);
-        if after >= before.saturating_add(LEAST_GROWTH) {
+        let after = prompt_tokens(&last);
+        if after >= enough {
             continue;
         }
-        let outcome = if !builder.profile.family.serving().keeps_reasoning {
-            Outcome::Inapplicable("the model's template is not known to keep reasoning".into())
-        } else if count(&ask(with_thought(result, "content")).await?) < before.saturating_add(LEAST_GROWTH) {
-            Outcome::Inapplicable("the server's count does not follow the prompt".into())
-        } else {
-            let words = THOUGHT.split_whitespace().count() * REPEATS;
-            let evidence =
-                format!("{words} words in `{field}` took the prompt from {before} to {after} tokens");
-            Symptom::ReasoningDropped.with_evidence(evidence).into()
-        };
-        return Some(Trial::of(outcome, last));
+        if !builder.profile.family.serving().keeps_reasoning {
+            let reason = "the model's template is not known to keep reasoning";
+            return Some(Trial::of(Outcome::Inapplicable(reason.into()), last));
+        }
+        // As a control, the same words go where every template renders them.
+        let control = session.ask(&with_thought(&body, result_index, "content"), mode).await?;
+        if prompt_tokens(&control) < enough {
+            let reason = "the server's count does not follow the prompt";
+            return Some(Trial::of(Outcome::Inapplicable(reason.into()), last));
+        }
+        let words = THOUGHT.split_whitespace().count() * REPEATS;
+        let evidence = format!("{words} words in `{field}` took the prompt from {before} to {after} tokens");
+        return Some(Trial::of(Symptom::ReasoningDropped.with_evidence(evidence).into(), last));
     }
     Some(Trial::of(Outcome::Passed, last))
+}
+
+/// `body` with the long thought in one field of one message, and no other reasoning there.
+fn with_thought(body: &Value, message_index: usize, field: &str) -> Arc<Value> {
+    let mut body = body.clone();
+    if let Some(message) = body["messages"][message_index].as_object_mut() {
+        message.retain(|name, _| !name.starts_with("reasoning"));
+        message.insert(field.into(), THOUGHT.repeat(REPEATS).into());
+    }
+    body.into()
+}
+
+fn prompt_tokens(reply: &Reply) -> usize {
+    reply.exchange.usage.as_ref().map_or(0, |usage| usage.prompt_tokens)
 }

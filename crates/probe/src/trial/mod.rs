@@ -23,6 +23,7 @@ pub(crate) struct Trial {
     pub(crate) wire: Option<WireRecord>,
 }
 
+/// A request and its answer, kept to show with a finding.
 pub(crate) enum WireRecord {
     Chat(Box<Reply>),
     /// A request to a route that does not generate, and what came of it.
@@ -62,8 +63,17 @@ impl Trial {
         self.mode == Mode::Streamed
     }
 
+    /// The chat reply that it kept, if any.
+    pub(crate) fn reply(&self) -> Option<&Reply> {
+        match self.wire.as_ref()? {
+            WireRecord::Chat(reply) => Some(reply),
+            WireRecord::Lookup { .. } => None,
+        }
+    }
+
     fn of(outcome: Outcome, mut reply: Reply) -> Self {
-        let (mode, calls_fit) = (reply.mode, (reply.finish() == "tool_calls").then(|| all_fit(&reply)));
+        let mode = reply.mode;
+        let calls_fit = (reply.finish() == "tool_calls").then(|| all_fit(&reply));
         // The transcript says the same in far less memory.
         reply.exchange.events = Vec::new();
         let wire = (!matches!(outcome, Outcome::Passed)).then(|| WireRecord::Chat(reply.into()));

@@ -302,9 +302,12 @@ async fn a_template_that_is_not_the_models_own() {
 
 #[tokio::test]
 async fn two_faults_at_once_are_told_apart() {
-    let upstream = faulty(Server::Vllm, |request, turn| match has_foreign_id(request) {
-        true => dropped(turn),
-        false => with_arguments(turn, |text| text.replace("12", "\"12\"")),
+    let upstream = faulty(Server::Vllm, |request, turn| {
+        if has_foreign_id(request) {
+            dropped(turn)
+        } else {
+            with_arguments(turn, |text| text.replace("12", "\"12\""))
+        }
     });
     assert_eq!(kinds(&probe(&upstream).await), ["bad-arguments", "tool-id"]);
 }

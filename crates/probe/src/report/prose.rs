@@ -2,7 +2,7 @@
 
 use super::{Change, CheckReport, CheckResult, Coverage, Direction, Finding, Report, TargetReport};
 use crate::{
-    stats::{Mode, Modes, Rate, Support},
+    stats::{Modes, Rate, Support},
     text::counted,
 };
 
@@ -11,34 +11,42 @@ const POOR_ACCEPTANCE: f64 = 1.5;
 const MAX_NAMED_CHECKS: usize = 4;
 
 /// A target's short name.
-pub(super) fn letter(place: usize) -> String {
-    u8::try_from(place)
-        .ok()
-        .filter(|&place| place < 26)
-        .map_or_else(|| format!("#{}", place + 1), |place| char::from(b'A' + place).into())
+pub(super) fn letter(index: usize) -> String {
+    match ('A'..='Z').nth(index) {
+        Some(letter) => letter.into(),
+        None => format!("#{}", index + 1),
+    }
+}
+
+/// The report's first line.
+pub(super) struct Verdict {
+    /// `PASS`, `FAIL` or `INCOMPLETE`.
+    pub(super) word: &'static str,
+    pub(super) why: String,
 }
 
 impl Report {
-    /// `PASS`, `FAIL` or `INCOMPLETE`, and why.
-    pub(super) fn verdict(&self) -> (&'static str, String) {
+    pub(super) fn verdict(&self) -> Verdict {
         let requests = counted(self.targets.iter().map(|target| target.requests).sum(), "request");
-        let of_target = |place: usize| {
-            let found = self.findings.iter().filter(|finding| finding.target == place);
-            let kinds = found.map(|finding| finding.kind.as_str()).collect::<Vec<_>>().join(", ");
-            match (self.targets.len(), kinds.is_empty()) {
-                (1, _) => kinds,
-                (_, true) => format!("none on {}", letter(place)),
-                (_, false) => format!("{kinds} on {}", letter(place)),
-            }
-        };
         if self.passed {
-            ("PASS", format!("No fault in {requests}"))
-        } else if self.findings.is_empty() {
-            ("INCOMPLETE", format!("No fault in {requests}, but the run was interrupted"))
-        } else {
-            let kinds = (0..self.targets.len()).map(of_target).collect::<Vec<_>>().join("; ");
-            ("FAIL", format!("{} in {requests}: {kinds}", counted(self.findings.len(), "fault")))
+            return Verdict { word: "PASS", why: format!("No fault in {requests}") };
         }
+        if self.findings.is_empty() {
+            let why = format!("No fault in {requests}, but the run was interrupted");
+            return Verdict { word: "INCOMPLETE", why };
+        }
+        let faults = counted(self.findings.len(), "fault");
+        let kinds: Vec<_> = (0..self.targets.len()).map(|target| self.kinds_found_on(target)).collect();
+        Verdict { word: "FAIL", why: format!("{faults} in {requests}: {}", kinds.join("; ")) }
+    }
+
+    fn kinds_found_on(&self, target: usize) -> String {
+        let mut kinds: Vec<_> =
+            self.findings_of(target).iter().map(|finding| finding.kind.as_str()).collect();
+        if kinds.is_empty() {
+            kinds.push("none");
+        }
+        kinds.join(", ") + &self.on(target)
     }
 
     pub(super) fn title_of(&self, finding: &Finding) -> String {
@@ -48,24 +56,35 @@ impl Report {
 
     /// Each change since the baseline: its word, and the rest of its line.
     pub(super) fn changes(&self) -> Option<Vec<(&'static str, String)>> {
-        let line = |Change { target, change, subject, before, after }: &Change| {
-            let (word, what) = match change {
-                Direction::Fixed => ("fixed", "failed"),
-                Direction::New => ("new", "failed"),
-                Direction::Remains => ("remains", "failed"),
-                Direction::Unseen => ("unseen", "failed, too few trials to call it fixed"),
-                Direction::Better => ("better", "passed"),
-                Direction::Worse => ("worse", "passed"),
-            };
-            let rates =
-                [before, after].into_iter().flatten().map(Rate::to_string).collect::<Vec<_>>().join(", now ");
-            (word, format!("{subject}{}: {rates} {what}", self.on(*target)))
+        let changes = &self.baseline.as_ref()?.changes;
+        Some(changes.iter().map(|change| (change.change.word(), self.describe(change))).collect())
+    }
+
+    fn describe(&self, change: &Change) -> String {
+        let rates: Vec<_> = change.before.iter().chain(&change.after).map(Rate::to_string).collect();
+        let what = match change.change {
+            Direction::Fixed | Direction::New | Direction::Remains => "failed",
+            Direction::Unseen => "failed, too few trials to call it fixed",
+            Direction::Better | Direction::Worse => "passed",
         };
-        Some(self.baseline.as_ref()?.changes.iter().map(line).collect())
+        format!("{}{}: {} {what}", change.subject, self.on(change.target), rates.join(", now "))
     }
 
     fn on(&self, target: usize) -> String {
         if self.targets.len() > 1 { format!(" on {}", letter(target)) } else { String::new() }
+    }
+}
+
+impl Direction {
+    fn word(self) -> &'static str {
+        match self {
+            Self::Fixed => "fixed",
+            Self::New => "new",
+            Self::Remains => "remains",
+            Self::Unseen => "unseen",
+            Self::Better => "better",
+            Self::Worse => "worse",
+        }
     }
 }
 
@@ -94,12 +113,15 @@ impl Finding {
 
 /// One rate, unless the counts show that the modes differ.
 fn rates(rates: Modes<Rate>) -> String {
-    let phrase = |rate: Rate| format!("{} of {} ({})", rate.count, rate.trials, rate.range());
     if rates.differ() >= Support::Supported {
         format!("{} streamed, {} not streamed", phrase(rates.streamed), phrase(rates.non_streamed))
     } else {
         format!("{}, streamed or not", phrase(rates.total()))
     }
+}
+
+fn phrase(rate: Rate) -> String {
+    format!("{} of {} ({})", rate.count, rate.trials, rate.range())
 }
 
 impl TargetReport {
@@ -109,24 +131,29 @@ impl TargetReport {
 
     /// What was measured beside the checks, each with its label.
     pub(super) fn facts(&self) -> Vec<(&'static str, String)> {
-        let field = self.reasoning_field.as_ref().map(|field| format!(", with reasoning in `{field}`"));
         let facts = [
             ("Interrupted", self.interrupted.clone()),
-            ("Family", Some(format!("{}{}", self.family, field.unwrap_or_default()))),
+            ("Family", Some(self.family())),
             ("Speed", self.speed()),
             ("Speculation", self.speculation()),
             ("Calls", self.call_rate()),
-            (
-                "Schema",
-                self.tool_calls.as_ref().and_then(|scores| {
-                    let share = scores.schema_accuracy.total().share()?;
-                    Some(format!("accuracy {:.1}%: {}", 100.0 * share, rates(scores.schema_accuracy)))
-                }),
-            ),
+            ("Schema", self.schema_accuracy()),
             ("F1", self.f1()),
             ("Cost", self.cost.map(|cost| format!("{cost:.4} credits"))),
         ];
         facts.into_iter().filter_map(|(label, fact)| Some((label, fact?))).collect()
+    }
+
+    fn family(&self) -> String {
+        match &self.reasoning_field {
+            Some(field) => format!("{}, with reasoning in `{field}`", self.family),
+            None => self.family.clone(),
+        }
+    }
+
+    fn schema_accuracy(&self) -> Option<String> {
+        let accuracy = self.tool_calls.as_ref()?.schema_accuracy;
+        Some(format!("accuracy {:.1}%: {}", 100.0 * accuracy.total().share()?, rates(accuracy)))
     }
 
     fn speed(&self) -> Option<String> {
@@ -138,31 +165,34 @@ impl TargetReport {
 
     fn speculation(&self) -> Option<String> {
         let speculation = self.speculation.as_ref()?;
-        let parts = [
-            Some(speculation.algorithm.clone().unwrap_or_else(|| "on".into())),
-            speculation.acceptance_length.map(|length| format!("acceptance length {length:.2}")),
-            speculation
-                .acceptance_rate
-                .map(|rate| format!("{:.0}% of drafted tokens accepted", 100.0 * rate)),
-        ];
-        let is_poor = speculation.acceptance_length.is_some_and(|length| length < POOR_ACCEPTANCE);
-        let remark = if is_poor { "; so few gain little speed, but change no output" } else { "" };
-        Some(parts.into_iter().flatten().collect::<Vec<_>>().join(", ") + remark)
+        let mut text = speculation.algorithm.as_deref().unwrap_or("on").to_owned();
+        if let Some(length) = speculation.acceptance_length {
+            text += &format!(", acceptance length {length:.2}");
+        }
+        if let Some(rate) = speculation.acceptance_rate {
+            text += &format!(", {:.0}% of drafted tokens accepted", 100.0 * rate);
+        }
+        if speculation.acceptance_length.is_some_and(|length| length < POOR_ACCEPTANCE) {
+            text += "; so few gain little speed, but change no output";
+        }
+        Some(text)
     }
 
     fn call_rate(&self) -> Option<String> {
         self.tool_calls.as_ref()?;
-        let called = Modes::each(|mode| self.checks.iter().map(|check| check.tallies[mode].called()).sum());
+        let called = Modes::each(|mode| self.checks.iter().map(|check| check.counts[mode].called()).sum());
         Some(format!("finished with `tool_calls`: {}", rates(called)))
     }
 
     fn f1(&self) -> Option<String> {
         let scores = self.tool_calls.as_ref()?;
-        let score = |mode| Some(format!("{:.1}%", 100.0 * scores.f1[mode]?));
-        match Mode::BOTH.map(score) {
-            _ if scores.is_reference => Some("this is the reference".into()),
-            [Some(whole), Some(streamed)] => Some(format!("{streamed} streamed, {whole} not streamed")),
-            [whole, streamed] => whole.or(streamed),
+        if scores.is_reference {
+            return Some("this is the reference".into());
+        }
+        let percents = Modes::each(|mode| scores.f1[mode].map(|f1| format!("{:.1}%", 100.0 * f1)));
+        match (percents.streamed, percents.non_streamed) {
+            (Some(streamed), Some(whole)) => Some(format!("{streamed} streamed, {whole} not streamed")),
+            (streamed, whole) => whole.or(streamed),
         }
     }
 }

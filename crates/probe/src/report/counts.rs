@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::{CallScores, CheckReport, CheckResult, Tally, TargetReport};
+use super::{CallScores, CheckReport, CheckResult, TargetReport, TrialCounts};
 use crate::{
     Error,
     checks::{RequestBuilder, Script},
@@ -21,14 +21,6 @@ impl TargetReport {
         speculation: Option<Speculation>,
     ) -> Self {
         let stats = session.stats();
-        let trials = || analysis.runs.iter().flat_map(|run| &run.trials);
-        let fitting =
-            |mode| Rate::of(trials().filter(|trial| trial.mode == mode).filter_map(|trial| trial.calls_fit));
-        let scores = |_| CallScores {
-            schema_accuracy: Modes::each(fitting),
-            f1: Modes::default(),
-            is_reference: false,
-        };
         Self {
             url: target.server.endpoint.to_string(),
             model: target.model.clone(),
@@ -40,7 +32,7 @@ impl TargetReport {
             interrupted: stats.interruption.clone().map(|error| Error::from(error).to_string()),
             speed: stats.timings.speed(options.concurrency.get()),
             speculation,
-            tool_calls: options.requests.as_ref().map(scores),
+            tool_calls: options.requests.is_some().then(|| CallScores::of(analysis)),
             checks: (0..analysis.runs.len()).map(|run| CheckReport::of(analysis, run)).collect(),
         }
     }
@@ -50,74 +42,102 @@ impl TargetReport {
     }
 }
 
+impl CallScores {
+    fn of(analysis: &Analysis<'_>) -> Self {
+        let mut schema_accuracy = Modes::<Rate>::default();
+        for trial in analysis.runs.iter().flat_map(|run| &run.trials) {
+            schema_accuracy[trial.mode] = schema_accuracy[trial.mode] + Rate::of(trial.calls_fit);
+        }
+        Self { schema_accuracy, f1: Modes::default(), is_reference: false }
+    }
+}
+
 impl CheckReport {
     fn of(analysis: &Analysis<'_>, index: usize) -> Self {
         let run = &analysis.runs[index];
         let faults = analysis.faults(&[index], None);
         let passed = analysis.rates(&[index], |_, _, outcome| Some(matches!(outcome, Outcome::Passed)));
         let called = analysis.rates(&[index], |_, trial, _| Some(run.trials[trial].calls_fit.is_some()));
-        let tallies = Modes::each(|mode| Tally {
+        let counts = Modes::each(|mode| TrialCounts {
             passed: passed[mode],
             faults: faults[mode].count,
             otherwise: passed[mode].trials - passed[mode].count - faults[mode].count,
             called: called[mode].count,
         });
 
-        let commonest = |reason: fn(&Outcome) -> Option<&str>| {
-            let mut counts = BTreeMap::<_, usize>::new();
-            run.trials
-                .iter()
-                .filter_map(|trial| reason(&trial.outcome))
-                .for_each(|text| *counts.entry(text).or_default() += 1);
-            counts.into_iter().max_by_key(|&(_, count)| count).map(|(text, _)| text.to_owned())
-        };
-        let kinds: BTreeSet<_> = analysis.occurrences[index].iter().map(|seen| seen.kind.name()).collect();
-        let (result, note) = if let Script::Skip(reason) = run.check.script {
-            (CheckResult::NotApplicable, reason.into())
-        } else if !kinds.is_empty() {
-            (CheckResult::Fault, Vec::from_iter(kinds).join(", "))
-        } else if passed.total().trials == 0 {
-            let reason =
-                commonest(|outcome| if let Outcome::Inapplicable(why) = outcome { Some(why) } else { None });
-            (CheckResult::NotApplicable, reason.unwrap_or_else(|| "the run was interrupted".into()))
-        } else {
-            let choice = commonest(|outcome| {
-                if let Outcome::Otherwise { instead: what, .. } = outcome { Some(what) } else { None }
-            });
-            choice.map_or((CheckResult::Pass, String::new()), |choice| (CheckResult::Otherwise, choice))
-        };
+        let (result, note) = result_and_note(analysis, index);
         let modes_differ = passed.differ() >= Support::Supported;
         Self {
             name: run.check.name.clone(),
             about: run.check.about.clone(),
             result,
             note,
-            tallies,
+            counts,
             modes_differ,
         }
     }
 
     /// What makes it the same check in another report. A request's number alone would match any file's.
     pub(super) fn identity(&self) -> (&str, &str) {
-        (&self.name, if self.name.starts_with("request ") { &self.about } else { "" })
+        let is_users_request = self.name.starts_with("request ");
+        (&self.name, if is_users_request { &self.about } else { "" })
     }
 
     pub(super) fn passed(&self) -> Rate {
-        self.tallies.non_streamed.passed + self.tallies.streamed.passed
+        self.counts.non_streamed.passed + self.counts.streamed.passed
     }
 }
 
-impl Tally {
+impl TrialCounts {
     pub(super) fn called(self) -> Rate {
         Rate { count: self.called.min(self.passed.trials), ..self.passed }
     }
 
     pub(super) fn result(self) -> CheckResult {
-        match self {
-            Self { passed: Rate { trials: 0, .. }, .. } => CheckResult::NotApplicable,
-            Self { faults: 1.., .. } => CheckResult::Fault,
-            Self { otherwise: 1.., .. } => CheckResult::Otherwise,
-            _ => CheckResult::Pass,
+        if self.passed.trials == 0 {
+            CheckResult::NotApplicable
+        } else if self.faults > 0 {
+            CheckResult::Fault
+        } else if self.otherwise > 0 {
+            CheckResult::Otherwise
+        } else {
+            CheckResult::Pass
         }
     }
+}
+
+fn result_and_note(analysis: &Analysis<'_>, index: usize) -> (CheckResult, String) {
+    let run = &analysis.runs[index];
+    if let Script::Skip(reason) = run.check.script {
+        return (CheckResult::NotApplicable, reason.into());
+    }
+    let kinds: BTreeSet<_> = analysis.occurrences[index].iter().map(|seen| seen.kind.name()).collect();
+    if !kinds.is_empty() {
+        return (CheckResult::Fault, Vec::from_iter(kinds).join(", "));
+    }
+    let mut reasons_not_to_apply = Vec::new();
+    let mut choices = Vec::new();
+    for trial in &run.trials {
+        match &trial.outcome {
+            Outcome::Inapplicable(reason) => reasons_not_to_apply.push(reason.as_str()),
+            Outcome::Otherwise { instead, .. } => choices.push(*instead),
+            Outcome::Passed | Outcome::Faulty(_) => {}
+        }
+    }
+    if reasons_not_to_apply.len() == run.trials.len() {
+        let reason = commonest(reasons_not_to_apply).unwrap_or("the run was interrupted");
+        return (CheckResult::NotApplicable, reason.into());
+    }
+    match commonest(choices) {
+        Some(choice) => (CheckResult::Otherwise, choice.into()),
+        None => (CheckResult::Pass, String::new()),
+    }
+}
+
+fn commonest(texts: Vec<&str>) -> Option<&str> {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for text in texts {
+        *counts.entry(text).or_default() += 1;
+    }
+    counts.into_iter().max_by_key(|&(_, count)| count).map(|(text, _)| text)
 }
