@@ -19,8 +19,10 @@ impl Output {
         cut: bool,
     ) -> Result<Self, Error> {
         let tokenizer = codec.tokenizer()?;
-        let body =
-            ids.split_last().filter(|(last, _)| codec.end_ids().contains(last)).map_or(ids, |(_, body)| body);
+        let body = match ids {
+            [body @ .., last] if codec.end_ids().contains(last) => body,
+            _ => ids,
+        };
         let mut parser = Parser::new(codec.family(), start, tools);
         let mut reasoning_tokens = 0;
         for &id in body {
@@ -31,18 +33,23 @@ impl Output {
         let reading = parser.finish(cut);
 
         let mut defects = Faults::default();
-        // Padding and the like are the model's own habits, which a drafter should learn.
-        let is_defect = |kind| kind != FaultKind::GrammarVariant && kind != FaultKind::QuotedMarker;
-        let faults =
-            reading.repairs.iter().copied().chain(reading.calls.iter().filter_map(|call| call.defect));
-        defects.extend(
-            faults.filter(|fault| is_defect(fault.kind) && !(cut && fault.kind == FaultKind::Truncation)),
-        );
+        let call_defects = reading.calls.iter().filter_map(|call| call.defect);
+        let faults = reading.repairs.iter().copied().chain(call_defects);
+        defects.extend(faults.filter(|fault| is_defect(fault.kind, cut)));
         let message = Message {
             reasoning: Some(reading.reasoning).filter(|reasoning| !reasoning.is_empty()),
             tool_calls: reading.calls.into_iter().map(|call| call.call).collect(),
             ..Message::new(Role::Assistant, reading.content)
         };
         Ok(Self { message, reasoning_tokens, defects })
+    }
+}
+
+fn is_defect(kind: FaultKind, cut: bool) -> bool {
+    match kind {
+        // Padding and the like are the model's own way to write, which a drafter should learn.
+        FaultKind::GrammarVariant | FaultKind::QuotedMarker => false,
+        FaultKind::Truncation => !cut,
+        _ => true,
     }
 }

@@ -62,11 +62,14 @@ impl Row {
 
     /// The messages, tools and options as the codec's types, or why they are not such.
     pub(crate) fn conversation(&self) -> Result<Conversation, String> {
-        let message = |json: &Value| Message::from_json(json.as_object().cloned().unwrap_or_default());
-        let messages = self.messages.iter().map(message).collect::<Result<_, _>>();
+        let mut messages = Vec::new();
+        for json in &self.messages {
+            let message = Message::from_json(json.as_object().cloned().unwrap_or_default());
+            messages.push(message.map_err(|error| format!("in one of its messages, {error}"))?);
+        }
         let mut variables = self.options.clone();
         Ok(Conversation {
-            messages: messages.map_err(|error| format!("in one of its messages, {error}"))?,
+            messages,
             tools: self.tools.iter().cloned().filter_map(Tool::new).collect(),
             thinking: variables.shift_remove("thinking").and_then(|thinking| thinking.as_bool()),
             variables,
@@ -77,8 +80,10 @@ impl Row {
     pub(crate) fn malformation(&self) -> Option<&'static str> {
         if self.input_ids.len() != self.loss_mask.len() {
             Some("`input_ids` and `loss_mask` differ in length")
+        } else if self.loss_mask.iter().any(|&bit| bit > 1) {
+            Some("`loss_mask` holds more than 0 and 1")
         } else {
-            self.loss_mask.iter().any(|&bit| bit > 1).then_some("`loss_mask` holds more than 0 and 1")
+            None
         }
     }
 }
@@ -135,13 +140,15 @@ pub struct Defect {
 
 /// Whether a row that held this value could not be read back, since JSON readers stop at 128 levels.
 pub(crate) fn nests_too_deep(value: &Value) -> bool {
-    fn exceeds(value: &Value, levels: usize) -> bool {
-        let is_deeper = |inner| levels == 0 || exceeds(inner, levels - 1);
-        match value {
-            Value::Array(items) => items.iter().any(is_deeper),
-            Value::Object(fields) => fields.values().any(is_deeper),
-            _ => false,
+    is_deeper_than(120, value)
+}
+
+fn is_deeper_than(levels: usize, value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(|item| levels == 0 || is_deeper_than(levels - 1, item)),
+        Value::Object(fields) => {
+            fields.values().any(|field| levels == 0 || is_deeper_than(levels - 1, field))
         }
+        _ => false,
     }
-    exceeds(value, 120)
 }

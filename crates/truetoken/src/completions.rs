@@ -19,7 +19,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(Args { shell }: Args) -> io::Result<()> {
-    // The generator panics if it cannot write.
+    // `clap_complete::generate` panics if it cannot write, so it writes to memory.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "truetoken", &mut script);
     io::stdout().write_all(&script)

@@ -13,7 +13,7 @@ use crate::cli::Cli;
 
 /// Lets a variable stand in for `flag` where the command line leaves it out.
 pub(crate) fn with_variable(flag: Arg) -> Arg {
-    let Some(name) = flag.get_long().map(variable_for).filter(|name| !is_passed_over(name)) else {
+    let Some(name) = flag.get_long().map(variable_for).filter(|name| !is_ignored(name)) else {
         return flag;
     };
     let is_switch = matches!(flag.get_action(), ArgAction::SetTrue);
@@ -24,12 +24,14 @@ pub(crate) fn with_variable(flag: Arg) -> Arg {
 
 /// clap blames a flag even for a value that came from its variable, which the user may have forgotten.
 pub(crate) fn name_those_behind(usage: &clap::Error) {
-    let (cli, message) = (Cli::command(), usage.to_string());
+    let cli = Cli::command();
+    let message = usage.to_string();
     let complaint = message.split("\n\n").next().unwrap_or_default();
     let words: Vec<_> = complaint.split(|letter: char| !letter.is_alphanumeric() && letter != '-').collect();
     for flag in cli.find_subcommand("serve").into_iter().flat_map(clap::Command::get_arguments) {
-        if let (Some(long), Some(name)) = (flag.get_long(), flag.get_env())
-            && words.contains(&&*format!("--{long}"))
+        if let Some(long) = flag.get_long()
+            && let Some(name) = flag.get_env()
+            && words.contains(&format!("--{long}").as_str())
             && env::var_os(name).is_some()
         {
             _ = writeln!(io::stderr(), "note: {} is set, and stands for --{long}", name.display());
@@ -49,9 +51,9 @@ fn variable_for(long: &str) -> String {
     format!("TRUETOKEN_{}", long.replace('-', "_").to_uppercase())
 }
 
-/// Templates leave unused variables empty. Beside a Service named truetoken, Kubernetes sets `TRUETOKEN_PORT` to
-/// that Service's URL.
-fn is_passed_over(name: &str) -> bool {
+/// Deployment templates leave unused variables empty. Beside a Service named truetoken, Kubernetes sets
+/// `TRUETOKEN_PORT` to that Service's URL.
+fn is_ignored(name: &str) -> bool {
     env::var(name)
         .is_ok_and(|value| value.is_empty() || (name == "TRUETOKEN_PORT" && value.starts_with("tcp://")))
 }

@@ -102,7 +102,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
     options.seed = args.seed;
 
     let report = export(&runs, &args.out, &options)?;
-    report.warnings.iter().for_each(|warning| tracing::warn!("{}", printable(warning)));
+    for warning in &report.warnings {
+        tracing::warn!("{}", printable(warning));
+    }
     if args.json { print_json(&report) } else { Ok(print_report(&mut io::stdout(), &report)?) }
 }
 
@@ -119,8 +121,15 @@ fn print_report(out: &mut impl Write, report: &Report) -> io::Result<()> {
     if report.merged > 0 {
         writeln!(out, "Merged into a later turn: {}", count(report.merged))?;
     }
-    report.files.iter().try_for_each(|file| {
-        let (rows, tokens) = (counted(file.rows, "row"), counted(file.tokens, "token"));
-        writeln!(out, "{}: {rows}, {tokens}, {} generated", file.path.display(), count(file.generated_tokens))
-    })
+    for file in &report.files {
+        let rows = counted(file.rows, "row");
+        let tokens = counted(file.tokens, "token");
+        writeln!(
+            out,
+            "{}: {rows}, {tokens}, {} generated",
+            file.path.display(),
+            count(file.generated_tokens)
+        )?;
+    }
+    Ok(())
 }

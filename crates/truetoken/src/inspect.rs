@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use truetoken_codec::Codec;
 use truetoken_dataset::{
     Run,
-    inspect::{self, Summary, Tally},
+    inspect::{self, Summary, Totals},
 };
 
 use crate::{
@@ -48,11 +48,12 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let run = Run::open(&args.run)?;
     let codec = open_codec(&run, args.model.as_deref()).await;
     if let Some(id) = &args.row {
-        let (row, codec) = (inspect::find(&run, id)?, codec?);
-        return match args.json {
-            true => print_json(&row::with_tokens(&row, codec.tokenizer()?)),
-            false => Ok(row::print(&mut io::stdout().lock(), &row, codec.tokenizer()?)?),
-        };
+        let row = inspect::find(&run, id)?;
+        let codec = codec?;
+        if args.json {
+            return print_json(&row::with_tokens(&row, codec.tokenizer()?));
+        }
+        return Ok(row::print(&mut io::stdout().lock(), &row, codec.tokenizer()?)?);
     }
 
     let codec = match codec {
@@ -63,9 +64,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         codec => Some(codec?),
     };
     let summary = tokio::task::block_in_place(|| inspect::summarize(&run, codec.as_ref()))?;
-    match args.json {
-        true => print_json(&summary)?,
-        false => print_summary(&mut io::stdout().lock(), &run, &summary)?,
+    if args.json {
+        print_json(&summary)?;
+    } else {
+        print_summary(&mut io::stdout().lock(), &run, &summary)?;
     }
     ensure!(summary.invalid_rows == 0, "{} failed the check", counted(summary.invalid_rows, "row"));
     Ok(())
@@ -83,25 +85,38 @@ async fn open_codec(run: &Run, model: Option<&str>) -> Result<Codec> {
 
 fn print_summary(out: &mut impl Write, run: &Run, summary: &Summary) -> io::Result<()> {
     let total = &summary.total;
-    let (rows, conversations) = (counted(total.rows, "row"), counted(total.conversations, "conversation"));
+    let rows = counted(total.rows, "row");
+    let conversations = counted(total.conversations, "conversation");
     writeln!(out, "{rows} in {conversations} with {}", printable(&run.manifest().model))?;
     writeln!(out, "{} sampled, {} rebuilt\n", count(total.rows - total.rebuilt), count(total.rebuilt))?;
 
-    let line = |(name, tally): (&str, &Tally)| {
-        [
-            name.into(),
-            count(tally.rows),
-            count(tally.tokens),
-            count(tally.generated_tokens),
-            share(tally.reasoning_tokens, tally.generated_tokens),
-            count(tally.calls),
-            count(tally.truncated),
-            count(tally.defective),
-            tally.cost.map_or("-".into(), dollars),
-            sparkline(tally, total),
-        ]
-    };
-    let sources = summary.sources.iter().map(|(name, tally)| (name.as_str(), tally));
+    print_sources(out, summary)?;
+    print_histogram(out, total)?;
+    if !total.defects.is_empty() {
+        writeln!(out)?;
+        let lines = total.defects.iter().map(|(kind, rows)| [kind.clone(), count(*rows)]);
+        terminal::table(out, ["defect", "rows"], lines)?;
+    }
+    terminal::provider_table(out, &summary.providers)?;
+
+    writeln!(out)?;
+    for problem in &summary.problems {
+        writeln!(out, "{}", printable(problem))?;
+    }
+    if summary.invalid_rows > 0 {
+        Ok(())
+    } else if summary.verified {
+        writeln!(out, "Every row agrees with the model's tokenizer and template.")
+    } else {
+        writeln!(out, "Every row is well-formed, but was not verified against the tokenizer.")
+    }
+}
+
+fn print_sources(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
+    let mut sources: Vec<_> = summary.sources.iter().map(|(name, totals)| (name.as_str(), totals)).collect();
+    if sources.len() > 1 {
+        sources.push(("total", &summary.total));
+    }
     let head = [
         "source",
         "rows",
@@ -114,49 +129,56 @@ fn print_summary(out: &mut impl Write, run: &Run, summary: &Summary) -> io::Resu
         "cost",
         "lengths",
     ];
-    terminal::table(
-        out,
-        head,
-        sources.chain((summary.sources.len() > 1).then_some(("total", total))).map(line),
-    )?;
-
-    writeln!(out, "\nRows by length in tokens")?;
-    let tallest = total.lengths.values().copied().max().unwrap_or(1);
-    for (length, rows) in bars(total, total) {
-        let bar = "█".repeat((rows * BAR_WIDTH).div_ceil(tallest));
-        writeln!(out, "{}", format!("  ≤ {:>7}  {:>9}  {bar}", count(length), count(rows)).trim_end())?;
-    }
-    if !total.defects.is_empty() {
-        writeln!(out)?;
-        terminal::table(
-            out,
-            ["defect", "rows"],
-            total.defects.iter().map(|(kind, rows)| [kind.clone(), count(*rows)]),
-        )?;
-    }
-    terminal::provider_table(out, &summary.providers)?;
-
-    writeln!(out)?;
-    summary.problems.iter().try_for_each(|problem| writeln!(out, "{}", printable(problem)))?;
-    match (summary.invalid_rows, summary.verified) {
-        (0, true) => writeln!(out, "Every row agrees with the model's tokenizer and template."),
-        (0, false) => writeln!(out, "Every row is well-formed, but was not verified against the tokenizer."),
-        _ => Ok(()),
-    }
+    let lines = sources.into_iter().map(|(name, totals)| {
+        [
+            name.into(),
+            count(totals.rows),
+            count(totals.tokens),
+            count(totals.generated_tokens),
+            share(totals.reasoning_tokens, totals.generated_tokens),
+            count(totals.calls),
+            count(totals.truncated),
+            count(totals.defective),
+            totals.cost.map_or("-".into(), dollars),
+            sparkline(totals, &summary.total),
+        ]
+    });
+    terminal::table(out, head, lines)
 }
 
-/// `tally`'s rows for each power of two that the whole run spans, empty ones included.
-fn bars<'a>(tally: &'a Tally, total: &'a Tally) -> impl Iterator<Item = (usize, usize)> + 'a {
-    let longest = total.lengths.keys().next_back().copied().unwrap_or(0);
-    let lengths = std::iter::successors(total.lengths.keys().next().copied(), |length| length.checked_mul(2));
-    lengths
+fn print_histogram(out: &mut impl Write, total: &Totals) -> io::Result<()> {
+    writeln!(out, "\nRows by length in tokens")?;
+    let tallest = total.lengths.values().copied().max().unwrap_or(1);
+    for length in bar_lengths(total) {
+        let rows = rows_in_bar(length, total);
+        let bar = "█".repeat((rows * BAR_WIDTH).div_ceil(tallest));
+        let line = format!("  ≤ {:>7}  {:>9}  {bar}", count(length), count(rows));
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    Ok(())
+}
+
+/// Each power of two that the run's lengths span, those without a row included.
+fn bar_lengths(run: &Totals) -> impl Iterator<Item = usize> {
+    let shortest = run.lengths.keys().next().copied();
+    let longest = run.lengths.keys().next_back().copied().unwrap_or(0);
+    std::iter::successors(shortest, |length| length.checked_mul(2))
         .take_while(move |&length| length <= longest)
-        .map(|length| (length, tally.lengths.get(&length).copied().unwrap_or(0)))
+}
+
+/// The rows in the bar that ends at `length`.
+fn rows_in_bar(length: usize, totals: &Totals) -> usize {
+    totals.lengths.get(&length).copied().unwrap_or(0)
 }
 
 /// One source's histogram, with a character for each bar of the whole run's.
-fn sparkline(tally: &Tally, total: &Tally) -> String {
+fn sparkline(source: &Totals, run: &Totals) -> String {
     const HEIGHTS: [char; 9] = ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-    let tallest = tally.lengths.values().copied().max().unwrap_or(1);
-    bars(tally, total).map(|(_, rows)| HEIGHTS[(rows * (HEIGHTS.len() - 1)).div_ceil(tallest)]).collect()
+    let tallest = source.lengths.values().copied().max().unwrap_or(1);
+    let mut line = String::new();
+    for length in bar_lengths(run) {
+        let height = (rows_in_bar(length, source) * (HEIGHTS.len() - 1)).div_ceil(tallest);
+        line.push(HEIGHTS[height]);
+    }
+    line
 }

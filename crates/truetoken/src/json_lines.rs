@@ -42,7 +42,8 @@ impl Line {
 /// Writes each answer at once, so that a program can hold a dialogue with us. A line that fails gives
 /// `{"error": …}`, which keeps later answers in step, and fails the job at the end. Blank lines give nothing.
 pub(crate) fn filter(mut answer: impl FnMut(Line) -> Result<Value>) -> Result<()> {
-    let (mut input, mut output) = (io::stdin().lock(), io::stdout().lock());
+    let mut input = io::stdin().lock();
+    let mut output = io::stdout().lock();
     if input.is_terminal() {
         tracing::info!("reading one JSON object a line from the terminal; end with Ctrl-D");
     }
@@ -60,12 +61,15 @@ pub(crate) fn filter(mut answer: impl FnMut(Line) -> Result<Value>) -> Result<()
             _ => Line::parse(&bytes),
         };
         let Some(line) = line.transpose() else { continue };
-        let reply = line.and_then(&mut answer).unwrap_or_else(|error| {
-            let message = format!("line {number}: {error:#}");
-            tracing::error!("{message}");
-            failures += 1;
-            json!({"error": message})
-        });
+        let reply = match line.and_then(&mut answer) {
+            Ok(reply) => reply,
+            Err(error) => {
+                let message = format!("line {number}: {error:#}");
+                tracing::error!("{message}");
+                failures += 1;
+                json!({"error": message})
+            }
+        };
         output.write_all(format!("{reply}\n").as_bytes()).context("cannot write the output")?;
         output.flush().context("cannot write the output")?;
     }

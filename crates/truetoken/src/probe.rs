@@ -81,19 +81,32 @@ pub(crate) struct Args {
     targets: TargetArgs,
 }
 
+impl Args {
+    fn options(&self) -> Result<Options> {
+        let mut options = Options::default();
+        options.trials = usize::from(self.trials).try_into()?;
+        options.concurrency = usize::from(self.concurrency).try_into()?;
+        options.system = self.system.clone();
+        options.checks = self.check.clone();
+        options.max_tokens = self.max_tokens;
+        if let Some(path) = &self.requests {
+            options.requests = Some(read(path, str::parse)?);
+        }
+        Ok(options)
+    }
+}
+
 /// Gives the exit status.
 pub(crate) async fn run(args: Args) -> Result<u8> {
     // Every mistake in a file's name should show before the first request.
     let baseline = args.baseline.as_deref().map(|path| read(path, Report::from_json)).transpose()?;
-    let mut options = Options::default();
-    options.requests = args.requests.as_deref().map(|path| read(path, str::parse)).transpose()?;
-    args.html.as_deref().map(check_writable).transpose()?;
-    options.trials = usize::from(args.trials).try_into()?;
-    options.concurrency = usize::from(args.concurrency).try_into()?;
-    (options.system, options.checks, options.max_tokens) = (args.system, args.check, args.max_tokens);
+    let options = args.options()?;
+    if let Some(path) = &args.html {
+        check_writable(path)?;
+    }
 
     let targets = args.targets.find().await?;
-    let reference = args.reference.as_deref().map(|name| place_of(name, &targets)).transpose()?;
+    let reference = args.reference.as_deref().map(|name| target_index(name, &targets)).transpose()?;
     let probe = Probe::new(targets, options);
     let (usual, most) = probe.requests();
     let plan = format!("about {usual} requests, and up to {most} if results are unclear");
@@ -104,23 +117,34 @@ pub(crate) async fn run(args: Args) -> Result<u8> {
     }
     tracing::info!("sending {plan}");
 
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} trials, {elapsed}")?;
-    let bar = ProgressBar::new(0).with_style(style);
-    let progress = |done: usize, planned: usize| {
-        bar.set_length(planned as u64);
-        bar.set_position(done as u64);
-    };
-    let report = probe.run(&progress).await;
-    bar.finish_and_clear();
-    let mut report = report?;
-    reference.into_iter().for_each(|place| report.use_reference(place));
-    baseline.into_iter().for_each(|before| report.compare_with(before));
+    let mut report = run_with_progress_bar(&probe).await?;
+    if let Some(reference) = reference {
+        report.use_reference(reference);
+    }
+    if let Some(baseline) = baseline {
+        report.compare_with(baseline);
+    }
 
+    // The page is written even if printing fails.
     let printed = print(&if args.json { report.to_json() + "\n" } else { report.to_terminal(has_colour()) });
     if let Some(path) = &args.html {
         fs::write(path, report.to_html()).with_context(|| format!("cannot write {}", path.display()))?;
     }
-    printed.map(|()| if report.passed() { SUCCESS } else { FAILURE })
+    printed?;
+    Ok(if report.passed() { SUCCESS } else { FAILURE })
+}
+
+async fn run_with_progress_bar(probe: &Probe) -> Result<Report> {
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} trials, {elapsed}")?;
+    let bar = ProgressBar::new(0).with_style(style);
+    let report = probe
+        .run(&|done, planned| {
+            bar.set_length(planned as u64);
+            bar.set_position(done as u64);
+        })
+        .await;
+    bar.finish_and_clear();
+    Ok(report?)
 }
 
 /// A reader that leaves early, such as `head`, must not turn a failed check into a success.
@@ -134,13 +158,15 @@ fn print(text: &str) -> Result<()> {
 }
 
 fn read<T>(path: &Path, parse: fn(&str) -> Result<T, truetoken_probe::Error>) -> Result<T> {
-    let parsed = || {
-        let mut bytes = Vec::new();
-        File::open(path)?.take(MAX_INPUT_BYTES + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= MAX_INPUT_BYTES, "it is over {} GiB; split it", MAX_INPUT_BYTES >> 30);
-        Ok(parse(str::from_utf8(&bytes).ok().context("it is not UTF-8; save it as UTF-8")?)?)
-    };
-    parsed().with_context(|| format!("cannot read {}", path.display()))
+    let parsed = read_text(path).and_then(|text| Ok(parse(&text)?));
+    parsed.with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_INPUT_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_INPUT_BYTES, "it is over {} GiB; split it", MAX_INPUT_BYTES >> 30);
+    String::from_utf8(bytes).ok().context("it is not UTF-8; save it as UTF-8")
 }
 
 /// Leaves the file as it was.
@@ -157,13 +183,18 @@ fn check_writable(path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn place_of(name: &str, targets: &[Target]) -> Result<usize> {
+/// The index of the one target that has `name` as its URL or its model.
+fn target_index(name: &str, targets: &[Target]) -> Result<usize> {
     let url = truetoken_turn::Endpoint::new(name, None).map(|endpoint| endpoint.to_string()).ok();
-    let is_named = |target: &Target| target.model == name || Some(target.server.endpoint.to_string()) == url;
-    let places: Vec<_> = (0..targets.len()).filter(|&place| is_named(&targets[place])).collect();
+    let mut matches = Vec::new();
+    for (index, target) in targets.iter().enumerate() {
+        if target.model == name || Some(target.server.endpoint.to_string()) == url {
+            matches.push(index);
+        }
+    }
     let wrong = "--reference must be the URL or the served model of exactly one of several targets\n";
-    match places[..] {
-        [place] if targets.len() > 1 => Ok(place),
+    match matches[..] {
+        [index] if targets.len() > 1 => Ok(index),
         _ => Err(clap::Error::raw(Usage::ValueValidation, wrong).into()),
     }
 }

@@ -13,9 +13,17 @@ use serde::Serialize;
 use self::{output::Output, plan::Plan};
 use crate::{Error, Origin, Row, Run};
 
-/// The lengths past which trainers cut a row unless told otherwise, and the settings that tell them.
-const TRAINER_LENGTHS: [(&str, usize, &str); 2] =
-    [("SpecForge", 2048, "data.max_length"), ("speculators", 8192, "--seq-length")];
+/// The length past which a trainer cuts a row unless told otherwise, and the setting that tells it.
+struct TrainerLimit {
+    trainer: &'static str,
+    length: usize,
+    setting: &'static str,
+}
+
+const TRAINER_LIMITS: [TrainerLimit; 2] = [
+    TrainerLimit { trainer: "SpecForge", length: 2048, setting: "data.max_length" },
+    TrainerLimit { trainer: "speculators", length: 8192, setting: "--seq-length" },
+];
 
 /// Which rows to export, and how. The default leaves out only defective rows.
 #[derive(Clone, Debug, Default)]
@@ -77,16 +85,23 @@ impl Options {
     fn reason_to_drop(&self, row: &Row) -> Option<&'static str> {
         let length = row.input_ids.len();
         let difference = row.count_difference.map_or(0, |difference| difference.completion.unsigned_abs());
-        let reasons = [
-            (!row.defects.is_empty() && !self.keep_defective, "defective"),
-            (!row.loss_mask.contains(&1), "without output"),
-            (row.is_cut() && self.drop_cut, "cut"),
-            (length < self.min_length, "too short"),
-            (self.max_length.is_some_and(|most| length > most), "too long"),
-            (self.origin.is_some_and(|origin| origin != row.origin), "of another origin"),
-            (self.max_count_difference.is_some_and(|most| difference > most), "miscounted"),
-        ];
-        reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
+        if !row.defects.is_empty() && !self.keep_defective {
+            Some("defective")
+        } else if !row.loss_mask.contains(&1) {
+            Some("without output")
+        } else if row.is_cut() && self.drop_cut {
+            Some("cut")
+        } else if length < self.min_length {
+            Some("too short")
+        } else if self.max_length.is_some_and(|max| length > max) {
+            Some("too long")
+        } else if self.origin.is_some_and(|origin| origin != row.origin) {
+            Some("of another origin")
+        } else if self.max_count_difference.is_some_and(|max| difference > max) {
+            Some("miscounted")
+        } else {
+            None
+        }
     }
 }
 
@@ -96,30 +111,38 @@ pub fn export(runs: &[Run], out: &Path, options: &Options) -> Result<Report, Err
     let mut report = Report { warnings: compare_runs(runs, out)?, ..Report::default() };
     // Captured traffic is other people's text, and stays private.
     let is_private = runs.iter().any(|run| run.manifest().is_captured());
-    let mut outputs = vec![Output::create(out, options.with_messages, is_private)?];
+    let mut training = Output::create(out, options.with_messages, is_private)?;
+    let mut validation = None;
     if options.validation > 0.0 {
         let extension = out.extension().unwrap_or_default().to_string_lossy();
         let path = out.with_extension(format!("validation.{extension}"));
-        outputs.push(Output::create(&path, options.with_messages, is_private)?);
+        validation = Some(Output::create(&path, options.with_messages, is_private)?);
     }
 
     let plan = Plan::make(runs, options, &mut report)?;
-    let mut over_long = [0; TRAINER_LENGTHS.len()];
-    for planned in plan.rows(runs) {
-        let (row, is_held_out) = planned?;
-        for (count, (_, length, _)) in over_long.iter_mut().zip(TRAINER_LENGTHS) {
-            *count += usize::from(row.input_ids.len() > length);
+    let mut rows_over_limit = [0; TRAINER_LIMITS.len()];
+    for entry in plan.entries() {
+        let row = entry.read(runs)?;
+        for (count, limit) in rows_over_limit.iter_mut().zip(TRAINER_LIMITS) {
+            *count += usize::from(row.input_ids.len() > limit.length);
         }
-        outputs[usize::from(is_held_out)].push(row)?;
+        match &mut validation {
+            Some(validation) if plan.holds_out(entry) => validation.push(row)?,
+            _ => training.push(row)?,
+        }
     }
-    report.files = outputs.into_iter().map(Output::finish).collect::<Result<_, _>>()?;
-    for (count, (trainer, length, setting)) in
-        over_long.into_iter().zip(TRAINER_LENGTHS).filter(|(count, _)| *count > 0)
+    report.files.push(training.finish()?);
+    if let Some(validation) = validation {
+        report.files.push(validation.finish()?);
+    }
+    for (count, TrainerLimit { trainer, length, setting }) in rows_over_limit.into_iter().zip(TRAINER_LIMITS)
     {
-        report.warnings.push(format!(
-            "rows longer than {length} tokens, where {trainer} cuts them by default: {count}; raise its `{setting}`, \
-             or export with --max-length {length}"
-        ));
+        if count > 0 {
+            report.warnings.push(format!(
+                "rows longer than {length} tokens, where {trainer} cuts them by default: {count}; raise its \
+                 `{setting}`, or export with --max-length {length}"
+            ));
+        }
     }
     Ok(report)
 }
@@ -134,7 +157,8 @@ fn compare_runs(runs: &[Run], out: &Path) -> Result<Vec<String>, Error> {
                 out.display()
             )));
         }
-        let (first, this) = (runs[0].manifest(), run.manifest());
+        let first = runs[0].manifest();
+        let this = run.manifest();
         let both = format!("{} and {}", runs[0].path().display(), run.path().display());
         if this.tokenizer_sha256 != first.tokenizer_sha256 {
             return Err(Error::Refused(format!(

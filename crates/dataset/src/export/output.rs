@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use super::{Written, parquet::Table};
+use super::{Written, parquet::ParquetWriter};
 use crate::{Error, Row, folder};
 
 /// A row as trainers get it. No field is ever null or changes type, which `datasets` could not load.
@@ -31,8 +31,27 @@ pub(super) struct Exported {
 }
 
 enum Format {
-    Lines(BufWriter<File>),
-    Parquet(Box<Table>),
+    JsonLines(BufWriter<File>),
+    Parquet(Box<ParquetWriter>),
+}
+
+impl Format {
+    fn push(&mut self, row: Exported) -> io::Result<()> {
+        match self {
+            Self::JsonLines(file) => {
+                serde_json::to_writer(&mut *file, &row)?;
+                writeln!(file)
+            }
+            Self::Parquet(writer) => Ok(writer.push(row)?),
+        }
+    }
+
+    fn finish(self) -> io::Result<()> {
+        match self {
+            Self::JsonLines(mut file) => file.flush(),
+            Self::Parquet(writer) => Ok(writer.finish()?),
+        }
+    }
 }
 
 pub(super) struct Output {
@@ -49,31 +68,29 @@ impl Output {
             Some(extension) if extension == "jsonl" => false,
             _ => return Err(Error::Refused(format!("{} must end in .jsonl or .parquet", path.display()))),
         };
-        let create = || -> io::Result<Self> {
-            path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            let draft = folder::draft_of(path, is_private)?;
-            let file = draft.as_file().try_clone()?;
-            let format = match is_parquet {
-                true => Format::Parquet(Box::new(Table::new(file, with_messages)?)),
-                false => Format::Lines(BufWriter::with_capacity(1 << 16, file)),
-            };
-            Ok(Self {
-                draft,
-                format,
-                with_messages,
-                written: Written { path: path.into(), ..Written::default() },
-            })
+        Self::open(path, is_parquet, with_messages, is_private).map_err(Error::writing(path))
+    }
+
+    fn open(path: &Path, is_parquet: bool, with_messages: bool, is_private: bool) -> io::Result<Self> {
+        if let Some(parent) = path.parent() {
+            fs::create_dir_all(parent)?;
+        }
+        let draft = folder::draft_of(path, is_private)?;
+        let file = draft.as_file().try_clone()?;
+        let format = if is_parquet {
+            Format::Parquet(Box::new(ParquetWriter::new(file, with_messages)?))
+        } else {
+            Format::JsonLines(BufWriter::with_capacity(1 << 16, file))
         };
-        create().map_err(Error::writing(path))
+        let written = Written { path: path.into(), ..Written::default() };
+        Ok(Self { draft, format, with_messages, written })
     }
 
     pub(super) fn push(&mut self, row: Row) -> Result<(), Error> {
         self.written.rows += 1;
         self.written.tokens += row.input_ids.len();
         self.written.generated_tokens += row.generated_tokens();
-        let text =
-            |list: Vec<Value>| if self.with_messages { Value::from(list).to_string() } else { String::new() };
-        let row = Exported {
+        let exported = Exported {
             id: row.id,
             conversation: row.conversation,
             turn: row.turn,
@@ -82,26 +99,21 @@ impl Output {
             finish_reason: row.finish_reason,
             input_ids: row.input_ids,
             loss_mask: row.loss_mask,
-            messages: text(row.messages),
-            tools: text(row.tools),
+            messages: self.json_text(row.messages),
+            tools: self.json_text(row.tools),
         };
-        let pushed = match &mut self.format {
-            Format::Lines(file) => {
-                serde_json::to_writer(&mut *file, &row).map_err(Into::into).and_then(|()| writeln!(file))
-            }
-            Format::Parquet(table) => table.push(row).map_err(Into::into),
-        };
-        pushed.map_err(Error::writing(&self.written.path))
+        self.format.push(exported).map_err(Error::writing(&self.written.path))
+    }
+
+    /// Empty unless messages are exported.
+    fn json_text(&self, list: Vec<Value>) -> String {
+        if self.with_messages { Value::from(list).to_string() } else { String::new() }
     }
 
     pub(super) fn finish(self) -> Result<Written, Error> {
-        let flushed = match self.format {
-            Format::Lines(mut file) => file.flush(),
-            Format::Parquet(table) => table.finish().map_err(Into::into),
-        };
-        flushed
-            .and_then(|()| folder::commit(self.draft, &self.written.path))
-            .map_err(Error::writing(&self.written.path))?;
+        let path = &self.written.path;
+        self.format.finish().map_err(Error::writing(path))?;
+        folder::commit(self.draft, path).map_err(Error::writing(path))?;
         Ok(self.written)
     }
 }

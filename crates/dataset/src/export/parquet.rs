@@ -29,17 +29,17 @@ const COLUMNS: &str = "
     required group loss_mask (LIST) { repeated group list { required int32 element; } }";
 const MESSAGE_COLUMNS: &str = "required binary messages (STRING); required binary tools (STRING);";
 
-pub(super) struct Table {
+pub(super) struct ParquetWriter {
     writer: SerializedFileWriter<File>,
     with_messages: bool,
     rows: Vec<Exported>,
     tokens: usize,
 }
 
-impl Table {
+impl ParquetWriter {
     pub(super) fn new(file: File, with_messages: bool) -> Result<Self> {
-        let schema =
-            format!("message row {{ {COLUMNS} {} }}", if with_messages { MESSAGE_COLUMNS } else { "" });
+        let message_columns = if with_messages { MESSAGE_COLUMNS } else { "" };
+        let schema = format!("message row {{ {COLUMNS} {message_columns} }}");
         let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
         let writer =
             SerializedFileWriter::new(file, Arc::new(parse_message_type(&schema)?), Arc::new(properties))?;
@@ -62,10 +62,11 @@ impl Table {
     fn write_group(&mut self) -> Result<()> {
         let rows = std::mem::take(&mut self.rows);
         self.tokens = 0;
-        let mut group = Group { writer: self.writer.next_row_group()?, rows: &rows };
+        let mut group = RowGroup { writer: self.writer.next_row_group()?, rows: &rows };
         group.texts(|row| &row.id)?;
         group.texts(|row| &row.conversation)?;
-        group.column::<Int32Type>(&rows.iter().map(|row| row.turn as i32).collect::<Vec<_>>(), None)?;
+        let turns: Vec<i32> = rows.iter().map(|row| row.turn as i32).collect();
+        group.column::<Int32Type>(&turns, None)?;
         group.texts(|row| &row.source)?;
         group.texts(|row| row.origin)?;
         group.texts(|row| &row.finish_reason)?;
@@ -85,12 +86,12 @@ impl Table {
 }
 
 /// Writes one row group's columns, in the schema's order.
-struct Group<'a> {
+struct RowGroup<'a> {
     writer: SerializedRowGroupWriter<'a, File>,
     rows: &'a [Exported],
 }
 
-impl Group<'_> {
+impl RowGroup<'_> {
     fn texts(&mut self, field: impl Fn(&Exported) -> &str) -> Result<()> {
         let values: Vec<ByteArray> = self.rows.iter().map(|row| field(row).into()).collect();
         self.column::<ByteArrayType>(&values, None)

@@ -16,104 +16,146 @@ pub(super) struct Plan {
     held_out: HashSet<u64>,
 }
 
-struct Entry {
+pub(super) struct Entry {
     run: usize,
     place: Place,
     /// The hash of the conversation's opening, by which it is held out or not.
     opening: u64,
     /// How many different rows with this id came before it, from runs with other seeds.
-    namesakes: u32,
-    /// The stretches that the model chose, in this turn and in those merged into it.
+    earlier_samples: u32,
+    /// The spans that the model chose, in this turn and in those merged into it.
     generated: Vec<Range<usize>>,
 }
 
-/// A row's conversation and origin, its length, and the hash of its ids.
-type Key = (u64, usize, u64);
+/// A row as the possible beginning of a later one. Keys sort by conversation, and within it by length.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct PrefixKey {
+    /// The hash of its conversation and origin.
+    conversation: u64,
+    /// The length of its ids, in bytes.
+    length: usize,
+    ids_hash: u64,
+}
+
+/// A plan while the rows are read.
+#[derive(Default)]
+struct Planner {
+    entries: Vec<Option<Entry>>,
+    /// The hashes of each row's id and of its token ids.
+    seen: HashSet<(u64, u64)>,
+    /// How many different rows have had each id, by its hash.
+    rows_by_id: HashMap<u64, u32>,
+    /// The entries that no later row has taken in yet.
+    unmerged: BTreeMap<PrefixKey, usize>,
+}
 
 impl Plan {
     pub(super) fn make(runs: &[Run], options: &Options, report: &mut Report) -> Result<Self, Error> {
-        let mut entries: Vec<Option<Entry>> = Vec::new();
-        let (mut seen, mut namesakes) = (HashSet::new(), HashMap::<u64, u32>::new());
-        let mut unmerged = BTreeMap::<Key, usize>::new();
-        let placed =
-            runs.iter().enumerate().flat_map(|(index, run)| run.placed_rows().map(move |row| (index, row)));
-        for (run, placed) in placed {
-            let (place, row) = placed?;
-            report.read += 1;
-            let bytes: Vec<u8> = row.input_ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-            let (name, content) = (xxh3_64(row.id.as_bytes()), xxh3_64(&bytes));
-            if let Some(reason) =
-                options.reason_to_drop(&row).or_else(|| (!seen.insert((name, content))).then_some("repeated"))
-            {
-                *report.dropped.entry(reason).or_default() += 1;
-                continue;
-            }
-            let mut generated = generated_stretches(&row.loss_mask);
-            if !options.keep_turns_apart {
-                let conversation = xxh3_64_with_seed(row.conversation.as_bytes(), row.origin as u64);
-                let earlier =
-                    longest_prefix(&unmerged, conversation, &bytes).and_then(|key| unmerged.remove(&key));
-                if let Some(earlier) = earlier.and_then(|index| entries[index].take()) {
-                    generated.extend(earlier.generated);
-                    report.merged += 1;
+        let mut planner = Planner::default();
+        for (index, run) in runs.iter().enumerate() {
+            for placed in run.placed_rows() {
+                let (place, row) = placed?;
+                report.read += 1;
+                if let Err(reason) = planner.add(&row, index, place, options) {
+                    *report.dropped.entry(reason).or_default() += 1;
                 }
-                unmerged.insert((conversation, row.input_ids.len(), content), entries.len());
             }
-            let namesakes = *namesakes.entry(name).and_modify(|count| *count += 1).or_default();
-            entries.push(Some(Entry {
-                run,
-                place,
-                opening: opening(&row, options.seed),
-                namesakes,
-                generated,
-            }));
         }
+        let entries = planner.entries;
         if entries.is_empty() {
             let dropped: String =
                 report.dropped.iter().map(|(reason, count)| format!(", {count} {reason}")).collect();
             return Err(Error::Refused(format!("no row is left to export: {} read{dropped}", report.read)));
         }
-        let held_out =
-            hold_out(entries.iter().flatten().map(|entry| entry.opening).collect(), options.validation)?;
-        Ok(Self { entries, held_out })
+        report.merged = entries.iter().filter(|entry| entry.is_none()).count();
+        let openings = entries.iter().flatten().map(|entry| entry.opening).collect();
+        Ok(Self { held_out: hold_out(openings, options.validation)?, entries })
     }
 
-    /// Each row as it is to be written, and whether it is for validation.
-    pub(super) fn rows(&self, runs: &[Run]) -> impl Iterator<Item = Result<(Row, bool), Error>> {
-        self.entries.iter().flatten().map(|entry| {
-            let mut row = runs[entry.run].row_at(entry.place)?;
-            for stretch in &entry.generated {
-                row.loss_mask.iter_mut().take(stretch.end).skip(stretch.start).for_each(|bit| *bit = 1);
-            }
-            if entry.namesakes > 0 {
-                row.id = format!("{}.{}", row.id, entry.namesakes + 1);
-            }
-            Ok((row, self.held_out.contains(&entry.opening)))
-        })
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().flatten()
+    }
+
+    /// Whether the entry is for validation.
+    pub(super) fn holds_out(&self, entry: &Entry) -> bool {
+        self.held_out.contains(&entry.opening)
     }
 }
 
-/// The longest row of this conversation whose ids begin the ids in `bytes`. Each byte is hashed once.
-fn longest_prefix(unmerged: &BTreeMap<Key, usize>, conversation: u64, bytes: &[u8]) -> Option<Key> {
-    let (mut hasher, mut hashed, mut longest) = (Xxh3::new(), 0, None);
-    for (key, _) in unmerged.range((conversation, 0, 0)..(conversation, bytes.len() / size_of::<u32>(), 0)) {
-        let end = key.1 * size_of::<u32>();
-        hasher.update(&bytes[hashed..end]);
-        hashed = end;
-        if hasher.digest() == key.2 {
-            longest = Some(*key);
+impl Entry {
+    /// The row as it is to be written.
+    pub(super) fn read(&self, runs: &[Run]) -> Result<Row, Error> {
+        let mut row = runs[self.run].row_at(self.place)?;
+        for span in &self.generated {
+            if let Some(bits) = row.loss_mask.get_mut(span.clone()) {
+                bits.fill(1);
+            }
         }
+        if self.earlier_samples > 0 {
+            row.id = format!("{}.{}", row.id, self.earlier_samples + 1);
+        }
+        Ok(row)
     }
-    longest
 }
 
-fn generated_stretches(mask: &[u8]) -> Vec<Range<usize>> {
-    let mut end = 0;
-    let stretches = mask.chunk_by(|a, b| a == b).filter_map(|bits| {
-        end += bits.len();
-        (bits[0] == 1).then(|| end - bits.len()..end)
-    });
-    stretches.collect()
+impl Planner {
+    /// Plans to write the row, or says why it is left out.
+    fn add(&mut self, row: &Row, run: usize, place: Place, options: &Options) -> Result<(), &'static str> {
+        if let Some(reason) = options.reason_to_drop(row) {
+            return Err(reason);
+        }
+        let bytes: Vec<u8> = row.input_ids.iter().flat_map(|id| id.to_le_bytes()).collect();
+        let id_hash = xxh3_64(row.id.as_bytes());
+        let ids_hash = xxh3_64(&bytes);
+        if !self.seen.insert((id_hash, ids_hash)) {
+            return Err("repeated");
+        }
+        let mut generated = generated_spans(&row.loss_mask);
+        if !options.keep_turns_apart {
+            let conversation = xxh3_64_with_seed(row.conversation.as_bytes(), row.origin as u64);
+            if let Some(earlier) = self.take_longest_prefix(conversation, &bytes) {
+                generated.extend(earlier.generated);
+            }
+            self.unmerged
+                .insert(PrefixKey { conversation, length: bytes.len(), ids_hash }, self.entries.len());
+        }
+        let samples = self.rows_by_id.entry(id_hash).or_default();
+        let opening = opening(row, options.seed);
+        self.entries.push(Some(Entry { run, place, opening, earlier_samples: *samples, generated }));
+        *samples += 1;
+        Ok(())
+    }
+
+    /// Removes the longest row of this conversation whose ids begin the ids in `bytes`. Each byte is hashed once.
+    fn take_longest_prefix(&mut self, conversation: u64, bytes: &[u8]) -> Option<Entry> {
+        let shortest = PrefixKey { conversation, length: 0, ids_hash: 0 };
+        let too_long = PrefixKey { length: bytes.len(), ..shortest };
+        let mut hasher = Xxh3::new();
+        let mut hashed = 0;
+        let mut longest = None;
+        for (key, _) in self.unmerged.range(shortest..too_long) {
+            hasher.update(&bytes[hashed..key.length]);
+            hashed = key.length;
+            if hasher.digest() == key.ids_hash {
+                longest = Some(*key);
+            }
+        }
+        let index = self.unmerged.remove(&longest?)?;
+        self.entries[index].take()
+    }
+}
+
+fn generated_spans(mask: &[u8]) -> Vec<Range<usize>> {
+    let mut spans = Vec::new();
+    let mut start = 0;
+    for bits in mask.chunk_by(|a, b| a == b) {
+        let end = start + bits.len();
+        if bits[0] == 1 {
+            spans.push(start..end);
+        }
+        start = end;
+    }
+    spans
 }
 
 /// Conversations that differ only in later turns share their first row's prompt, so they must stay together.

@@ -8,6 +8,7 @@ use serde::Serialize;
 use truetoken_codec::Codec;
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::verify::Verifier;
 use crate::{Error, Origin, Row, Run};
 
 /// How many problems are described. All are counted.
@@ -21,9 +22,9 @@ const SHORTEST_BAR: usize = 64;
 pub struct Summary {
     /// All rows.
     #[serde(flatten)]
-    pub total: Tally,
+    pub total: Totals,
     /// The rows of each source.
-    pub sources: BTreeMap<String, Tally>,
+    pub sources: BTreeMap<String, Totals>,
     /// How well rebuilt ids agree with each provider's counts.
     pub providers: Providers,
     /// Whether the rows were checked against the model's files, and not only for their form.
@@ -34,10 +35,25 @@ pub struct Summary {
     pub problems: Vec<String>,
 }
 
+impl Summary {
+    fn add_row(&mut self, row: &Row, opens_conversation: bool) {
+        self.total.add(row, opens_conversation);
+        self.sources.entry(row.source.clone()).or_default().add(row, opens_conversation);
+        compare_counts(&mut self.providers, row);
+    }
+
+    fn add_problem(&mut self, problem: String) {
+        self.invalid_rows += 1;
+        if self.problems.len() < DESCRIBED_PROBLEMS {
+            self.problems.push(problem);
+        }
+    }
+}
+
 /// Sums over some rows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
-pub struct Tally {
+pub struct Totals {
     /// The rows.
     pub rows: usize,
     /// The conversations that they belong to.
@@ -64,7 +80,7 @@ pub struct Tally {
     pub lengths: BTreeMap<usize, usize>,
 }
 
-impl Tally {
+impl Totals {
     fn add(&mut self, row: &Row, opens_conversation: bool) {
         self.rows += 1;
         self.conversations += usize::from(opens_conversation);
@@ -120,31 +136,32 @@ pub(crate) fn compare_counts(providers: &mut Providers, row: &Row) {
 
 /// Reads every row once. With the model's `codec`, each row's ids must also say what its messages do.
 pub fn summarize(run: &Run, codec: Option<&Codec>) -> Result<Summary, Error> {
-    codec.map(|codec| run.manifest().check_tokenizer(codec)).transpose()?;
-    let verifier = codec.map(|codec| verify::Verifier::new(codec, run.manifest())).transpose()?;
+    let mut verifier = None;
+    if let Some(codec) = codec {
+        run.manifest().check_tokenizer(codec)?;
+        verifier = Some(Verifier::new(codec, run.manifest())?);
+    }
     let mut summary = Summary { verified: verifier.is_some(), ..Summary::default() };
-    let (mut ids, mut conversations) = (HashSet::new(), HashSet::new());
+    let mut ids = HashSet::new();
+    let mut conversations = HashSet::new();
     for row in run.rows() {
-        let problem = match row {
-            Ok(row) => {
-                let opens_conversation = conversations.insert(xxh3_64(row.conversation.as_bytes()));
-                summary.total.add(&row, opens_conversation);
-                summary.sources.entry(row.source.clone()).or_default().add(&row, opens_conversation);
-                compare_counts(&mut summary.providers, &row);
-                let checked = match &verifier {
-                    _ if !ids.insert(xxh3_64(row.id.as_bytes())) => {
-                        Err("an earlier row has the same id".into())
-                    }
-                    Some(verifier) => verifier.check(&row),
-                    None => Ok(()),
-                };
-                checked.err().map(|reason| format!("row {}: {reason}", row.id))
+        let row = match row {
+            Ok(row) => row,
+            Err(damaged @ Error::Damaged { .. }) => {
+                summary.add_problem(damaged.to_string());
+                continue;
             }
-            Err(damaged @ Error::Damaged { .. }) => Some(damaged.to_string()),
             Err(error) => return Err(error),
         };
-        summary.invalid_rows += usize::from(problem.is_some());
-        summary.problems.extend(problem.filter(|_| summary.invalid_rows <= DESCRIBED_PROBLEMS));
+        let opens_conversation = conversations.insert(xxh3_64(row.conversation.as_bytes()));
+        summary.add_row(&row, opens_conversation);
+        if !ids.insert(xxh3_64(row.id.as_bytes())) {
+            summary.add_problem(format!("row {}: an earlier row has the same id", row.id));
+        } else if let Some(verifier) = &verifier
+            && let Err(reason) = verifier.check(&row)
+        {
+            summary.add_problem(format!("row {}: {reason}", row.id));
+        }
     }
     Ok(summary)
 }

@@ -1,6 +1,6 @@
 //! Checks that a row's ids are those of its messages.
 
-use truetoken_codec::{Codec, Quoting, Start, Tokenizer};
+use truetoken_codec::{Codec, Conversation, Message, Prompt, Quoting, Start, Tokenizer};
 
 use crate::{Error, Manifest, Row, output::Output};
 
@@ -14,7 +14,8 @@ pub(super) struct Verifier<'a> {
 impl<'a> Verifier<'a> {
     pub(super) fn new(codec: &'a Codec, manifest: &Manifest) -> Result<Self, Error> {
         let prints_date = codec.template_source().contains("strftime_now");
-        let prompts_repeat = codec.fingerprints().1 == manifest.template_sha256 && !prints_date;
+        let (_, template_sha256) = codec.fingerprints();
+        let prompts_repeat = template_sha256 == manifest.template_sha256 && !prints_date;
         Ok(Self { codec, tokenizer: codec.tokenizer()?, prompts_repeat })
     }
 
@@ -25,12 +26,7 @@ impl<'a> Verifier<'a> {
         let mut conversation = row.conversation()?;
         let turn = conversation.messages.pop().ok_or("it has no messages")?;
         let first_chosen = row.loss_mask.iter().position(|&bit| bit == 1).unwrap_or(row.loss_mask.len());
-        let render = |quoting| self.codec.render(&conversation, quoting);
-        // A gateway may have been told to take quoted markers for real ones.
-        let prompt = match render(Quoting::Guarded) {
-            Ok(prompt) if row.input_ids.starts_with(&prompt.ids) => prompt,
-            _ => render(Quoting::Reference).map_err(|error| error.to_string())?,
-        };
+        let prompt = self.prompt_of(&conversation, row)?;
         let output_start = if self.prompts_repeat { prompt.ids.len() } else { first_chosen };
         if self.prompts_repeat && !row.input_ids.starts_with(&prompt.ids) {
             let same =
@@ -40,7 +36,7 @@ impl<'a> Verifier<'a> {
         if first_chosen < output_start {
             return Err(format!("its mask is 1 at token {first_chosen}, inside the prompt"));
         }
-        // A defective row has already owned up to what follows.
+        // A defective row already says what is wrong with its output.
         if !row.defects.is_empty() {
             return Ok(());
         }
@@ -55,13 +51,30 @@ impl<'a> Verifier<'a> {
         let start = Start::after(&prompt.text, self.codec.family());
         let output = Output::read(self.codec, start, &conversation.tools, ids, row.is_cut());
         let said = output.map_err(|error| error.to_string())?.message;
-        let agrees = said.text().trim() == turn.text().trim()
-            && said.reasoning.unwrap_or_default().trim() == turn.reasoning.unwrap_or_default().trim()
-            && said
-                .tool_calls
-                .iter()
-                .map(|call| &call.arguments)
-                .eq(turn.tool_calls.iter().map(|call| &call.arguments));
-        if agrees { Ok(()) } else { Err("its output's ids do not spell its last message".into()) }
+        if !say_the_same(&said, &turn) {
+            return Err("its output's ids do not spell its last message".into());
+        }
+        Ok(())
     }
+
+    /// The prompt under the quoting that the row was made with. A gateway may have been told to take quoted markers
+    /// for real ones.
+    fn prompt_of(&self, conversation: &Conversation, row: &Row) -> Result<Prompt, String> {
+        match self.codec.render(conversation, Quoting::Guarded) {
+            Ok(prompt) if row.input_ids.starts_with(&prompt.ids) => Ok(prompt),
+            _ => self.codec.render(conversation, Quoting::Reference).map_err(|error| error.to_string()),
+        }
+    }
+}
+
+fn say_the_same(a: &Message, b: &Message) -> bool {
+    a.text().trim() == b.text().trim() && reasoning(a) == reasoning(b) && arguments(a).eq(arguments(b))
+}
+
+fn reasoning(message: &Message) -> &str {
+    message.reasoning.as_deref().unwrap_or_default().trim()
+}
+
+fn arguments(message: &Message) -> impl Iterator<Item = &String> {
+    message.tool_calls.iter().map(|call| &call.arguments)
 }

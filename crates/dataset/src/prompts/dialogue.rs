@@ -13,16 +13,20 @@ pub(super) struct Entry {
     pub(super) text: String,
     pub(super) calls: Vec<ToolCall>,
     /// The id of the call that a result answers.
-    pub(super) answers: Option<String>,
+    pub(super) call_id: Option<String>,
 }
 
 impl Entry {
     pub(super) fn new(role: Role, text: impl Into<String>) -> Self {
-        Self { role, text: text.into(), calls: Vec::new(), answers: None }
+        Self { role, text: text.into(), calls: Vec::new(), call_id: None }
     }
 
     pub(super) fn assistant(calls: Vec<ToolCall>) -> Self {
         Self { calls, ..Self::new(Role::Assistant, "") }
+    }
+
+    pub(super) fn is_assistant(&self) -> bool {
+        self.role == Role::Assistant
     }
 }
 
@@ -56,26 +60,33 @@ pub(super) fn read(dialogue: Value) -> Result<Vec<Entry>, String> {
 fn entry(message: Map<String, Value>) -> Result<Entry, String> {
     let mut message: Map<_, _> =
         message.into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect();
-    let mut take = |keys: &[&str]| {
-        keys.iter().find_map(|key| message.swap_remove(*key).filter(|value| !value.is_null()))
+    let Some(Value::String(speaker)) = take(&mut message, &ROLE_KEYS) else {
+        return Err("a message has no `role`".into());
     };
-    let Some(Value::String(speaker)) = take(&ROLE_KEYS) else { return Err("a message has no `role`".into()) };
-    let content = take(&TEXT_KEYS).unwrap_or_default();
+    let content = take(&mut message, &TEXT_KEYS).unwrap_or_default();
     Ok(match speaker.trim().to_lowercase().as_str() {
         "system" | "developer" => Entry::new(Role::System, text(content)?),
         "user" | "human" | "prompter" => Entry::new(Role::User, text(content)?),
         "assistant" | "gpt" | "chatgpt" | "model" | "bot" | "ai" | "bing" | "bard" => {
-            Entry::assistant(take(&["tool_calls", "function_call"]).map_or(Ok(Vec::new()), calls)?)
+            match take(&mut message, &["tool_calls", "function_call"]) {
+                Some(recorded) => Entry::assistant(calls(recorded)?),
+                None => Entry::assistant(Vec::new()),
+            }
         }
         "function_call" | "tool_call" => Entry::assistant(calls(content)?),
         "tool" | "function" | "observation" | "function_response" | "tool_response" | "ipython" => {
-            let answers = take(&["tool_call_id"]).and_then(|id| id.as_str().map(str::to_owned));
+            let call_id = take(&mut message, &["tool_call_id"]).and_then(|id| id.as_str().map(str::to_owned));
             let is_parts = content[0]["type"].is_string();
             let result = if content.is_string() || is_parts { text(content)? } else { content.to_string() };
-            Entry { answers, ..Entry::new(Role::Tool, result) }
+            Entry { call_id, ..Entry::new(Role::Tool, result) }
         }
         _ => return Err(format!("the role `{speaker:.40}` is unknown")),
     })
+}
+
+/// Removes the value of the first of `keys` that has one.
+fn take(message: &mut Map<String, Value>, keys: &[&str]) -> Option<Value> {
+    keys.iter().find_map(|key| message.swap_remove(*key).filter(|value| !value.is_null()))
 }
 
 fn text(content: Value) -> Result<String, String> {

@@ -47,15 +47,18 @@ pub(super) fn read(path: &Path, layouts: &Layouts, sink: &mut Sink) -> io::Resul
     let bytes: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) };
     let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
     let (head, text) = peek(UnixLines { text, after_return: false }, HEAD_BYTES)?;
-    let (head, text) = (String::from_utf8_lossy(&head), BufReader::with_capacity(1 << 16, text));
+    let head = String::from_utf8_lossy(&head);
+    let text = BufReader::with_capacity(1 << 16, text);
     if head.bytes().take(256).filter(|&byte| byte == 0).count() > STRAY_NULS {
         return Err(io::Error::other("it is neither Parquet nor text; if it is UTF-16, save it as UTF-8"));
     }
 
     let extension = source::extension(path);
-    if let Some(shape) = json::Shape::of(&head, extension.contains("json")) {
+    let is_named_as_json = extension.contains("json");
+    let is_named_as_table = extension == "csv" || extension == "tsv";
+    if let Some(shape) = json::Shape::of(&head, is_named_as_json) {
         json::read(text, shape, sink)
-    } else if let Some(header) = table::Header::find(&head, ["csv", "tsv"].contains(&&*extension), layouts)? {
+    } else if let Some(header) = table::Header::find(&head, is_named_as_table, layouts)? {
         table::read(text, &header, sink)
     } else {
         lines(text, &mut |number, line| sink(number, line.map(Value::from)))
@@ -105,7 +108,8 @@ struct UnixLines<R> {
 impl<R: Read> Read for UnixLines<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let (read, mut kept) = (self.text.read(buffer)?, 0);
+            let read = self.text.read(buffer)?;
+            let mut kept = 0;
             for at in 0..read {
                 let byte = buffer[at];
                 if !(self.after_return && byte == b'\n') {

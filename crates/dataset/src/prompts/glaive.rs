@@ -12,42 +12,58 @@ pub(super) fn is_chat(text: &str) -> bool {
     text.trim_start().starts_with("USER:")
 }
 
-/// The instructions and the tools' schemas in `system`. Where there are schemas, the words around them only
-/// announce them, which the model's template does in its own way.
-pub(super) fn read_system(system: &str) -> (Option<String>, Vec<Value>) {
-    let from_first = &system[system.find('{').unwrap_or(system.len())..];
-    let schemas: Vec<Value> = Deserializer::from_str(from_first).into_iter().map_while(Result::ok).collect();
-    let instructions = system.trim().trim_start_matches("SYSTEM:").trim();
-    ((schemas.is_empty() && !instructions.is_empty()).then(|| instructions.into()), schemas)
+/// What a record's `system` holds.
+pub(super) struct System {
+    pub(super) instructions: Option<String>,
+    pub(super) schemas: Vec<Value>,
+}
+
+/// Where there are schemas, the words around them only announce them, which the model's template does in its own way.
+pub(super) fn read_system(system: &str) -> System {
+    let json_start = system.find('{').unwrap_or(system.len());
+    let values = Deserializer::from_str(&system[json_start..]).into_iter();
+    let schemas: Vec<Value> = values.map_while(Result::ok).collect();
+    let words = system.trim().trim_start_matches("SYSTEM:").trim();
+    let are_instructions = schemas.is_empty() && !words.is_empty();
+    System { instructions: are_instructions.then(|| words.into()), schemas }
 }
 
 pub(super) fn read_chat(chat: &str) -> Result<Vec<Entry>, String> {
     let mut turns: Vec<(Role, String)> = Vec::new();
     for line in chat.trim_start().split_inclusive('\n') {
-        let opening =
-            SPEAKERS.iter().find_map(|(label, role)| Some((*role, line.strip_prefix(label)?.into())));
-        match (opening, turns.last_mut()) {
-            (Some(turn), _) => turns.push(turn),
-            (None, Some((_, text))) => text.push_str(line),
-            (None, None) => {}
+        if let Some((label, role)) = SPEAKERS.iter().find(|(label, _)| line.starts_with(label)) {
+            turns.push((*role, line[label.len()..].into()));
+        } else if let Some((_, text)) = turns.last_mut() {
+            text.push_str(line);
         }
     }
-    let entries = turns.into_iter().map(|(role, text)| {
-        let text = text.trim().trim_end_matches("<|endoftext|>").trim_end();
-        Ok(match (role, text.split_once("<functioncall>")) {
-            (Role::Assistant, Some((_, call))) => Entry::assistant(read_call(call.trim())?),
-            (Role::Assistant, None) => Entry::assistant(Vec::new()),
-            _ => Entry::new(role, text),
-        })
-    });
-    entries.collect()
+    turns.iter().map(|(role, text)| read_turn(*role, text)).collect()
+}
+
+fn read_turn(role: Role, text: &str) -> Result<Entry, String> {
+    let text = text.trim().trim_end_matches("<|endoftext|>").trim_end();
+    if role != Role::Assistant {
+        return Ok(Entry::new(role, text));
+    }
+    let calls = match text.split_once("<functioncall>") {
+        Some((_, call)) => read_call(call.trim())?,
+        None => Vec::new(),
+    };
+    Ok(Entry::assistant(calls))
 }
 
 /// Reads `{"name": "f", "arguments": '{"a": 1}'}`, whose single quotes are not JSON.
 fn read_call(call: &str) -> Result<Vec<ToolCall>, String> {
-    let unquoted = call.split_once('\'').and_then(|(before, rest)| {
-        let (arguments, after) = rest.rsplit_once('\'')?;
-        Some(format!("{before}{}{after}", Value::from(arguments.replace("\\'", "'"))))
-    });
-    dialogue::calls(call.into()).or_else(|error| dialogue::calls(unquoted.ok_or(error)?.into()))
+    dialogue::calls(call.into()).or_else(|error| match with_double_quotes(call) {
+        Some(json) => dialogue::calls(json.into()),
+        None => Err(error),
+    })
+}
+
+/// `call` with its single-quoted arguments as a JSON string.
+fn with_double_quotes(call: &str) -> Option<String> {
+    let (before, rest) = call.split_once('\'')?;
+    let (arguments, after) = rest.rsplit_once('\'')?;
+    let arguments = Value::from(arguments.replace("\\'", "'"));
+    Some(format!("{before}{arguments}{after}"))
 }

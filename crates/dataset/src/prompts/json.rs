@@ -5,7 +5,7 @@ use std::io::{self, BufRead};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::container::{self, MAX_RECORD_BYTES, NOT_UTF8, Sink, TOO_LARGE};
+use super::file_format::{self, MAX_RECORD_BYTES, NOT_UTF8, Sink, TOO_LARGE};
 
 /// How the records of a JSON file lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,14 +24,13 @@ impl Shape {
     pub(super) fn of(head: &str, named: bool) -> Option<Self> {
         let head = head.trim_start();
         let mut lines = head.lines().map(str::trim_end).filter(|line| !line.is_empty());
-        let (first, second) = (lines.next()?, lines.next());
-        let opens = |bracket: char, inner: &[char]| {
-            head.strip_prefix(bracket).is_some_and(|rest| named || rest.trim_start().starts_with(inner))
-        };
-        if opens('[', &['{', '[', '"']) {
+        let first = lines.next()?;
+        let second = lines.next();
+        let next_character = head.chars().skip(1).find(|character| !character.is_whitespace());
+        if head.starts_with('[') && (named || matches!(next_character, Some('{' | '[' | '"'))) {
             let is_whole = serde_json::from_str::<IgnoredAny>(first).is_ok();
             Some(if is_whole && second.is_some() { Self::Lines } else { Self::Array })
-        } else if opens('{', &['"']) {
+        } else if head.starts_with('{') && (named || next_character == Some('"')) {
             let goes_on = second.is_some_and(|line| line.starts_with([' ', '\t', '"']));
             Some(if goes_on && !first.ends_with('}') { Self::Indented } else { Self::Lines })
         } else {
@@ -43,10 +42,12 @@ impl Shape {
 pub(super) fn read(text: impl BufRead, shape: Shape, sink: &mut Sink) -> io::Result<()> {
     if shape == Shape::Lines {
         // Lines that were cut from an array still have their commas.
-        let parse = |line: &str| parse(line.trim_end_matches(','));
-        return container::lines(text, &mut |number, line| sink(number, line.and_then(parse)));
+        return file_format::lines(text, &mut |number, line| {
+            sink(number, line.and_then(|line| parse(line.trim_end_matches(','))))
+        });
     }
-    let mut splitter = Splitter { floor: usize::from(shape == Shape::Array), line: 1, ..Splitter::default() };
+    let mut splitter =
+        Splitter { record_depth: usize::from(shape == Shape::Array), line: 1, ..Splitter::default() };
     for byte in text.bytes() {
         if splitter.push(byte?) {
             sink(splitter.first_line, splitter.take())?;
@@ -72,7 +73,7 @@ fn parse(record: &str) -> Result<Value, String> {
 #[derive(Default)]
 struct Splitter {
     /// The depth at which records lie.
-    floor: usize,
+    record_depth: usize,
     depth: usize,
     in_string: bool,
     is_escaped: bool,
@@ -93,15 +94,15 @@ impl Splitter {
             return false;
         }
         match byte {
-            b'[' if self.depth < self.floor => self.depth += 1,
-            b',' | b']' if self.depth <= self.floor => {
+            b'[' if self.depth < self.record_depth => self.depth += 1,
+            b',' | b']' if self.depth <= self.record_depth => {
                 self.depth = self.depth.saturating_sub(usize::from(byte == b']'));
                 return !self.record.is_empty();
             }
-            b'}' | b']' if self.depth > self.floor => {
+            b'}' | b']' if self.depth > self.record_depth => {
                 self.keep(byte);
                 self.depth -= 1;
-                return self.depth == self.floor;
+                return self.depth == self.record_depth;
             }
             _ if byte.is_ascii_whitespace() && self.record.is_empty() => {}
             _ => {

@@ -25,8 +25,11 @@ pub(super) struct Layouts {
     chosen: Vec<String>,
 }
 
-/// A record's script, and which of the chosen fields it came from.
-pub(super) type Reading = (Script, Option<usize>);
+pub(super) struct Reading {
+    pub(super) script: Script,
+    /// Which of the chosen fields it came from, if any.
+    pub(super) chosen_field: Option<usize>,
+}
 
 impl Layouts {
     pub(super) fn new(chosen: &[String]) -> Self {
@@ -51,10 +54,10 @@ impl Layouts {
     }
 
     /// The records inside `{"data": […]}` and its like, or else the record alone.
-    pub(super) fn unwrap(&self, mut record: Value) -> Vec<Value> {
+    pub(super) fn records_in(&self, mut record: Value) -> Vec<Value> {
         let Value::Object(fields) = &mut record else { return vec![record] };
-        let is_wrapper = |name: &str| WRAPPER_FIELDS.contains(&&*plain_name(name));
-        if fields.keys().all(|name| is_wrapper(name) || !self.may_hold_prompt(name))
+        let has_own_prompt = fields.keys().any(|name| self.may_hold_prompt(name) && !is_wrapper(name));
+        if !has_own_prompt
             && let Some((_, Value::Array(records))) = fields.iter_mut().find(|(name, _)| is_wrapper(name))
             && !records.first().is_some_and(dialogue::is_message)
         {
@@ -65,28 +68,28 @@ impl Layouts {
 
     pub(super) fn read(&self, record: Value) -> Result<Reading, String> {
         let Value::Object(record) = record else {
-            return Ok((Script::new(dialogue::read(record)?, Vec::new())?, None));
+            let script = Script::new(dialogue::read(record)?, Vec::new())?;
+            return Ok(Reading { script, chosen_field: None });
         };
         let mut record = Record(record.into_iter().map(|(name, value)| (plain_name(&name), value)).collect());
-        let chosen = self.chosen.iter().position(|path| record.at(path).is_some());
-        let field = match chosen {
-            Some(index) => self.chosen[index].clone(),
-            None => record.prompt_field()?.ok_or_else(|| self.why_no_prompt(&record))?.into(),
+        let chosen_field = self.chosen.iter().position(|path| record.at(path).is_some());
+        let field = match chosen_field {
+            Some(index) => self.chosen[index].as_str(),
+            None => record.prompt_field()?.ok_or_else(|| self.why_no_prompt(&record))?,
         };
-        let prompt = record.at(&field).map(Value::take).unwrap_or_default();
-        match prompt {
-            // In a file of single messages, an answer must not pass for a prompt.
-            _ if field == "content"
-                && record.text("role").is_some_and(|role| !role.eq_ignore_ascii_case("user")) =>
-            {
-                Err("it is one message, and not a user's; put a conversation's messages in `messages`".into())
-            }
-            // A line of an OpenAI batch file, or another record that holds a whole request.
-            Value::Object(_) if !dialogue::is_message(&prompt) => {
-                Ok((Self::new(&[]).read(prompt)?.0, chosen))
-            }
-            prompt => Ok((record.script(&field, prompt)?, chosen)),
+        let prompt = record.at(field).map(Value::take).unwrap_or_default();
+
+        // In a file of single messages, an answer must not pass for a prompt.
+        if field == "content" && record.text("role").is_some_and(|role| !role.eq_ignore_ascii_case("user")) {
+            return Err(
+                "it is one message, and not a user's; put a conversation's messages in `messages`".into()
+            );
         }
+        // A line of an OpenAI batch file, or another record that holds a whole request.
+        let is_request = prompt.is_object() && !dialogue::is_message(&prompt);
+        let script =
+            if is_request { Self::new(&[]).read(prompt)?.script } else { record.script(field, prompt)? };
+        Ok(Reading { script, chosen_field })
     }
 
     fn why_no_prompt(&self, record: &Record) -> String {
@@ -108,14 +111,7 @@ impl Record {
         }
         let mut steps = path.split('.');
         let first = self.0.get_mut(steps.next()?)?;
-        steps.try_fold(first, |value, step| match value {
-            Value::Array(items) => items.get_mut(step.parse::<usize>().ok()?),
-            value => value
-                .as_object_mut()?
-                .iter_mut()
-                .find(|(name, _)| plain_name(name) == step)
-                .map(|(_, value)| value),
-        })
+        steps.try_fold(first, child)
     }
 
     fn filled(&self, name: &str) -> Option<&Value> {
@@ -131,17 +127,15 @@ impl Record {
     }
 
     fn prompt_field(&self) -> Result<Option<&'static str>, String> {
-        // A `conversation` or `body` may as well be an id or an e-mail.
-        let is_dialogue = |name: &&str| {
-            let spells_one = |text: &str| glaive::is_chat(text) || text.trim_start().starts_with('[');
-            self.filled(name).is_some_and(|value| value.as_str().is_none_or(spells_one))
-        };
-        if let Some(name) = DIALOGUE_FIELDS.into_iter().find(is_dialogue) {
+        if let Some(name) =
+            DIALOGUE_FIELDS.into_iter().find(|name| self.filled(name).is_some_and(is_dialogue))
+        {
             return Ok(Some(name));
         }
         for group in [&PROMPT_FIELDS[..], &VAGUE_FIELDS] {
             let filled: Vec<_> = group.iter().copied().filter(|name| self.filled(name).is_some()).collect();
-            if filled.windows(2).any(|pair| self.0[pair[0]] != self.0[pair[1]]) {
+            let disagree = filled.iter().any(|&name| self.0[name] != self.0[filled[0]]);
+            if disagree {
                 return Err(format!(
                     "any of {} could be the prompt; choose with --field",
                     listed(filled.iter())
@@ -157,12 +151,13 @@ impl Record {
 
     fn script(mut self, field: &str, prompt: Value) -> Result<Script, String> {
         let mut system = SYSTEM_FIELDS.iter().find_map(|name| self.text(name)).map(str::to_owned);
-        let declared = TOOL_FIELDS.iter().find(|name| self.filled(name).is_some());
-        let mut tools =
-            declared.and_then(|name| self.0.shift_remove(*name)).map_or(Ok(Vec::new()), tools::read)?;
+        let tool_field = TOOL_FIELDS.into_iter().find(|name| self.filled(name).is_some());
+        let declared = tool_field.and_then(|name| self.0.shift_remove(name));
+        let mut tools = tools::read(declared.unwrap_or_default())?;
         let mut entries = match prompt {
             Value::String(chat) if field == "chat" && glaive::is_chat(&chat) => {
-                let (instructions, schemas) = glaive::read_system(&system.unwrap_or_default());
+                let glaive::System { instructions, schemas } =
+                    glaive::read_system(&system.unwrap_or_default());
                 system = instructions;
                 tools.extend(tools::read(schemas.into())?);
                 glaive::read_chat(&chat)?
@@ -178,8 +173,9 @@ impl Record {
             }
             prompt => dialogue::read(prompt).map_err(|reason| format!("in `{field}`, {reason}"))?,
         };
-        if let Some(system) =
-            system.filter(|_| entries.first().is_none_or(|entry| entry.role != Role::System))
+        let has_system_message = entries.first().is_some_and(|entry| entry.role == Role::System);
+        if let Some(system) = system
+            && !has_system_message
         {
             entries.insert(0, dialogue::Entry::new(Role::System, system));
         }
@@ -197,6 +193,29 @@ impl Record {
         let history = self.filled("history").and_then(Value::as_array).into_iter().flatten();
         history.map(|pair| pair[0].clone()).chain([last.into()]).collect()
     }
+}
+
+/// One step along a dotted path: an index into a list, or a field's plain name.
+fn child<'a>(value: &'a mut Value, step: &str) -> Option<&'a mut Value> {
+    match value {
+        Value::Array(items) => items.get_mut(step.parse::<usize>().ok()?),
+        Value::Object(fields) => {
+            fields.iter_mut().find(|(name, _)| plain_name(name) == step).map(|(_, field)| field)
+        }
+        _ => None,
+    }
+}
+
+/// Text must spell a dialogue, since a `conversation` or `body` may as well be an id or an e-mail.
+fn is_dialogue(value: &Value) -> bool {
+    match value.as_str() {
+        Some(text) => glaive::is_chat(text) || text.trim_start().starts_with('['),
+        None => true,
+    }
+}
+
+fn is_wrapper(field: &str) -> bool {
+    WRAPPER_FIELDS.contains(&plain_name(field).as_str())
 }
 
 /// `System Prompt` as `system_prompt`.

@@ -18,7 +18,11 @@ use serde_json::Value;
 use truetoken_codec::Conversation;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Source, container, layout::Layouts, script::Script};
+use super::{
+    Source, file_format,
+    layout::{Layouts, Reading},
+    script::Script,
+};
 use crate::Error;
 
 /// How many bad rows of one source are described. All are counted.
@@ -61,12 +65,14 @@ impl FromStr for Shard {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let numbers =
-            text.split_once('/').and_then(|(index, count)| index.parse().ok().zip(count.parse().ok()));
-        match numbers {
-            Some((index, count)) if index < count => Ok(Self { index, count }),
-            _ => Err("write I/N, where I counts from 0 and is less than N: 0/4, 1/4, 2/4 or 3/4".into()),
+        if let Some((index, count)) = text.split_once('/')
+            && let Ok(index) = index.parse()
+            && let Ok(count) = count.parse()
+            && index < count
+        {
+            return Ok(Self { index, count });
         }
+        Err("write I/N, where I counts from 0 and is less than N: 0/4, 1/4, 2/4 or 3/4".into())
     }
 }
 
@@ -148,22 +154,14 @@ impl Mix {
             spool: BufWriter::with_capacity(1 << 16, spool),
             spooled: 0,
         };
-        let (mut picks, mut counts) = (Vec::new(), Vec::new());
+        let mut picks = Vec::new();
+        let mut counts = Vec::new();
         for (index, source) in (0..).zip(sources) {
-            // A cap draws lots of its own. If it took the lowest ranks, its source would crowd the head of the mix.
-            let seed = if source.cap.is_some() { !selection.seed } else { selection.seed };
-            let room = source.cap.or(selection.limit).unwrap_or(usize::MAX);
-            let count = SourceCount { source: source.name.clone(), ..SourceCount::default() };
-            let mut intake = Intake { index, seed, room, lowest: BinaryHeap::new(), count };
-            source.files.iter().try_for_each(|file| reader.read_file(file, &mut intake))?;
-            if intake.count.read == intake.count.bad {
-                let first = intake.count.problems.first().map_or("it has no records", String::as_str);
-                return Err(Error::Refused(format!("{} holds no prompts: {first}", source.name)));
+            let sample = reader.read_source(source, index, selection)?;
+            for pick in sample.lowest {
+                picks.push(Pick { rank: rank(pick.id, selection.seed), ..pick });
             }
-            picks.extend(
-                intake.lowest.into_iter().map(|pick| Pick { rank: rank(pick.id, selection.seed), ..pick }),
-            );
-            counts.push(intake.count);
+            counts.push(sample.count);
         }
         if let Some(field) = reader.unused_fields.iter().flatten().next() {
             return Err(Error::Refused(format!(
@@ -194,55 +192,84 @@ impl Mix {
     }
 
     pub(crate) fn prompt(&self, pick: &Pick) -> Result<Prompt, Error> {
-        let read = || -> io::Result<Script> {
-            let mut spool = self.spool.lock().unwrap_or_else(PoisonError::into_inner);
-            let mut json = vec![0; pick.length as usize];
-            spool.seek(SeekFrom::Start(pick.offset))?;
-            spool.read_exact(&mut json)?;
-            Ok(serde_json::from_slice(&json)?)
-        };
-        let script = read().map_err(|error| Error::read(&env::temp_dir(), error))?;
+        let script = self.read_script(pick).map_err(|error| Error::read(&env::temp_dir(), error))?;
         Ok(Prompt { id: pick.id, source: self.counts[pick.source as usize].source.clone(), script })
+    }
+
+    fn read_script(&self, pick: &Pick) -> io::Result<Script> {
+        let mut spool = self.spool.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut json = vec![0; pick.length as usize];
+        spool.seek(SeekFrom::Start(pick.offset))?;
+        spool.read_exact(&mut json)?;
+        Ok(serde_json::from_slice(&json)?)
     }
 }
 
 /// What reading needs across all sources.
 struct Reader<'a> {
     layouts: Layouts,
+    /// The chosen fields, each until a record has it.
     unused_fields: Vec<Option<&'a String>>,
     seen: HashSet<u64>,
     spool: BufWriter<File>,
     spooled: u64,
 }
 
-/// One source while it is read.
-struct Intake {
+/// The lowest-ranked prompts of one source, while it is read.
+struct SourceSample {
     index: u32,
     seed: u64,
-    room: usize,
+    capacity: usize,
     lowest: BinaryHeap<Pick>,
     count: SourceCount,
 }
 
+impl SourceCount {
+    fn add_bad_row(&mut self, file: &Path, line: u64, reason: &str) {
+        self.bad += 1;
+        if self.problems.len() < DESCRIBED_BAD_ROWS {
+            self.problems.push(format!("{}:{line}: {reason}", file.display()));
+        }
+    }
+}
+
 impl Reader<'_> {
-    fn read_file(&mut self, file: &Path, intake: &mut Intake) -> Result<(), Error> {
+    fn read_source(
+        &mut self,
+        source: &Source,
+        index: u32,
+        selection: &Selection,
+    ) -> Result<SourceSample, Error> {
+        let mut sample = SourceSample {
+            index,
+            // A cap ranks by a seed of its own. If it took the mix's lowest ranks, its source would crowd the head.
+            seed: if source.cap.is_some() { !selection.seed } else { selection.seed },
+            capacity: source.cap.or(selection.limit).unwrap_or(usize::MAX),
+            lowest: BinaryHeap::new(),
+            count: SourceCount { source: source.name.clone(), ..SourceCount::default() },
+        };
+        for file in &source.files {
+            self.read_file(file, &mut sample)?;
+        }
+        if sample.count.read == sample.count.bad {
+            let first = sample.count.problems.first().map_or("it has no records", String::as_str);
+            return Err(Error::Refused(format!("{} holds no prompts: {first}", source.name)));
+        }
+        Ok(sample)
+    }
+    fn read_file(&mut self, file: &Path, sample: &mut SourceSample) -> Result<(), Error> {
         let layouts = self.layouts.clone();
         let mut is_spool_at_fault = false;
-        let outcome = container::read(file, &layouts, &mut |line, record| {
-            let records = record.map_or_else(
-                |reason| vec![Err(reason)],
-                |record| layouts.unwrap(record).into_iter().map(Ok).collect(),
-            );
+        let outcome = file_format::read(file, &layouts, &mut |line, record| {
+            let records = match record {
+                Ok(record) => layouts.records_in(record).into_iter().map(Ok).collect(),
+                Err(reason) => vec![Err(reason)],
+            };
             for record in records {
-                intake.count.read += 1;
+                sample.count.read += 1;
                 match record.and_then(|record| self.script(record)) {
-                    Ok(script) => self.offer(&script, intake).inspect_err(|_| is_spool_at_fault = true)?,
-                    Err(reason) => {
-                        intake.count.bad += 1;
-                        if intake.count.problems.len() < DESCRIBED_BAD_ROWS {
-                            intake.count.problems.push(format!("{}:{line}: {reason}", file.display()));
-                        }
-                    }
+                    Ok(script) => self.offer(&script, sample).inspect_err(|_| is_spool_at_fault = true)?,
+                    Err(reason) => sample.count.add_bad_row(file, line, &reason),
                 }
             }
             Ok(())
@@ -251,30 +278,31 @@ impl Reader<'_> {
     }
 
     fn script(&mut self, record: Value) -> Result<Script, String> {
-        let (script, field) = self.layouts.read(record)?;
-        if let Some(field) = field {
+        let Reading { script, chosen_field } = self.layouts.read(record)?;
+        if let Some(field) = chosen_field {
             self.unused_fields[field] = None;
         }
         Ok(script)
     }
 
     /// Spools a script if it is new and among its source's lowest so far.
-    fn offer(&mut self, script: &Script, intake: &mut Intake) -> io::Result<()> {
+    fn offer(&mut self, script: &Script, sample: &mut SourceSample) -> io::Result<()> {
         let json = serde_json::to_vec(script)?;
         let id = xxh3_64(&json);
         if !self.seen.insert(id) {
-            intake.count.duplicates += 1;
+            sample.count.duplicates += 1;
             return Ok(());
         }
-        let rank = rank(id, intake.seed);
-        if intake.lowest.len() == intake.room {
-            if intake.lowest.peek().is_none_or(|highest| highest.rank < rank) {
+        let rank = rank(id, sample.seed);
+        if sample.lowest.len() == sample.capacity {
+            if sample.lowest.peek().is_none_or(|highest| highest.rank < rank) {
                 return Ok(());
             }
-            intake.lowest.pop();
+            sample.lowest.pop();
         }
-        let (length, turns) = (json.len() as u32, script.cues.len() as u32);
-        intake.lowest.push(Pick { rank, id, offset: self.spooled, length, turns, source: intake.index });
+        let length = json.len() as u32;
+        let turns = script.cues.len() as u32;
+        sample.lowest.push(Pick { rank, id, offset: self.spooled, length, turns, source: sample.index });
         self.spooled += u64::from(length);
         self.spool.write_all(&json)
     }

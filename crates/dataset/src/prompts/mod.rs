@@ -1,10 +1,10 @@
-//! Prompts as they come: any common container and layout, read as a stream and mixed.
+//! Prompts as they come: any common file format and layout, read as a stream and mixed.
 //!
-//! A file becomes records (`container`), a record becomes a [`Prompt`] (`layout`), and the prompts of all
+//! A file becomes records (`file_format`), a record becomes a [`Prompt`] (`layout`), and the prompts of all
 //! [`Source`]s become one shuffled [`Mix`].
 
-mod container;
 mod dialogue;
+mod file_format;
 mod glaive;
 mod json;
 mod layout;

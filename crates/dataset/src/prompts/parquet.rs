@@ -12,10 +12,10 @@ use parquet::{
 };
 use serde_json::Value;
 
-use super::{container::Sink, layout::Layouts};
+use super::{file_format::Sink, layout::Layouts};
 
 pub(super) fn read(file: File, layouts: &Layouts, sink: &mut Sink) -> io::Result<()> {
-    // The row reader asserts, where it might return an error, when a damaged file contradicts its schema.
+    // The `parquet` crate's row reader panics when a damaged file contradicts its schema.
     panic::catch_unwind(AssertUnwindSafe(|| read_rows(file, layouts, sink)))
         .unwrap_or_else(|_| Err(io::Error::other("its Parquet data is damaged; fetch or write it again")))
 }

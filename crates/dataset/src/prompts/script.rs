@@ -43,21 +43,16 @@ impl Script {
         });
         let entries: Vec<Entry> = entries.map(|(_, entry)| entry).collect();
 
-        let (mut cues, mut calls) = (Vec::new(), Vec::new());
-        let is_model = |entry: &Entry| entry.role == Role::Assistant;
-        for side in entries.chunk_by(|a, b| is_model(a) == is_model(b)) {
-            if is_model(&side[0]) {
+        let mut cues = Vec::new();
+        let mut calls = Vec::new();
+        for side in entries.chunk_by(|a, b| a.is_assistant() == b.is_assistant()) {
+            if side[0].is_assistant() {
                 calls = side.iter().flat_map(|entry| &entry.calls).collect();
                 continue;
             }
-            let (results, said): (Vec<_>, Vec<_>) = side.iter().partition(|entry| entry.role == Role::Tool);
             // The recording is of no use past an empty message, or a call that lacks its result.
-            let is_blank = said.iter().any(|entry| entry.text.trim().is_empty());
-            let Some(results) = pair(&calls, results).filter(|_| !is_blank) else { break };
-            cues.push(Cue {
-                results,
-                messages: said.iter().map(|entry| (entry.role, entry.text.clone())).collect(),
-            });
+            let Some(cue) = Cue::new(side, &calls) else { break };
+            cues.push(cue);
         }
         if cues.is_empty() {
             return Err("its first user message is empty, or is followed by a tool's result".into());
@@ -76,30 +71,56 @@ impl Script {
 }
 
 impl Cue {
+    /// Of the `entries` that follow a turn with these `calls`.
+    fn new(entries: &[Entry], calls: &[&ToolCall]) -> Option<Self> {
+        let (results, said): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| entry.role == Role::Tool);
+        if said.iter().any(|entry| entry.text.trim().is_empty()) {
+            return None;
+        }
+        let messages = said.iter().map(|entry| (entry.role, entry.text.clone())).collect();
+        Some(Self { results: pair(calls, &results)?, messages })
+    }
     pub(crate) fn said(&self) -> impl Iterator<Item = Message> {
         self.messages.iter().map(|(role, text)| Message::new(*role, text))
     }
 }
 
 /// Gives each call its result, by id and else by order. `None` if they do not come out even.
-fn pair(calls: &[&ToolCall], results: Vec<&Entry>) -> Option<Vec<RecordedCall>> {
-    let mut results: Vec<(Option<&str>, String)> = match results[..] {
+fn pair(calls: &[&ToolCall], entries: &[&Entry]) -> Option<Vec<RecordedCall>> {
+    let mut results: Vec<ToolResult<'_>> = match entries {
         // LLaMA-Factory answers parallel calls with one list.
         [all] if calls.len() > 1 => {
             let list: Vec<Value> = serde_json::from_str(&all.text).ok()?;
-            list.iter()
-                .map(|item| (None, item.as_str().map_or_else(|| item.to_string(), str::to_owned)))
-                .collect()
+            list.into_iter().map(ToolResult::from_list_item).collect()
         }
-        _ => results.iter().map(|entry| (entry.answers.as_deref(), entry.text.clone())).collect(),
+        _ => entries
+            .iter()
+            .map(|entry| ToolResult { call_id: entry.call_id.as_deref(), text: entry.text.clone() })
+            .collect(),
     };
     if results.len() != calls.len() {
         return None;
     }
-    let paired = calls.iter().map(|call| {
-        let (_, result) =
-            results.remove(results.iter().position(|(id, _)| *id == Some(&call.id)).unwrap_or(0));
-        RecordedCall { name: call.name.clone(), arguments: call.arguments.clone(), result }
-    });
-    Some(paired.collect())
+    let mut paired = Vec::new();
+    for call in calls {
+        let index = results.iter().position(|result| result.call_id == Some(&call.id)).unwrap_or(0);
+        let result = results.remove(index).text;
+        paired.push(RecordedCall { name: call.name.clone(), arguments: call.arguments.clone(), result });
+    }
+    Some(paired)
+}
+
+struct ToolResult<'a> {
+    call_id: Option<&'a str>,
+    text: String,
+}
+
+impl ToolResult<'_> {
+    fn from_list_item(item: Value) -> Self {
+        let text = match item {
+            Value::String(text) => text,
+            other => other.to_string(),
+        };
+        Self { call_id: None, text }
+    }
 }

@@ -1,12 +1,15 @@
 //! Reads CSV as spreadsheets save it: any of three delimiters, and perhaps a title above the header.
 
-use std::io::{self, Read};
+use std::{
+    cmp::Reverse,
+    io::{self, Read},
+};
 
 use csv::{ByteRecord, ReaderBuilder, StringRecord};
 use serde_json::{Map, Value};
 
 use super::{
-    container::{MAX_RECORD_BYTES, NOT_UTF8, Sink, TOO_LARGE},
+    file_format::{MAX_RECORD_BYTES, NOT_UTF8, Sink, TOO_LARGE},
     layout::Layouts,
 };
 
@@ -16,7 +19,7 @@ const NO_DELIMITER: u8 = 0x1f;
 /// How many rows may stand above the header.
 const TITLE_ROWS: usize = 16;
 /// A row that is added to the file. It lands inside a cell if a quote was never closed, which `csv` lets pass.
-const END: &str = "\n\u{1e}";
+const END_SENTINEL: &str = "\n\u{1e}";
 
 /// The row that names a table's columns.
 pub(super) struct Header {
@@ -33,40 +36,47 @@ impl Header {
             DELIMITERS.into_iter().flat_map(|delimiter| Self::candidates(head, delimiter, named));
         let (known, unknown): (Vec<_>, Vec<_>) =
             candidates.partition(|header| header.names.iter().any(|name| layouts.may_hold_prompt(name)));
-        let widest = |headers: Vec<Self>| {
-            let named_columns = |header: &Self| header.names.iter().filter(|name| !name.is_empty()).count();
-            let by_rank =
-                |header: &Self| (named_columns(header) < 2, header.row, usize::MAX - header.names.len());
-            headers.into_iter().min_by_key(by_rank)
-        };
-        match (widest(known), widest(unknown)) {
-            (None, Some(header)) if named => Err(io::Error::other(format!(
+        if let Some(header) = known.into_iter().min_by_key(Self::rank) {
+            return Ok(Some(header));
+        }
+        match unknown.into_iter().min_by_key(Self::rank) {
+            Some(header) if named => Err(io::Error::other(format!(
                 "{}; a file without a header is read as one prompt a line if its name ends in .txt",
                 layouts.no_prompt_among(header.names.iter())
             ))),
-            (header, _) => Ok(header),
+            _ => Ok(None),
         }
+    }
+
+    /// Lower is likelier: one that names several columns, then the topmost, then the widest.
+    fn rank(&self) -> (bool, usize, Reverse<usize>) {
+        let named_columns = self.names.iter().filter(|name| !name.is_empty()).count();
+        (named_columns < 2, self.row, Reverse(self.names.len()))
     }
 
     /// The rows that have a header's place, whatever their words.
     fn candidates(head: &str, delimiter: u8, named: bool) -> Vec<Self> {
         let rows: Vec<_> =
             reader(head.as_bytes(), delimiter).into_records().take(TITLE_ROWS).flatten().collect();
-        let filled = |row: &StringRecord| row.iter().filter(|cell| !cell.trim().is_empty()).count();
-        let is_placed = |(row, cells): &(usize, &StringRecord)| match named {
-            // A title is narrower than its table. Under a row as wide, a cell that says `text` is only data.
-            true => rows[..*row].iter().all(|above| filled(above) < filled(cells).max(2)),
-            // Prose may open with `Question, `, but its lines do not all have as many commas.
-            false => {
-                *row == 0 && (cells.len() == 1 || rows.iter().take(4).all(|below| below.len() == cells.len()))
+        let mut headers = Vec::new();
+        for (row, cells) in rows.iter().enumerate() {
+            let may_be_header = if named {
+                // A title is narrower than its table. Under a row as wide, a cell that says `text` is only data.
+                rows[..row].iter().all(|above| filled_cells(above) < filled_cells(cells).max(2))
+            } else {
+                // Prose may open with `Question, `, but its lines do not all have as many commas.
+                let has_even_rows = rows.iter().take(4).all(|below| below.len() == cells.len());
+                row == 0 && (cells.len() == 1 || has_even_rows)
+            };
+            if may_be_header {
+                headers.push(Self {
+                    delimiter: if cells.len() > 1 { delimiter } else { NO_DELIMITER },
+                    row,
+                    names: cells.iter().map(|name| name.trim().into()).collect(),
+                });
             }
-        };
-        let headers = rows.iter().enumerate().filter(is_placed).map(|(row, cells)| Self {
-            delimiter: if cells.len() > 1 { delimiter } else { NO_DELIMITER },
-            row,
-            names: cells.iter().map(|name| name.trim().into()).collect(),
-        });
-        headers.collect()
+        }
+        headers
     }
 
     /// A row as a record, or `None` if it is blank or repeats the header.
@@ -76,39 +86,51 @@ impl Header {
         }
         let cells: Vec<&str> =
             row.iter().map(str::from_utf8).collect::<Result<_, _>>().map_err(|_| NOT_UTF8)?;
-        let is_blank = |cell: &&str| cell.trim().is_empty();
-        if cells.iter().all(is_blank) || cells.iter().map(|cell| cell.trim()).eq(&self.names) {
-            Ok(None)
-        } else if cells.last().is_some_and(|cell| cell.ends_with(END)) {
-            Err("a quote opens here and never closes, which hides the rest of the file".into())
-        } else if !cells.iter().skip(self.names.len()).all(is_blank) {
-            let (found, expected, delimiter) = (cells.len(), self.names.len(), char::from(self.delimiter));
-            Err(format!(
-                "it has {found} cells under {expected} columns; quote the cells that hold {delimiter:?}"
-            ))
-        } else {
-            let fields = self.names.iter().zip(cells).map(|(name, cell)| (name.clone(), cell.into()));
-            Ok(Some(fields.collect::<Map<_, _>>().into()))
+        let repeats_header = cells.iter().map(|cell| cell.trim()).eq(&self.names);
+        if repeats_header || cells.iter().all(|cell| is_blank(cell)) {
+            return Ok(None);
         }
+        if cells.last().is_some_and(|cell| cell.ends_with(END_SENTINEL)) {
+            return Err("a quote opens here and never closes, which hides the rest of the file".into());
+        }
+        if cells.iter().skip(self.names.len()).any(|extra| !is_blank(extra)) {
+            return Err(format!(
+                "it has {} cells under {} columns; quote the cells that hold {:?}",
+                cells.len(),
+                self.names.len(),
+                char::from(self.delimiter)
+            ));
+        }
+        let fields = self.names.iter().zip(cells).map(|(name, cell)| (name.clone(), cell.into()));
+        Ok(Some(fields.collect::<Map<_, _>>().into()))
     }
 }
 
 pub(super) fn read(text: impl Read, header: &Header, sink: &mut Sink) -> io::Result<()> {
-    let mut rows = reader(text.chain(END.as_bytes()), header.delimiter);
-    let (mut row, mut count) = (ByteRecord::new(), 0);
+    let mut rows = reader(text.chain(END_SENTINEL.as_bytes()), header.delimiter);
+    let mut row = ByteRecord::new();
+    let mut count = 0;
     while rows.read_byte_record(&mut row)? {
         count += 1;
-        if count <= header.row + 1 || row.as_slice() == END.trim_start().as_bytes() {
+        if count <= header.row + 1 || row.as_slice() == END_SENTINEL.trim_start().as_bytes() {
             continue;
         }
         if let Some(record) = header.record(&row).transpose() {
             // A row's own position is that of any blank lines before it, so count back from its end.
             let inner_lines = row.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
-            let is_past_newline = !row.as_slice().ends_with(END.as_bytes());
+            let is_past_newline = !row.as_slice().ends_with(END_SENTINEL.as_bytes());
             sink(rows.position().line() - inner_lines - u64::from(is_past_newline), record)?;
         }
     }
     Ok(())
+}
+
+fn is_blank(cell: &str) -> bool {
+    cell.trim().is_empty()
+}
+
+fn filled_cells(row: &StringRecord) -> usize {
+    row.iter().filter(|cell| !is_blank(cell)).count()
 }
 
 fn reader<R: Read>(text: R, delimiter: u8) -> csv::Reader<R> {

@@ -107,10 +107,8 @@ fn a_row_merges_into_the_next_that_begins_with_it() {
 
 #[test]
 fn overlapping_runs_give_each_row_once_and_other_samples_their_own_ids() {
-    let (first, second) = (
-        [row("a", 0, &[1, 2], 1), row("b", 0, &[1, 3], 1)],
-        [row("a", 0, &[1, 2], 1), row("b", 0, &[1, 4], 1)],
-    );
+    let first = [row("a", 0, &[1, 2], 1), row("b", 0, &[1, 3], 1)];
+    let second = [row("a", 0, &[1, 2], 1), row("b", 0, &[1, 4], 1)];
     let (report, files) = exported(&[&first, &second], |_| {}).unwrap();
     assert_eq!((ids(&files[0]), report.dropped["repeated"]), (vec!["a-0", "b-0", "b-0.2"], 1));
 }
@@ -142,7 +140,8 @@ fn parquet_holds_what_json_lines_do() {
     let runs = [run(folder.path(), "v", [row("a", 0, &[163_586, 0, 7], 2), row("b", 3, &[5], 1)])];
     let mut options = Options::default();
     options.with_messages = true;
-    let [lines, table] = ["out.jsonl", "out.parquet"].map(|name| folder.path().join(name));
+    let lines = folder.path().join("out.jsonl");
+    let table = folder.path().join("out.parquet");
     export(&runs, &lines, &options).unwrap();
     export(&runs, &table, &options).unwrap();
     let table = SerializedFileReader::new(File::open(table).unwrap()).unwrap();

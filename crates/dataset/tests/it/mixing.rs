@@ -44,7 +44,8 @@ fn a_capped_source_is_spread_over_the_mix_like_any_other() {
 #[test]
 fn the_order_follows_the_seed_alone_and_a_higher_limit_extends_a_lower() {
     let folder = TempDir::new().unwrap();
-    let (a, b) = (numbered(&folder, "a.txt", 0..100), numbered(&folder, "b.txt", 100..200));
+    let a = numbered(&folder, "a.txt", 0..100);
+    let b = numbered(&folder, "b.txt", 100..200);
     let sources = Source::find(&[a.clone(), b.clone()]).unwrap();
     let all = openings(&pick(&sources, |_| {}));
     assert_eq!(openings(&pick(&Source::find(&[b, a]).unwrap(), |_| {})), all);
@@ -61,7 +62,8 @@ fn shards_divide_the_limited_mix() {
     let sources = Source::find(&[numbered(&folder, "a.txt", 0..200)]).unwrap();
     let part = |shard: &str| {
         openings(&pick(&sources, |selection| {
-            (selection.limit, selection.shard) = (Some(90), shard.parse().unwrap())
+            selection.limit = Some(90);
+            selection.shard = shard.parse().unwrap();
         }))
     };
     let parts = ["0/3", "1/3", "2/3"].map(part);

@@ -32,7 +32,8 @@ fn utf16(text: &str) -> Vec<u8> {
 
 #[test]
 fn every_container_gives_the_same_prompts() {
-    let (one, two) = (r#"{"prompt": "Hi, Zoë"}"#, r#"{"prompt": "Say \"]}\""}"#);
+    let one = r#"{"prompt": "Hi, Zoë"}"#;
+    let two = r#"{"prompt": "Say \"]}\""}"#;
     let files: Vec<(&str, Vec<u8>)> = vec![
         ("lines.jsonl", format!("{one}\n{two}").into()),
         ("lines.json", format!("\u{feff}{one}\r\n\r\n\u{feff}{two}\r\n").into()),
@@ -82,7 +83,8 @@ fn parquet_with_nested_conversations() {
     let mut group = writer.next_row_group().unwrap();
     for values in [["human", "gpt", "human", "human"], ["One", "…", "Two", "Three"]] {
         let mut column = group.next_column().unwrap().unwrap();
-        let (defined, repeated) = ([4, 4, 4, 0, 4], [0, 1, 1, 0, 0]);
+        let defined = [4, 4, 4, 0, 4];
+        let repeated = [0, 1, 1, 0, 0];
         column
             .typed::<ByteArrayType>()
             .write_batch(&values.map(Into::into), Some(&defined), Some(&repeated))

@@ -80,7 +80,7 @@ struct SelectionArgs {
 
     /// The most prompts from each source, or from the one that is named; repeatable
     #[arg(long, value_name = "[SOURCE=]N", value_parser = cap)]
-    cap: Vec<(Option<String>, usize)>,
+    cap: Vec<Cap>,
 
     /// The field, column or dotted path that holds the prompt, in the records that have it; repeatable
     #[arg(long, value_name = "NAME")]
@@ -188,32 +188,50 @@ impl Args {
     /// A named cap holds over a general one. A name may be the source's, a part of it, or the path that was given.
     pub(super) fn apply_caps(&self, sources: &mut [Source]) -> Result<()> {
         let mut caps: Vec<_> = self.selection.cap.iter().collect();
-        caps.sort_by_key(|(name, _)| name.is_some());
-        for (name, cap) in caps {
-            let name = name.as_deref().unwrap_or_default();
-            let is_exact = sources.iter().any(|source| source.name == name);
-            let is_named = |source: &Source| match is_exact {
-                true => source.name == name,
-                false => source.name.contains(name) || name.ends_with(&format!("/{}", source.name)),
-            };
-            if !sources.iter().any(is_named) {
-                let names =
-                    sources.iter().map(|source| printable(&source.name)).collect::<Vec<_>>().join(", ");
-                bail!(clap::Error::raw(
-                    Usage::InvalidValue,
-                    format!("--cap names {name:?}, but the sources are {names}\n")
-                ));
+        caps.sort_by_key(|cap| cap.source.is_some());
+        for cap in caps {
+            let name = cap.source.as_deref().unwrap_or_default();
+            let named = sources_named(name, sources);
+            if named.is_empty() {
+                let names: Vec<_> = sources.iter().map(|source| printable(&source.name)).collect();
+                let message = format!("--cap names {name:?}, but the sources are {}\n", names.join(", "));
+                bail!(clap::Error::raw(Usage::InvalidValue, message));
             }
-            sources.iter_mut().filter(|source| is_named(source)).for_each(|source| source.cap = Some(*cap));
+            for source in named {
+                source.cap = Some(cap.prompts);
+            }
         }
         Ok(())
     }
 }
 
-fn cap(text: &str) -> Result<(Option<String>, usize), &'static str> {
-    let (name, count) =
-        text.rsplit_once('=').map_or((None, text), |(name, count)| (Some(name.into()), count));
-    Ok((name, count.parse().map_err(|_| "give a number of prompts, as in 5000 or gsm8k.jsonl=5000")?))
+/// The source of exactly this name, or else all that it names loosely.
+fn sources_named<'a>(name: &str, sources: &'a mut [Source]) -> Vec<&'a mut Source> {
+    if sources.iter().any(|source| source.name == name) {
+        return sources.iter_mut().filter(|source| source.name == name).collect();
+    }
+    sources
+        .iter_mut()
+        .filter(|source| source.name.contains(name) || name.ends_with(&format!("/{}", source.name)))
+        .collect()
+}
+
+/// One `--cap`.
+#[derive(Clone)]
+struct Cap {
+    /// `None` for every source.
+    source: Option<String>,
+    prompts: usize,
+}
+
+fn cap(text: &str) -> Result<Cap, &'static str> {
+    const HINT: &str = "give a number of prompts, as in 5000 or gsm8k.jsonl=5000";
+    match text.rsplit_once('=') {
+        Some((source, count)) => {
+            Ok(Cap { source: Some(source.into()), prompts: count.parse().or(Err(HINT))? })
+        }
+        None => Ok(Cap { source: None, prompts: text.parse().or(Err(HINT))? }),
+    }
 }
 
 /// Reads a number in `range`, which `what` describes.

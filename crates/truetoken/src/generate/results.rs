@@ -28,7 +28,9 @@ pub(super) fn with_job<'a>(result: &'a impl Serialize, job: &'a Job) -> impl Ser
 
 pub(crate) fn warn_of_bad_rows(counts: &[SourceCount]) {
     for source in counts {
-        source.problems.iter().for_each(|problem| tracing::warn!("skipped {}", printable(problem)));
+        for problem in &source.problems {
+            tracing::warn!("skipped {}", printable(problem));
+        }
         if source.bad > source.problems.len() {
             let more = count(source.bad - source.problems.len());
             tracing::warn!("skipped {more} more bad rows of {}", printable(&source.source));
@@ -37,20 +39,13 @@ pub(crate) fn warn_of_bad_rows(counts: &[SourceCount]) {
 }
 
 pub(super) fn print_estimate(out: &mut impl Write, estimate: &Estimate, job: &Job) -> io::Result<()> {
-    let counts = job.mix().counts();
-    let figures =
-        |source: &SourceCount| [source.read, source.bad, source.duplicates, source.selected, source.turns];
-    let line = |name: &str, figures: [usize; 5]| {
-        std::array::from_fn(|column| column.checked_sub(1).map_or(name.into(), |at| count(figures[at])))
-    };
-    let total = std::array::from_fn(|at| counts.iter().map(|source| figures(source)[at]).sum());
-    let lines = counts.iter().map(|source| line(&source.source, figures(source)));
-    let lines = lines.chain((counts.len() > 1).then(|| line("total", total)));
-    terminal::table(out, ["source", "read", "bad", "duplicates", "selected", "turns"], lines)?;
+    print_sources(out, job.mix().counts())?;
 
     if let Some(example) = &estimate.example {
         writeln!(out, "\nThe first prompt:")?;
-        example.lines().try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
+        for line in example.lines() {
+            writeln!(out, "  {}", printable(line))?;
+        }
     }
     let settings = job.sampling().iter().map(|(name, value)| format!("{name} {value}"));
     writeln!(out, "\nSampling: {}", settings.collect::<Vec<_>>().join(", "))?;
@@ -60,32 +55,56 @@ pub(super) fn print_estimate(out: &mut impl Write, estimate: &Estimate, job: &Jo
     if estimate.rejected > 0 {
         writeln!(out, "The model's template rejects {}", counted(estimate.rejected, "prompt"))?;
     }
-    let [prompt, output] =
-        [estimate.max_prompt_tokens, estimate.max_completion_tokens].map(|tokens| count(tokens as usize));
-    writeln!(
-        out,
-        "At most {}, with {prompt} prompt and {output} output tokens",
-        counted(estimate.requests, "request")
-    )?;
+    let requests = counted(estimate.requests, "request");
+    let prompt = count(estimate.max_prompt_tokens as usize);
+    let output = count(estimate.max_completion_tokens as usize);
+    writeln!(out, "At most {requests}, with {prompt} prompt and {output} output tokens")?;
     match estimate.max_cost.zip(estimate.price) {
         Some((cost, price)) => {
-            let [cost, prompt, output] = [cost, price.prompt, price.completion].map(dollars);
-            writeln!(out, "Cost ceiling: {cost}, at {prompt} and {output} for a million of each")
+            let prices = format!("{} and {}", dollars(price.prompt), dollars(price.completion));
+            writeln!(out, "Cost ceiling: {}, at {prices} for a million of each", dollars(cost))
         }
         None => writeln!(out, "Cost ceiling: no price is listed; if the tokens are paid for, give --price"),
     }
 }
 
+fn print_sources(out: &mut impl Write, sources: &[SourceCount]) -> io::Result<()> {
+    let mut total = SourceCount::default();
+    total.source = "total".into();
+    for source in sources {
+        total.read += source.read;
+        total.bad += source.bad;
+        total.duplicates += source.duplicates;
+        total.selected += source.selected;
+        total.turns += source.turns;
+    }
+    let total = (sources.len() > 1).then_some(&total);
+    let lines = sources.iter().chain(total).map(|source| {
+        [
+            source.source.clone(),
+            count(source.read),
+            count(source.bad),
+            count(source.duplicates),
+            count(source.selected),
+            count(source.turns),
+        ]
+    });
+    terminal::table(out, ["source", "read", "bad", "duplicates", "selected", "turns"], lines)
+}
+
 pub(super) fn print_report(out: &mut impl Write, report: &Report, run: &Path) -> io::Result<()> {
-    let (rows, prompts) = (counted(report.rows, "row"), counted(report.prompts, "prompt"));
+    let rows = counted(report.rows, "row");
+    let prompts = counted(report.prompts, "prompt");
     let missing = report.expected_rows - report.rows;
     let missing = if missing > 0 { format!(", and lacks up to {}", count(missing)) } else { String::new() };
     writeln!(out, "{} has {rows} for {prompts}{missing}", run.display())?;
-    let [new, tokens, truncated, defective] =
-        [report.new_rows, report.generated_tokens, report.truncated, report.defective].map(count);
     writeln!(
         out,
-        "New: {new}, with {tokens} generated tokens; {truncated} cut at the limit, {defective} defective"
+        "New: {}, with {} generated tokens; {} cut at the limit, {} defective",
+        count(report.new_rows),
+        count(report.generated_tokens),
+        count(report.truncated),
+        count(report.defective)
     )?;
     if let Some(cost) = report.cost {
         writeln!(out, "Cost of the run: {}", dollars(cost))?;

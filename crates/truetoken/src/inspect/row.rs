@@ -20,8 +20,8 @@ pub(super) fn with_tokens(row: &Row, tokenizer: &Tokenizer) -> impl Serialize {
         row: &'a Row,
         tokens: Vec<String>,
     }
-    let text = |&id: &u32| String::from_utf8_lossy(tokenizer.bytes(id).unwrap_or_default()).into_owned();
-    WithTokens { row, tokens: row.input_ids.iter().map(text).collect() }
+    let bytes = row.input_ids.iter().map(|&id| tokenizer.bytes(id).unwrap_or_default());
+    WithTokens { row, tokens: bytes.map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect() }
 }
 
 pub(super) fn print(out: &mut impl Write, row: &Row, tokenizer: &Tokenizer) -> io::Result<()> {
@@ -31,20 +31,26 @@ pub(super) fn print(out: &mut impl Write, row: &Row, tokenizer: &Tokenizer) -> i
         row.origin.name().into(),
         format!("finish {}", row.finish_reason),
     ];
-    facts.extend(row.provider.iter().cloned().chain(row.cost.map(dollars)));
-    facts.extend(
-        row.count_difference.map(|by| format!("counts off by {:+} and {:+}", by.prompt, by.completion)),
-    );
+    facts.extend(row.provider.clone());
+    facts.extend(row.cost.map(dollars));
+    if let Some(difference) = row.count_difference {
+        facts.push(format!("counts off by {:+} and {:+}", difference.prompt, difference.completion));
+    }
     writeln!(out, "{}", printable(&format!("{}: {}", row.id, facts.join("; "))))?;
     for defect in &row.defects {
         writeln!(out, "{}", printable(&format!("defect {}: {}", defect.kind, defect.detail)))?;
     }
 
     writeln!(out, "\n{:>8}  {:>7}  mask  token", "position", "id")?;
-    let (chosen, given, reset) = if has_colour() { (GREEN, DIM, RESET) } else { ("", "", "") };
+    let has_colour = has_colour();
     for (position, (&id, &mask)) in row.input_ids.iter().zip(&row.loss_mask).enumerate() {
-        let colour = if mask == 1 { chosen } else { given };
-        writeln!(out, "{colour}{position:>8}  {id:>7}  {mask:>4}  {}{reset}", spelling(id, tokenizer))?;
+        let line = format!("{position:>8}  {id:>7}  {mask:>4}  {}", spelling(id, tokenizer));
+        if has_colour {
+            let colour = if mask == 1 { GREEN } else { DIM };
+            writeln!(out, "{colour}{line}{RESET}")?;
+        } else {
+            writeln!(out, "{line}")?;
+        }
     }
     Ok(())
 }
