@@ -21,9 +21,9 @@ const PROSE: &str = "The test fails because the path is relative, so I should lo
 const SOURCE: &str =
     "def area(side: int) -> str:\n    return f\"{side * side} m\\u00b2\" if side < 9 else ''\n\n";
 /// Each parser is run again and again for this long.
-const PATIENCE: Duration = Duration::from_millis(500);
+const MEASURING_TIME: Duration = Duration::from_millis(500);
 /// SMG's time grows with the square of a call's size, and 400 KB would take it many minutes.
-const MOST_CHUNKS_FOR_SMG: usize = 20_000;
+const MAX_CHUNKS_FOR_SMG: usize = 20_000;
 
 #[derive(Default)]
 struct Turn {
@@ -33,35 +33,29 @@ struct Turn {
 }
 
 impl Turn {
-    fn new(reasoning: usize, content: usize, calls: &[usize]) -> Self {
-        let fill = |text: &str, bytes| text.chars().cycle().take(bytes).collect::<String>();
-        let arguments =
-            |&bytes: &usize| json!({"path": "a.py", "text": fill(SOURCE, (bytes - 25) * 14 / 15)});
+    fn new(reasoning_bytes: usize, content_bytes: usize, call_bytes: &[usize]) -> Self {
         Self {
-            reasoning: fill(PROSE, reasoning),
-            content: fill(PROSE, content),
-            arguments: calls.iter().map(|bytes| arguments(bytes).to_string()).collect(),
+            reasoning: fill(PROSE, reasoning_bytes),
+            content: fill(PROSE, content_bytes),
+            arguments: call_bytes.iter().map(|&bytes| arguments_of_size(bytes)).collect(),
         }
     }
 
     /// Markers whole, and all else four bytes at a time.
     fn chunks(&self) -> Vec<String> {
-        let cut = |text: &str| -> Vec<String> {
-            text.as_bytes().chunks(4).map(|chunk| String::from_utf8_lossy(chunk).into()).collect()
-        };
-        let whole = |marker: &str| vec![marker.to_owned()];
-        let mut parts = vec![
-            cut(&self.reasoning),
-            whole("</think>"),
-            cut(&self.content),
-            whole("<|tool_calls_section_begin|>"),
-        ];
+        let mut chunks = cut(&self.reasoning);
+        chunks.push("</think>".into());
+        chunks.extend(cut(&self.content));
+        chunks.push("<|tool_calls_section_begin|>".into());
         for (index, arguments) in self.arguments.iter().enumerate() {
-            parts.extend([whole("<|tool_call_begin|>"), cut(&format!("functions.{TOOL}:{index}"))]);
-            parts.extend([whole("<|tool_call_argument_begin|>"), cut(arguments), whole("<|tool_call_end|>")]);
+            chunks.push("<|tool_call_begin|>".into());
+            chunks.extend(cut(&format!("functions.{TOOL}:{index}")));
+            chunks.push("<|tool_call_argument_begin|>".into());
+            chunks.extend(cut(arguments));
+            chunks.push("<|tool_call_end|>".into());
         }
-        parts.push(whole("<|tool_calls_section_end|>"));
-        parts.concat()
+        chunks.push("<|tool_calls_section_end|>".into());
+        chunks
     }
 
     fn add_arguments(&mut self, index: usize, text: &str) {
@@ -74,6 +68,20 @@ impl Turn {
         let arguments = self.arguments.iter().map(|text| serde_json::from_str(text).ok());
         (self.reasoning.trim(), self.content.trim(), arguments.collect())
     }
+}
+
+/// `text`, which is ASCII, repeated to this length.
+fn fill(text: &str, bytes: usize) -> String {
+    text.chars().cycle().take(bytes).collect()
+}
+
+/// Arguments of about this length, once the JSON around the source and its escapes are counted.
+fn arguments_of_size(bytes: usize) -> String {
+    json!({"path": "a.py", "text": fill(SOURCE, (bytes - 25) * 14 / 15)}).to_string()
+}
+
+fn cut(text: &str) -> Vec<String> {
+    text.as_bytes().chunks(4).map(|chunk| String::from_utf8_lossy(chunk).into()).collect()
 }
 
 type Contender = fn(&[&str]) -> Result<(Turn, Duration)>;
@@ -89,12 +97,16 @@ pub(crate) fn compare() -> Result<()> {
     ] {
         let chunks = turn.chunks();
         let chunks: Vec<&str> = chunks.iter().map(String::as_str).collect();
-        let measure = |contender| nanoseconds_a_chunk(contender, &chunks, &turn);
-        let ours = measure(truetoken).context("truetoken")?;
+        let ours = nanoseconds_a_chunk(truetoken, &chunks, &turn).context("truetoken")?;
+        let smg_time = if chunks.len() <= MAX_CHUNKS_FOR_SMG {
+            Some(nanoseconds_a_chunk(smg, &chunks, &turn).context("SMG")?)
+        } else {
+            None
+        };
         let peers = [
-            (chunks.len() <= MOST_CHUNKS_FOR_SMG).then(|| measure(smg)).transpose().context("SMG")?,
-            Some(measure(dynamo_v1).context("Dynamo v1")?),
-            Some(measure(dynamo_v2).context("Dynamo v2")?),
+            smg_time,
+            Some(nanoseconds_a_chunk(dynamo_v1, &chunks, &turn).context("Dynamo v1")?),
+            Some(nanoseconds_a_chunk(dynamo_v2, &chunks, &turn).context("Dynamo v2")?),
         ];
         let fastest = peers.into_iter().flatten().fold(f64::INFINITY, f64::min);
         let cells = peers.map(|time| time.map_or("not run".into(), |time| format!("{time:.0}")));
@@ -104,8 +116,9 @@ pub(crate) fn compare() -> Result<()> {
 }
 
 fn nanoseconds_a_chunk(contender: Contender, chunks: &[&str], expected: &Turn) -> Result<f64> {
-    let (mut times, mut spent) = (Vec::new(), Duration::ZERO);
-    while spent < PATIENCE {
+    let mut times = Vec::new();
+    let mut spent = Duration::ZERO;
+    while spent < MEASURING_TIME {
         let (outcome, with_setup) = timed(|| contender(chunks));
         let (turn, time) = outcome?;
         ensure!(turn.meaning() == expected.meaning(), "the turn was read wrongly");
@@ -151,7 +164,9 @@ fn smg(chunks: &[&str]) -> Result<(Turn, Duration)> {
             if !reasoning.is_in_reasoning() {
                 let parsed = calls.parse_incremental(&split.normal_text, &tools).await?;
                 turn.content += &parsed.normal_text;
-                parsed.calls.iter().for_each(|call| turn.add_arguments(call.tool_index, &call.parameters));
+                for call in &parsed.calls {
+                    turn.add_arguments(call.tool_index, &call.parameters);
+                }
             }
         }
         anyhow::Ok(())

@@ -20,8 +20,10 @@ const TOOLS: usize = 12;
 
 pub(crate) fn compare(setup: &Setup) -> Result<()> {
     let codec = Codec::open(&setup.model, None)?;
-    let (english, code) = (read_corpus(setup, "English")?, read_corpus(setup, "Code")?);
-    let (mut english, mut code) = (english.as_str(), code.as_str());
+    let english = read_corpus(setup, "English")?;
+    let code = read_corpus(setup, "Code")?;
+    let mut english = english.as_str();
+    let mut code = code.as_str();
     let mut conversation = Conversation {
         tools: (0..TOOLS).filter_map(|number| tool(number, take(&mut english, 600))).collect(),
         messages: vec![
@@ -31,13 +33,13 @@ pub(crate) fn compare(setup: &Setup) -> Result<()> {
         ..Conversation::default()
     };
 
-    let (mut prompts, mut times, mut variables) = (Vec::new(), Vec::new(), Vec::new());
+    let mut prompts = Vec::new();
+    let mut times = Vec::new();
+    let mut variables = Vec::new();
     for round in 0..=ROUNDS + TIMED_ROUNDS {
-        conversation.messages.extend(messages(
-            round,
-            take(&mut english, REASONING_BYTES),
-            take(&mut code, RESULT_BYTES),
-        ));
+        let reasoning = take(&mut english, REASONING_BYTES);
+        let result = take(&mut code, RESULT_BYTES);
+        conversation.messages.extend(messages(round, reasoning, result));
         if round >= ROUNDS {
             let (prompt, time) = timed(|| codec.render(&conversation, Quoting::Guarded));
             let prompt = prompt?;
@@ -85,13 +87,13 @@ fn messages(round: usize, reasoning: &str, result: &str) -> [Message; 2] {
 /// The reference is handed the tools' TypeScript ready made, which favours it.
 fn template_variables(conversation: &Conversation, prompt: &str) -> Result<Value> {
     let declared = prompt.split_once("<|im_middle|>").and_then(|(_, rest)| rest.split_once("<|im_end|>"));
+    let (typescript, _) = declared.context("no tools")?;
     let messages: Vec<_> = conversation.messages.iter().map(Message::to_json).collect();
-    Ok(
-        json!({"messages": messages, "tools": conversation.tools, "tools_ts_str": declared.context("no tools")?.0}),
-    )
+    Ok(json!({"messages": messages, "tools": conversation.tools, "tools_ts_str": typescript}))
 }
 
 fn print_row(turn: &str, ours: Duration, theirs: Duration) {
-    let [ours, theirs] = [ours, theirs].map(|time| time.as_secs_f64() * 1e3);
+    let ours = ours.as_secs_f64() * 1e3;
+    let theirs = theirs.as_secs_f64() * 1e3;
     println!("| {turn} | {ours:.2} | {theirs:.1} | {:.1} |", theirs / ours);
 }

@@ -25,8 +25,8 @@ pub(crate) fn read_corpus(setup: &Setup, kind: &str) -> Result<String> {
 
 /// Takes about `bytes` from the front of `text`.
 pub(crate) fn take<'a>(text: &mut &'a str, bytes: usize) -> &'a str {
-    let taken;
-    (taken, *text) = text.split_at(text.ceil_char_boundary(bytes));
+    let (taken, rest) = text.split_at(text.ceil_char_boundary(bytes));
+    *text = rest;
     taken
 }
 
@@ -35,14 +35,16 @@ pub(crate) fn compare(setup: &Setup) -> Result<()> {
     let (ours, our_loading) = timed(|| Tokenizer::open(&setup.model));
     let config = TiktokenConfig::new(KIMI_PATTERN, Vec::new());
     let (theirs, their_loading) = timed(|| fastokens::Tokenizer::from_tiktoken_file(&path, config));
-    let (ours, theirs) = (ours?, theirs?);
+    let ours = ours?;
+    let theirs = theirs?;
 
     let columns = ["Text", "MB", "truetoken", "tiktoken", "fastokens", "÷ tiktoken", "÷ fastokens"];
     print_head("Tokenizing, in MB/s", &columns);
-    let (mut all_bytes, mut all_times) = (0, [Duration::ZERO; 3]);
+    let mut mixed = Pass::default();
     for kind in KINDS {
         let text = read_corpus(setup, kind)?;
-        let (mut rest, mut documents) = (text.as_str(), Vec::new());
+        let mut rest = text.as_str();
+        let mut documents = Vec::new();
         while !rest.is_empty() {
             documents.push(take(&mut rest, DOCUMENT_BYTES));
         }
@@ -55,19 +57,39 @@ pub(crate) fn compare(setup: &Setup) -> Result<()> {
         });
         ensure!(our_ids? == expected, "truetoken's ids differ from tiktoken's on {kind}");
         ensure!(their_ids? == expected, "fastokens' ids differ from tiktoken's on {kind}");
-        let times = [our_time, times.iter().sum(), their_time];
-        print_row(kind, text.len(), times);
-        all_bytes += text.len();
-        all_times.iter_mut().zip(times).for_each(|(sum, time)| *sum += time);
+        let pass =
+            Pass { bytes: text.len(), ours: our_time, tiktoken: times.iter().sum(), fastokens: their_time };
+        print_row(kind, &pass);
+        mixed.add(&pass);
     }
-    print_row("Mixed", all_bytes, all_times);
+    print_row("Mixed", &mixed);
     println!("\nLoading took truetoken {our_loading:.0?}, and fastokens {their_loading:.0?}.");
     Ok(())
 }
 
-fn print_row(kind: &str, bytes: usize, times: [Duration; 3]) {
-    let megabytes = bytes as f64 / 1e6;
-    let [ours, tiktoken, fastokens] = times.map(|time| megabytes / time.as_secs_f64());
+/// How long each tokenizer took over the same text.
+#[derive(Default)]
+struct Pass {
+    bytes: usize,
+    ours: Duration,
+    tiktoken: Duration,
+    fastokens: Duration,
+}
+
+impl Pass {
+    fn add(&mut self, other: &Self) {
+        self.bytes += other.bytes;
+        self.ours += other.ours;
+        self.tiktoken += other.tiktoken;
+        self.fastokens += other.fastokens;
+    }
+}
+
+fn print_row(kind: &str, pass: &Pass) {
+    let megabytes = pass.bytes as f64 / 1e6;
+    let ours = megabytes / pass.ours.as_secs_f64();
+    let tiktoken = megabytes / pass.tiktoken.as_secs_f64();
+    let fastokens = megabytes / pass.fastokens.as_secs_f64();
     println!(
         "| {kind} | {megabytes:.1} | {ours:.0} | {tiktoken:.1} | {fastokens:.0} | {:.1} | {:.2} |",
         ours / tiktoken,

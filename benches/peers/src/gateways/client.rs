@@ -35,17 +35,18 @@ pub(super) async fn ask(client: &reqwest::Client, port: u16, body: Bytes) -> Res
 impl Received {
     /// When each word arrived. Fails unless the text and the call are whole.
     pub(super) fn arrivals(&self) -> Result<Vec<Instant>> {
-        let (mut unread, mut text, mut arguments, mut arrivals) =
-            (String::new(), String::new(), String::new(), Vec::new());
+        let mut unread = String::new();
+        let mut text = String::new();
+        let mut arguments = String::new();
+        let mut arrivals = Vec::new();
         for (time, piece) in &self.0 {
             unread += str::from_utf8(piece)?;
             let complete = unread.rfind('\n').map_or(0, |end| end + 1);
             for data in unread[..complete].lines().filter_map(|line| line.strip_prefix("data: ")) {
                 let event: Value = serde_json::from_str(data).unwrap_or_default();
                 let delta = &event["choices"][0]["delta"];
-                text.extend(
-                    [&delta["reasoning_content"], &delta["content"]].into_iter().filter_map(Value::as_str),
-                );
+                text.extend(delta["reasoning_content"].as_str());
+                text.extend(delta["content"].as_str());
                 arguments.extend(delta["tool_calls"][0]["function"]["arguments"].as_str());
             }
             unread.drain(..complete);

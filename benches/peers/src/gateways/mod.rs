@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use truetoken_codec::Tokenizer;
 
 use self::{
-    client::{Received, ask, request},
+    client::{ask, request},
     proxy::{Kind, Proxy},
     upstream::{CHUNKS, FIRST_UNPACED, PACE, Upstream},
 };
@@ -25,7 +25,7 @@ use crate::{Setup, percentile, print_head, tokenizers::read_corpus};
 const STREAMS: u32 = 128;
 const UNPACED_ROUNDS: u32 = 8;
 const QUESTION: &str = "Read the file src/main.rs";
-const START_PATIENCE: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) fn compare(setup: &Setup) -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(compare_all(setup))
@@ -40,39 +40,46 @@ async fn compare_all(setup: &Setup) -> Result<()> {
     let columns =
         ["Gateway", "Paced, µs a chunk", "Unpaced", "Peak MB, paced", "Added µs, median", "99th percentile"];
     print_head(&format!("Gateways, with {STREAMS} streams"), &columns);
-    let (mut costs, mut notes) = (Vec::new(), Vec::new());
+    let mut costs = Vec::new();
+    let mut notes = Vec::new();
     for kind in [Kind::Nginx, Kind::Smg, Kind::ChatMode, Kind::TokenMode] {
         let proxy = Proxy::start(kind, load.upstream.port, setup)?;
         load.wait_for(proxy.port).await.with_context(|| format!("{} does not answer", kind.name()))?;
         let (delays, paced) = microseconds_a_chunk(&proxy, 1, load.paced(proxy.port)).await?;
         let megabytes = proxy.peak_megabytes()?;
         let ((), unpaced) = microseconds_a_chunk(&proxy, UNPACED_ROUNDS, load.unpaced(proxy.port)).await?;
-        let [median, high] = [0, 1].map(|place| delays[place] - direct[place]);
+        let median = delays.median - direct.median;
+        let high = delays.p99 - direct.p99;
         println!(
             "| {} | {paced:.1} | {unpaced:.2} | {megabytes:.0} | {median:.0} | {high:.0} |",
             kind.name()
         );
-        costs.push((paced, unpaced));
+        costs.push(CpuCost { paced, unpaced });
 
-        if let [(nginx, _), (smg, smg_unpaced), _, ..] = costs[..] {
-            let [_, high, longest] = load.paced_beside(proxy.port, &huge).await?.map(|delay| delay / 1e3);
+        // The gateways after the first two are truetoken's.
+        if let [nginx, smg, _, ..] = costs.as_slice() {
+            let beside_huge = load.paced_beside(proxy.port, &huge).await?;
+            let high = beside_huge.p99 / 1e3;
+            let longest = beside_huge.longest / 1e3;
             notes.push(format!(
                 "{}: paced, {:.2} times nginx's CPU and {:.2} times SMG's; unpaced, {:.1} times less than SMG. Beside \
                  a prompt of {} MB every second, its delay is {high:.1} ms at the 99th percentile, and at most \
                  {longest:.0} ms.",
                 kind.name(),
-                paced / nginx,
-                paced / smg,
-                smg_unpaced / unpaced,
+                paced / nginx.paced,
+                paced / smg.paced,
+                smg.unpaced / unpaced,
                 huge.len() / 1_000_000
             ));
         }
     }
-    let [median, high, longest] = direct;
+    let Delays { median, p99, longest } = direct;
     println!(
-        "\nWith no gateway: {median:.0} µs at the median, {high:.0} at the 99th percentile, {longest:.0} at most."
+        "\nWith no gateway: {median:.0} µs at the median, {p99:.0} at the 99th percentile, {longest:.0} at most."
     );
-    notes.iter().for_each(|note| println!("{note}"));
+    for note in notes {
+        println!("{note}");
+    }
     Ok(())
 }
 
@@ -83,7 +90,9 @@ async fn microseconds_a_chunk<T>(
 ) -> Result<(T, f64)> {
     let before = proxy.cpu()?;
     let outcome = work.await?;
-    Ok((outcome, (proxy.cpu()? - before).as_secs_f64() * 1e6 / f64::from(rounds * STREAMS) / CHUNKS as f64))
+    let microseconds = (proxy.cpu()? - before).as_secs_f64() * 1e6;
+    let chunks = f64::from(rounds * STREAMS) * CHUNKS as f64;
+    Ok((outcome, microseconds / chunks))
 }
 
 struct Load {
@@ -91,14 +100,24 @@ struct Load {
     upstream: Arc<Upstream>,
 }
 
-/// From the upstream's write to the client's read, in µs: the median, the 99th percentile and the longest.
-type Delays = [f64; 3];
+/// A gateway's CPU time for one chunk, in µs.
+struct CpuCost {
+    paced: f64,
+    unpaced: f64,
+}
+
+/// From the upstream's write to the client's read, in µs.
+struct Delays {
+    median: f64,
+    p99: f64,
+    longest: f64,
+}
 
 impl Load {
     async fn wait_for(&self, port: u16) -> Result<()> {
         let began = Instant::now();
         while let Err(error) = ask(&self.client, port, request(FIRST_UNPACED, QUESTION)).await {
-            anyhow::ensure!(began.elapsed() < START_PATIENCE, error);
+            anyhow::ensure!(began.elapsed() < START_TIMEOUT, error);
             sleep(Duration::from_millis(100)).await;
         }
         Ok(())
@@ -119,7 +138,11 @@ impl Load {
             let sent = &self.upstream.sent.lock().unwrap()[&seed];
             delays.extend(received?.arrivals()?.into_iter().zip(sent).map(|(arrived, &sent)| arrived - sent));
         }
-        Ok([50, 99, 100].map(|percent| percentile(&mut delays, percent).as_secs_f64() * 1e6))
+        Ok(Delays {
+            median: percentile(&mut delays, 50).as_secs_f64() * 1e6,
+            p99: percentile(&mut delays, 99).as_secs_f64() * 1e6,
+            longest: percentile(&mut delays, 100).as_secs_f64() * 1e6,
+        })
     }
 
     async fn paced_beside(&self, port: u16, huge: &Bytes) -> Result<Delays> {
@@ -138,11 +161,9 @@ impl Load {
     async fn unpaced(&self, port: u16) -> Result<()> {
         for _ in 0..UNPACED_ROUNDS {
             let streams = (0..STREAMS).map(|_| ask(&self.client, port, request(FIRST_UNPACED, QUESTION)));
-            try_join_all(streams)
-                .await?
-                .iter()
-                .map(Received::arrivals)
-                .try_for_each(|checked| checked.map(drop))?;
+            for received in try_join_all(streams).await? {
+                received.arrivals()?;
+            }
         }
         Ok(())
     }

@@ -40,7 +40,8 @@ pub(super) struct Proxy {
 impl Proxy {
     /// Starts it with no log of requests.
     pub(super) fn start(kind: Kind, upstream_port: u16, setup: &Setup) -> Result<Self> {
-        let (folder, port) = (tempfile::tempdir()?, free_port()?);
+        let folder = tempfile::tempdir()?;
+        let port = free_port()?;
         let upstream = format!("http://127.0.0.1:{upstream_port}");
         let mut command;
         match kind {
@@ -51,28 +52,12 @@ impl Proxy {
             }
             Kind::Smg => {
                 command = Command::new(setup.environment.join("bin/smg"));
-                command.args([
-                    "launch",
-                    "--worker-urls",
-                    &upstream,
-                    "--policy",
-                    "round_robin",
-                    "--log-level",
-                    "error",
-                ]);
-                command.args([
-                    "--host",
-                    "127.0.0.1",
-                    "--port",
-                    &port.to_string(),
-                    "--disable-tokenizer-autoload",
-                ]);
-                command.args([
-                    "--prometheus-host",
-                    "127.0.0.1",
-                    "--prometheus-port",
-                    &free_port()?.to_string(),
-                ]);
+                command.args(["launch", "--worker-urls", &upstream, "--policy", "round_robin"]);
+                command.args(["--log-level", "error"]);
+                command.args(["--host", "127.0.0.1", "--port", &port.to_string()]);
+                command.arg("--disable-tokenizer-autoload");
+                command.args(["--prometheus-host", "127.0.0.1"]);
+                command.args(["--prometheus-port", &free_port()?.to_string()]);
             }
             Kind::ChatMode | Kind::TokenMode => {
                 command = Command::new(&setup.truetoken);
@@ -94,6 +79,7 @@ impl Proxy {
     pub(super) fn cpu(&self) -> Result<Duration> {
         const TICK: Duration = Duration::from_millis(10);
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.process.id()))?;
+        // After the program's name, `utime` and `stime` are the 12th and 13th fields. See proc_pid_stat(5).
         let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
         Ok(TICK * fields.skip(11).take(2).map(str::parse::<u32>).sum::<Result<u32, _>>()?)
     }

@@ -150,31 +150,41 @@ fn ending(events: [Vec<u8>; 2]) -> Vec<u8> {
 }
 
 fn chat() -> Parts {
-    let chunk = |delta: Value, finish: Option<&str>| {
-        let choice =
-            json!({"index": 0, "delta": delta, "logprobs": null, "finish_reason": finish, "token_ids": null});
-        event("chat.completion.chunk", choice)
-    };
-    let field = |place| if place < REASONING_CHUNKS { "reasoning_content" } else { "content" };
-    let texts = words().enumerate().map(|(place, word)| chunk(json!({field(place): word}), None));
+    let mut parts = Parts::new();
+    for (index, word) in words().enumerate() {
+        let field = if index < REASONING_CHUNKS { "reasoning_content" } else { "content" };
+        parts.push(chat_event(json!({field: word}), None));
+    }
     let function = json!({"name": "read_file", "arguments": ARGUMENTS});
     let call = json!({"index": 0, "id": "functions.read_file:0", "type": "function", "function": function});
-    texts
-        .chain([ending([chunk(json!({"tool_calls": [call]}), None), chunk(json!({}), Some("tool_calls"))])])
-        .collect()
+    let call_event = chat_event(json!({"tool_calls": [call]}), None);
+    parts.push(ending([call_event, chat_event(json!({}), Some("tool_calls"))]));
+    parts
+}
+
+fn chat_event(delta: Value, finish: Option<&str>) -> Vec<u8> {
+    let choice =
+        json!({"index": 0, "delta": delta, "logprobs": null, "finish_reason": finish, "token_ids": null});
+    event("chat.completion.chunk", choice)
 }
 
 fn tokens(tokenizer: &Tokenizer) -> Result<Parts> {
-    let chunk = |text: &str, finish: Option<&str>| -> Result<_> {
-        let choice = json!({"index": 0, "text": text, "logprobs": null, "finish_reason": finish, "stop_reason": null,
-            "prompt_token_ids": null, "token_ids": tokenizer.encode(text)?});
-        Ok(event("text_completion", choice))
-    };
-    let marker = |place| if place == REASONING_CHUNKS { "</think>" } else { "" };
-    let texts = words().enumerate().map(|(place, word)| chunk(&[marker(place), word].concat(), None));
+    let mut parts = Parts::new();
+    for (index, word) in words().enumerate() {
+        let marker = if index == REASONING_CHUNKS { "</think>" } else { "" };
+        parts.push(token_event(&format!("{marker}{word}"), None, tokenizer)?);
+    }
     let call = format!(
         "<|tool_calls_section_begin|><|tool_call_begin|>functions.read_file:0<|tool_call_argument_begin|>\
          {ARGUMENTS}<|tool_call_end|><|tool_calls_section_end|>"
     );
-    texts.chain([Ok(ending([chunk(&call, None)?, chunk("<|im_end|>", Some("stop"))?]))]).collect()
+    let call_event = token_event(&call, None, tokenizer)?;
+    parts.push(ending([call_event, token_event("<|im_end|>", Some("stop"), tokenizer)?]));
+    Ok(parts)
+}
+
+fn token_event(text: &str, finish: Option<&str>, tokenizer: &Tokenizer) -> Result<Vec<u8>> {
+    let choice = json!({"index": 0, "text": text, "logprobs": null, "finish_reason": finish, "stop_reason": null,
+        "prompt_token_ids": null, "token_ids": tokenizer.encode(text)?});
+    Ok(event("text_completion", choice))
 }
