@@ -1,6 +1,9 @@
 //! What a caller sends to a model: messages, tools and the switches of the template.
 
-use std::sync::Arc;
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -16,6 +19,27 @@ pub struct Conversation {
     pub thinking: Option<bool>,
     /// Further template variables, such as `preserve_thinking`.
     pub variables: Map<String, Value>,
+}
+
+impl Conversation {
+    /// Every tool that the model may call: `tools`, then those that messages declare in a `tools` field of their
+    /// own, as Kimi K3's do. Of two with one name, the later declaration takes the earlier's place.
+    pub fn declared_tools(&self) -> Vec<Tool> {
+        let mut tools = self.tools.clone();
+        let mut places: HashMap<String, usize> =
+            tools.iter().map(|tool| tool.name().into()).zip(0..).collect();
+        let declarations = self.messages.iter().filter_map(|message| message.extra.get("tools")?.as_array());
+        for tool in declarations.flatten().cloned().filter_map(Tool::new) {
+            match places.entry(tool.name().into()) {
+                Entry::Occupied(place) => tools[*place.get()] = tool,
+                Entry::Vacant(place) => {
+                    place.insert(tools.len());
+                    tools.push(tool);
+                }
+            }
+        }
+        tools
+    }
 }
 
 /// Who wrote a message.

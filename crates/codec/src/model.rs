@@ -4,14 +4,14 @@ use std::{
     borrow::Cow,
     fmt,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use serde_json::{Map, Value};
 
 use crate::{
     Conversation, Error, Family, Message, Start, Tokenizer,
-    family::Marker,
+    family::{Marker, effort},
     folder,
     template::{self, Guard, Sources, Template},
     tokenizer::StretchCache,
@@ -21,6 +21,7 @@ use crate::{
 const SPECIAL_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 const SAMPLING_SETTINGS: [&str; 5] = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"];
+const EFFORT: &str = "reasoning_effort";
 /// A shorter prompt is encoded in a fraction of a millisecond, and would only crowd the cache.
 const SHORTEST_CACHED_PROMPT: usize = 16 << 10;
 
@@ -56,6 +57,8 @@ pub struct Codec {
     recent: StretchCache,
     end_ids: Vec<u32>,
     sampling_defaults: Map<String, Value>,
+    /// Those of the family's efforts that the template does not refuse.
+    efforts: OnceLock<Vec<&'static str>>,
 }
 
 impl Codec {
@@ -94,6 +97,7 @@ impl Codec {
             encoder,
             recent: StretchCache::default(),
             end_ids: Vec::new(),
+            efforts: OnceLock::new(),
             sampling_defaults: SAMPLING_SETTINGS.iter().filter_map(setting).collect(),
         };
         let config = read("config.json")?;
@@ -159,7 +163,13 @@ impl Codec {
             .chain(conversation.variables.values())
             .try_for_each(template::check_depth)?;
         let mut options = conversation.variables.clone();
-        options.extend(thinking_switches(conversation.thinking));
+        options.extend(self.thinking_variables(conversation.thinking));
+        if let Some(Value::String(asked)) = options.get(EFFORT) {
+            match self.effort(asked) {
+                Some(effort) => options.insert(EFFORT.into(), effort.into()),
+                None => options.shift_remove(EFFORT),
+            };
+        }
         let variables = self.variables(messages, tools, options);
         let text = self.template.render(&self.with_tools_described(&variables))?;
         let cache = Some(&self.recent).filter(|_| text.len() >= SHORTEST_CACHED_PROMPT);
@@ -176,9 +186,40 @@ impl Codec {
     /// Where the model's output begins with thinking on, off, or left to the template. For use when the prompt
     /// is not at hand; otherwise see [`Start::after`].
     pub fn start(&self, thinking: Option<bool>) -> Result<Start, Error> {
-        let question = serde_json::json!({"role": "user", "content": "Ready?"});
-        let prompt = self.render_json(&[question], &[], &thinking_switches(thinking))?;
+        let prompt = self.render_question(&self.thinking_variables(thinking))?;
         Ok(Start::after(&prompt, self.family))
+    }
+
+    /// The `reasoning_effort` that the template takes and that is nearest to the one `asked` for. `None` means
+    /// that none should be sent.
+    pub fn effort(&self, asked: &str) -> Option<String> {
+        if effort::rank(asked).is_none() {
+            // A template may have words of its own, such as Hy4's `no_think`.
+            let quotings = [format!("'{asked}'"), format!("\"{asked}\"")];
+            let is_named = quotings.iter().any(|quoted| self.template_source.contains(quoted));
+            let is_known = is_named && self.template_source.contains(EFFORT) && self.takes_effort(asked);
+            return is_known.then(|| asked.into());
+        }
+        let levels = self.efforts.get_or_init(|| {
+            self.family.0.efforts().iter().copied().filter(|level| self.takes_effort(level)).collect()
+        });
+        effort::nearest(asked, levels).map(String::from)
+    }
+
+    fn takes_effort(&self, level: &str) -> bool {
+        let mut options = self.family.thinking_variables(true);
+        options.insert(EFFORT.into(), level.into());
+        self.render_question(&options).is_ok()
+    }
+
+    fn thinking_variables(&self, thinking: Option<bool>) -> Map<String, Value> {
+        thinking.map(|thinks| self.family.thinking_variables(thinks)).unwrap_or_default()
+    }
+
+    /// The prompt for a single question, which shows how the template treats `options`.
+    fn render_question(&self, options: &Map<String, Value>) -> Result<String, Error> {
+        let question = serde_json::json!({"role": "user", "content": "Ready?"});
+        self.render_json(&[question], &[], options)
     }
 
     pub(crate) fn encoder(&self) -> Result<&(Arc<Tokenizer>, Guard), Error> {
@@ -258,12 +299,6 @@ impl fmt::Debug for Codec {
             .field("family", &self.family)
             .finish_non_exhaustive()
     }
-}
-
-/// The thinking switch, under each name that templates have for it.
-fn thinking_switches(thinking: Option<bool>) -> Map<String, Value> {
-    let switch = |name: &str| Some((name.into(), thinking?.into()));
-    ["thinking", "enable_thinking"].into_iter().filter_map(switch).collect()
 }
 
 /// Text parts become one string even if they carry fields such as `cache_control`, as many templates take no list.

@@ -9,7 +9,8 @@
 use serde_json::{Map, Value};
 
 use super::{
-    Arguments, CallNumber, Elements, Format, Framing, Layout, Marker, Serving, Tag, attribute_value, history,
+    Arguments, CallNumber, Elements, Format, Framing, Layout, Marker, Serving, Tag, attribute_value, effort,
+    history,
 };
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&Dsml::V4, &Dsml::V32];
@@ -60,6 +61,15 @@ impl Format for Dsml {
         name.contains("deepseek")
             && !name.contains("v4.1")
             && name.contains(if *self == Self::V32 { "v3.2" } else { "v4" })
+    }
+
+    /// V3.2 shares its architecture with V3.2-Exp, which writes V3.1's markup.
+    fn architectures(&self) -> &'static [&'static str] {
+        if *self == Self::V4 { &["deepseek_v4"] } else { &[] }
+    }
+
+    fn efforts(&self) -> &'static [&'static str] {
+        if *self == Self::V4 { &["low", "high", "max"] } else { effort::USUAL }
     }
 
     fn serving(&self) -> Serving {

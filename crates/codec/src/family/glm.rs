@@ -1,4 +1,4 @@
-//! GLM-4.5 to GLM-5.2. Values are untyped, and the model ends its turn by writing the next role.
+//! GLM-4.5 to GLM-5.3. Values are untyped, and the model ends its turn by writing the next role.
 //!
 //! ```text
 //! turn = ⏎<think> REASONING </think> [ ⏎ CONTENT ] ( ⏎ call )* ( <|observation|> | <|user|> )
@@ -7,15 +7,19 @@
 
 use serde_json::{Map, Value};
 
-use super::{Arguments, Elements, Format, Framing, Layout, Marker, Serving, Tag, history};
+use super::{Arguments, Elements, Format, Framing, Layout, Marker, Serving, Tag, effort, history};
 
-pub(super) static VARIANTS: &[&dyn Format] = &[&Glm::Compact, &Glm::WithNewlines];
+pub(super) static VARIANTS: &[&dyn Format] = &[&Glm::V47, &Glm::V45, &Glm::V52, &Glm::V53];
 
-/// From GLM-4.7 on, the markup has no newlines and the prompt opens the reasoning.
 #[derive(PartialEq)]
 enum Glm {
-    Compact,
-    WithNewlines,
+    /// GLM-4.5 and 4.6, whose markup has newlines and who open the reasoning themselves.
+    V45,
+    /// GLM-4.7 to 5.1.
+    V47,
+    /// GLM-5.2 and 5.3 each take efforts of their own, and read any other as `max`.
+    V52,
+    V53,
 }
 
 const ELEMENTS: Elements = Elements {
@@ -56,14 +60,27 @@ impl Format for Glm {
     }
 
     fn owns_template(&self, template: &str) -> bool {
-        ["<|observation|>", "<arg_key>"].iter().all(|part| template.contains(part))
-            && template.contains("</arg_key><arg_value>") == (*self == Self::Compact)
+        let version = if !template.contains("</arg_key><arg_value>") {
+            Self::V45
+        } else if !template.contains("reasoning_effort") {
+            Self::V47
+        } else if template.contains("'low'") {
+            Self::V53
+        } else {
+            Self::V52
+        };
+        *self == version && template.contains("<|observation|>") && template.contains("<arg_key>")
     }
 
     fn owns_name(&self, name: &str) -> bool {
-        let versions = if *self == Self::Compact { ["4.7", "5"] } else { ["4.5", "4.6"] };
-        let mut after_glm = name.split("glm").skip(1).map(|rest| rest.trim_start_matches(['-', '_']));
-        after_glm.any(|rest| versions.iter().any(|version| rest.starts_with(version)))
+        let mut after_glm = name.split("glm").skip(1);
+        after_glm.any(|rest| match rest.trim_start_matches(['-', '_']).as_bytes() {
+            [b'4', b'.', b'5' | b'6', ..] => *self == Self::V45,
+            [b'5', b'.', b'2', ..] => *self == Self::V52,
+            [b'5', b'.', b'3'..=b'9', ..] => *self == Self::V53,
+            [b'4', b'.', b'7', ..] | [b'5', ..] => *self == Self::V47,
+            _ => false,
+        })
     }
 
     fn thinks_by_default(&self, _name: &str) -> bool {
@@ -71,13 +88,25 @@ impl Format for Glm {
     }
 
     fn opens_reasoning(&self, _name: &str, thinks: bool) -> bool {
-        thinks && *self == Self::Compact
+        thinks && *self != Self::V45
+    }
+
+    fn architectures(&self) -> &'static [&'static str] {
+        &["glm4_moe", "glm4_moe_lite", "glm_moe_dsa"]
+    }
+
+    fn efforts(&self) -> &'static [&'static str] {
+        match self {
+            Self::V45 | Self::V47 => effort::USUAL,
+            Self::V52 => &["high", "max"],
+            Self::V53 => &["low", "high", "max"],
+        }
     }
 
     fn serving(&self) -> Serving {
         match self {
-            Self::Compact => Serving::new(["glm47", "glm45"], ["glm47", "glm45"]),
-            Self::WithNewlines => Serving::new(["glm45", "glm45"], ["glm", "glm45"]),
+            Self::V47 | Self::V52 | Self::V53 => Serving::new(["glm47", "glm45"], ["glm47", "glm45"]),
+            Self::V45 => Serving::new(["glm45", "glm45"], ["glm", "glm45"]),
         }
     }
 
@@ -99,7 +128,7 @@ impl Format for Glm {
     }
 
     fn layout(&self) -> &'static Layout {
-        if *self == Self::Compact { &COMPACT } else { &WITH_NEWLINES }
+        if *self == Self::V45 { &WITH_NEWLINES } else { &COMPACT }
     }
 
     fn prepare(&self, variables: &mut Map<String, Value>) {

@@ -44,6 +44,10 @@ impl Format for GptOss {
         true
     }
 
+    fn architectures(&self) -> &'static [&'static str] {
+        &["gpt_oss"]
+    }
+
     fn serving(&self) -> Serving {
         Serving::new(["openai", "openai_gptoss"], ["gpt-oss", "gpt-oss"])
     }

@@ -10,7 +10,7 @@
 use serde_json::{Map, Value};
 
 use super::{
-    Arguments, CallNumber, Elements, Format, Layout, Marker, Serving, Tag, attribute_value, history,
+    Arguments, CallNumber, Elements, Format, Layout, Marker, Serving, Tag, attribute_value, effort, history,
 };
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&KimiK3];
@@ -50,6 +50,14 @@ impl Format for KimiK3 {
         true
     }
 
+    fn architectures(&self) -> &'static [&'static str] {
+        &["kimi_k3", "kimi_k31"]
+    }
+
+    fn efforts(&self) -> &'static [&'static str] {
+        &["low", "high", "max"]
+    }
+
     fn serving(&self) -> Serving {
         Serving::new(["kimi_k3", "kimi_k3"], ["kimi_k3", "kimi_k3"])
     }
@@ -82,13 +90,11 @@ impl Format for KimiK3 {
 
     fn prepare(&self, variables: &mut Map<String, Value>) {
         history::use_objects(variables, true);
-        // The template refuses the chat API's other levels.
-        let effort = match variables.get("reasoning_effort").and_then(Value::as_str) {
-            Some("minimal" | "low") => "low",
-            Some("medium" | "high") => "high",
-            _ => return,
-        };
-        variables.entry("thinking_effort").or_insert(effort.into());
+        // The template has its own name for the effort.
+        let asked = variables.get("reasoning_effort").and_then(Value::as_str);
+        if let Some(effort) = asked.and_then(|asked| effort::nearest(asked, self.efforts())) {
+            variables.entry("thinking_effort").or_insert(effort.into());
+        }
     }
 
     fn write_header(&self, name: &str, number: CallNumber) -> String {

@@ -58,6 +58,10 @@ impl Format for MiniMaxM2 {
         true
     }
 
+    fn architectures(&self) -> &'static [&'static str] {
+        &["minimax_m2"]
+    }
+
     fn serving(&self) -> Serving {
         Serving::new(["minimax_m2", "minimax_m2"], ["minimax-m2", "minimax"])
     }

@@ -2,6 +2,7 @@
 
 mod deepseek_dsml;
 mod deepseek_v31;
+pub(crate) mod effort;
 mod glm;
 mod gpt_oss;
 mod history;
@@ -35,7 +36,7 @@ static FAMILIES: &[&[&dyn Format]] = &[
     deepseek_dsml::VARIANTS,
     minimax_m2::VARIANTS,
     gpt_oss::VARIANTS,
-    &[&plain::Plain],
+    plain::VARIANTS,
 ];
 
 /// What servers must be told of a family, and what they should then do. A probe's advice comes from this.
@@ -78,6 +79,26 @@ pub(crate) trait Format: Sync {
 
     /// Whether this model name, in lower case, is one of the family's.
     fn owns_name(&self, name: &str) -> bool;
+
+    /// The values of `model_type` in `config.json` that only this family's models have.
+    fn architectures(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Names that servers have for the family's call parser, beside those in [`Self::serving`].
+    fn parser_aliases(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// The values of `reasoning_effort` that the model takes, least first.
+    fn efforts(&self) -> &'static [&'static str] {
+        effort::USUAL
+    }
+
+    /// The template variables that switch thinking. A template ignores the name that it does not know.
+    fn thinking_variables(&self, thinks: bool) -> Map<String, Value> {
+        Map::from_iter([("thinking".into(), thinks.into()), ("enable_thinking".into(), thinks.into())])
+    }
 
     /// Whether a model of this name, in lower case, reasons unless told not to.
     fn thinks_by_default(&self, _name: &str) -> bool {
@@ -148,7 +169,7 @@ pub struct Family(pub(crate) &'static dyn Format);
 
 impl Family {
     /// Models with no markup for reasoning or calls.
-    pub const PLAIN: Self = Self(&plain::Plain);
+    pub const PLAIN: Self = Self(&plain::Plain::Unknown);
 
     /// Every family.
     pub fn all() -> impl Iterator<Item = Self> {
@@ -168,6 +189,21 @@ impl Family {
     pub fn of_model_name(name: &str) -> Self {
         let name = name.to_lowercase();
         Self::variants().find(|family| family.0.owns_name(&name)).unwrap_or(Self::PLAIN)
+    }
+
+    /// The family whose calls this `--tool-call-parser` of vLLM or SGLang reads.
+    pub fn of_parser_name(name: &str) -> Option<Self> {
+        Self::variants().find(|family| {
+            let Serving { vllm, sglang, .. } = family.serving();
+            vllm.calls == Some(name)
+                || sglang.calls == Some(name)
+                || family.0.parser_aliases().contains(&name)
+        })
+    }
+
+    /// The family of a model with this `model_type` in its `config.json`, where that settles it.
+    pub fn of_architecture(model_type: &str) -> Option<Self> {
+        Self::variants().find(|family| family.0.architectures().contains(&model_type))
     }
 
     /// This family as the named model writes it, where its models differ.
@@ -197,6 +233,17 @@ impl Family {
             && self.0.opens_reasoning(&model_name.to_lowercase(), thinks)
     }
 
+    /// The template variables that switch thinking on or off.
+    pub fn thinking_variables(self, thinks: bool) -> Map<String, Value> {
+        self.0.thinking_variables(thinks)
+    }
+
+    /// The `reasoning_effort` that the model takes and that is nearest to the one `asked` for. `None` means that
+    /// none should be sent. Models of one family differ in this, so see [`Self::for_model_name`].
+    pub fn effort(self, asked: &str) -> Option<String> {
+        effort::nearest(asked, self.0.efforts()).map(String::from)
+    }
+
     /// Whether the family's templates refuse or drop a system message that is not the first message.
     pub fn has_one_system_message(self) -> bool {
         self.0.has_one_system_message()
@@ -215,6 +262,11 @@ impl Family {
     /// Whether the family has markup for tool calls.
     pub fn has_calls(self) -> bool {
         self.spelling(Marker::CallClose).is_some()
+    }
+
+    /// Whether the model writes an id for each call, and sees the ids of earlier calls in its prompt.
+    pub fn shows_call_ids(self) -> bool {
+        self.call_id("", 0).is_some()
     }
 
     /// The id that the model expects on the conversation's call number `index`, if its prompt shows ids.

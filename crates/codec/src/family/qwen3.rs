@@ -35,6 +35,10 @@ impl Format for Qwen3 {
         name.contains("thinking") || name.contains("qwq") || (thinks && !name.contains("qwen3"))
     }
 
+    fn parser_aliases(&self) -> &'static [&'static str] {
+        &["qwen25"]
+    }
+
     fn serving(&self) -> Serving {
         Serving::new(["hermes", "qwen3"], ["qwen", "qwen3"])
     }

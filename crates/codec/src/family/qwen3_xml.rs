@@ -1,4 +1,4 @@
-//! Qwen3-Coder, Qwen3.5 and Qwen3.6. Values are untyped.
+//! Qwen3-Coder and Qwen3.5 to Qwen3.8. Values are untyped.
 //!
 //! ```text
 //! turn      = [ <think>⏎ REASONING ⏎</think>⏎⏎ ] [ CONTENT ⏎⏎ ] call ( ⏎ call )* <|im_end|>
@@ -10,13 +10,15 @@ use serde_json::{Map, Value};
 
 use super::{Arguments, Elements, Format, Framing, Layout, Marker, Serving, Tag, history};
 
-pub(super) static VARIANTS: &[&dyn Format] = &[&Qwen3Xml::PythonScalars, &Qwen3Xml::JsonScalars];
+pub(super) static VARIANTS: &[&dyn Format] = &[&Qwen3Xml::V35, &Qwen3Xml::V36, &Qwen3Xml::V38];
 
-/// Qwen3.6 writes `true` where the earlier models write `True`.
 #[derive(PartialEq)]
 enum Qwen3Xml {
-    PythonScalars,
-    JsonScalars,
+    /// Qwen3-Coder and Qwen3.5, which write `True` where the later models write `true`.
+    V35,
+    V36,
+    /// Takes an effort.
+    V38,
 }
 
 const ELEMENTS: Elements = Elements {
@@ -44,14 +46,22 @@ impl Format for Qwen3Xml {
     }
 
     fn owns_template(&self, template: &str) -> bool {
-        ["<|im_start|>", "<tool_call>", "<function="].iter().all(|part| template.contains(part))
-            && template.contains("preserve_thinking") == (*self == Self::JsonScalars)
+        let version = if !template.contains("preserve_thinking") {
+            Self::V35
+        } else if template.contains("reasoning_effort") {
+            Self::V38
+        } else {
+            Self::V36
+        };
+        *self == version
+            && ["<|im_start|>", "<tool_call>", "<function="].iter().all(|part| template.contains(part))
     }
 
     fn owns_name(&self, name: &str) -> bool {
         match self {
-            Self::PythonScalars => ["qwen3-coder", "qwen3.5"].iter().any(|part| name.contains(part)),
-            Self::JsonScalars => name.contains("qwen3.6"),
+            Self::V35 => ["qwen3-coder", "qwen3.5"].iter().any(|part| name.contains(part)),
+            Self::V36 => name.contains("qwen3.6"),
+            Self::V38 => name.contains("qwen3.8"),
         }
     }
 
@@ -65,6 +75,19 @@ impl Format for Qwen3Xml {
 
     fn has_one_system_message(&self) -> bool {
         true
+    }
+
+    fn architectures(&self) -> &'static [&'static str] {
+        &["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"]
+    }
+
+    fn parser_aliases(&self) -> &'static [&'static str] {
+        &["qwen3_xml"]
+    }
+
+    /// The earlier models ignore the effort. They get none, since an unknown model may be Qwen3.8, which refuses `high`.
+    fn efforts(&self) -> &'static [&'static str] {
+        if *self == Self::V38 { &["low", "medium", "xhigh"] } else { &[] }
     }
 
     fn serving(&self) -> Serving {
@@ -90,8 +113,8 @@ impl Format for Qwen3Xml {
     fn layout(&self) -> &'static Layout {
         const PYTHON: Elements = Elements { python_scalars: true, ..ELEMENTS };
         match self {
-            Self::PythonScalars => &Layout { arguments: Arguments::Elements(&PYTHON), ..LAYOUT },
-            Self::JsonScalars => &LAYOUT,
+            Self::V35 => &Layout { arguments: Arguments::Elements(&PYTHON), ..LAYOUT },
+            Self::V36 | Self::V38 => &LAYOUT,
         }
     }
 

@@ -9,6 +9,7 @@ mod message;
 mod parser;
 mod properties;
 mod rebuild;
+mod settings;
 mod shortcuts;
 mod support;
 mod template;

@@ -44,6 +44,10 @@ impl Format for KimiK2 {
         !(name.ends_with("k2") || first_release.iter().any(|suffix| name.contains(suffix)))
     }
 
+    fn architectures(&self) -> &'static [&'static str] {
+        &["kimi_k2", "kimi_k25"]
+    }
+
     fn serving(&self) -> Serving {
         Serving::new(["kimi_k2", "kimi_k2"], ["kimi_k2", "kimi_k2"])
     }
