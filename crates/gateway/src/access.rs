@@ -10,51 +10,70 @@ use axum::{
 };
 use subtle::ConstantTimeEq;
 
-use crate::{Gateway, api, failure::Failure, request_id};
+use crate::{Gateway, api, failure::Failure, observe, request_id};
 
 /// Endings that the public DNS does not give out, so that no stranger's page has such a name.
 const LOCAL_DOMAINS: [&str; 6] = [".localhost", ".local", ".internal", ".lan", ".home.arpa", ".svc"];
 
-/// Lets in those with the key or, where there is none, all but foreign web pages.
-pub(crate) async fn admit(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
-    let headers = request.headers();
-    let refusal = match &gateway.settings.api_key {
-        Some(key) if !presented_keys(headers).any(|presented| presented.ct_eq(key.as_bytes()).into()) => {
-            Failure::new(
-                StatusCode::UNAUTHORIZED,
-                "invalid_api_key",
-                "the API key is missing or wrong; send the gateway's TRUETOKEN_API_KEY as `Authorization: Bearer KEY`",
-            )
-        }
-        // Any page that the user visits can make their browser post to a local port.
-        None if headers.get(header::ORIGIN).is_some_and(is_foreign_page) => Failure::new(
-            StatusCode::FORBIDDEN,
-            "foreign_origin",
-            "a gateway without a key does not serve web pages from other hosts; set TRUETOKEN_API_KEY",
-        ),
-        None if may_be_foreign_get(&request) => Failure::new(
-            StatusCode::FORBIDDEN,
-            "foreign_origin",
-            "a gateway without a key does not pass on a GET that a web page could have sent; call it by its IP \
-             address or a local name, or set TRUETOKEN_API_KEY",
-        ),
-        _ => return next.run(request).await,
-    };
-    refusal.log(&request_id::of(headers), None);
-    api::refuse(request.uri().path(), &refusal)
+/// Who is calling, as far as can be told: the key that they present, and the user that they name.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller(u64);
+
+impl Caller {
+    pub(crate) fn identify(gateway: &Gateway, headers: &HeaderMap, user: Option<&str>) -> Self {
+        let key = presented_keys(headers).next();
+        Self(gateway.caller_hasher.hash_one((key, user)))
+    }
+
+    /// The number under which what belongs to this caller is kept.
+    pub(crate) fn id(self) -> u64 {
+        self.0
+    }
 }
 
-/// Who is calling, as far as can be told: the key that they present, and the user that they name.
-pub(crate) fn caller(gateway: &Gateway, headers: &HeaderMap, user: Option<&str>) -> u64 {
-    gateway.callers.hash_one((presented_keys(headers).next(), user))
+/// Lets in those with the key or, where there is none, all but foreign web pages.
+pub(crate) async fn admit(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
+    let verdict = match &gateway.settings.api_key {
+        Some(key) => check_key(request.headers(), key),
+        None => check_origin(&request),
+    };
+    if let Err(failure) = verdict {
+        observe::log_refusal(&failure, &request_id::of(request.headers()), None);
+        return api::refuse(request.uri().path(), &failure);
+    }
+    next.run(request).await
+}
+
+fn check_key(headers: &HeaderMap, key: &str) -> Result<(), Failure> {
+    if presented_keys(headers).any(|presented| presented.ct_eq(key.as_bytes()).into()) {
+        return Ok(());
+    }
+    let message = "the API key is missing or wrong; send the gateway's TRUETOKEN_API_KEY as `Authorization: Bearer KEY`";
+    Err(Failure::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
+}
+
+/// Any page that the user visits can make their browser send a request to a local port.
+fn check_origin(request: &Request) -> Result<(), Failure> {
+    let message = if request.headers().get(header::ORIGIN).is_some_and(is_foreign_page) {
+        "a gateway without a key does not serve web pages from other hosts; set TRUETOKEN_API_KEY"
+    } else if may_be_foreign_get(request) {
+        "a gateway without a key does not pass on a GET that a web page could have sent; call it by its IP \
+         address or a local name, or set TRUETOKEN_API_KEY"
+    } else {
+        return Ok(());
+    };
+    Err(Failure::new(StatusCode::FORBIDDEN, "foreign_origin", message))
 }
 
 fn presented_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
-    let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
-        let (scheme, key) = value.as_bytes().split_at_checked("bearer ".len())?;
-        scheme.eq_ignore_ascii_case(b"bearer ").then_some(key.trim_ascii())
-    });
-    bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes))
+    let bearer = headers.get(header::AUTHORIZATION).and_then(bearer_token);
+    let anthropic_key = headers.get("x-api-key").map(HeaderValue::as_bytes);
+    bearer.into_iter().chain(anthropic_key)
+}
+
+fn bearer_token(authorization: &HeaderValue) -> Option<&[u8]> {
+    let (scheme, token) = authorization.as_bytes().split_at_checked("bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"bearer ").then_some(token.trim_ascii())
 }
 
 /// Desktop apps have schemes of their own, which no page can claim. A sandboxed page's origin is `null`.

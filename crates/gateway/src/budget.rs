@@ -5,8 +5,6 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
-use axum::http::StatusCode;
-
 use crate::failure::Failure;
 
 /// The memory that a turn takes for each byte and each JSON value of its request, with the copies made on the way.
@@ -23,18 +21,21 @@ impl Budget {
         Arc::new(Self { capacity, used: AtomicUsize::new(0) })
     }
 
-    pub(crate) fn share(self: &Arc<Self>) -> Share {
-        Share { budget: Arc::clone(self), bytes: 0 }
+    pub(crate) fn reserve(self: &Arc<Self>) -> Reservation {
+        Reservation { budget: Arc::clone(self), bytes: 0 }
     }
 }
 
+/// The name that `memory.rs` knows a [`Reservation`] by.
+pub(crate) type Share = Reservation;
+
 /// What one request has taken, which it gives back when dropped.
-pub(crate) struct Share {
+pub(crate) struct Reservation {
     budget: Arc<Budget>,
     bytes: usize,
 }
 
-impl Share {
+impl Reservation {
     pub(crate) fn add_text(&mut self, bytes: usize) -> Result<(), Failure> {
         self.grow(bytes.saturating_mul(BYTE_COST))
     }
@@ -46,26 +47,32 @@ impl Share {
     /// Takes more, or else gives back all. A request must leave as much free as it has, so that large ones cannot
     /// shut out small ones.
     fn grow(&mut self, more: usize) -> Result<(), Failure> {
-        let Budget { capacity, used } = &*self.budget;
-        let (had, wanted) = (self.bytes, self.bytes.saturating_add(more));
-        let fits = |used: usize| used.saturating_add(more).saturating_add(wanted) <= *capacity;
+        let capacity = self.budget.capacity;
+        let held = self.bytes;
+        let wanted = held.saturating_add(more);
+        let room_needed = more.saturating_add(wanted);
+        let mut is_granted = false;
         // In one step, or the last two that compete for the room could both be refused.
-        let settle = |used| if fits(used) { used + more } else { used - had };
-        let is_granted = fits(used.update(Ordering::Relaxed, Ordering::Relaxed, settle));
-        self.bytes = if is_granted { wanted } else { 0 };
+        self.budget.used.update(Ordering::Relaxed, Ordering::Relaxed, |used| {
+            is_granted = used.saturating_add(room_needed) <= capacity;
+            if is_granted { used + more } else { used - held }
+        });
         if is_granted {
-            Ok(())
-        } else if wanted > capacity / 2 {
-            let message = "the request would take over half of the gateway's --request-memory; shorten it";
-            Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message))
-        } else {
-            let message = "the requests in progress fill the gateway's --request-memory; try again shortly";
-            Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", message))
+            self.bytes = wanted;
+            return Ok(());
         }
+        self.bytes = 0;
+        if wanted > capacity / 2 {
+            let message = "the request would take over half of the gateway's --request-memory; shorten it";
+            return Err(Failure::too_large(message));
+        }
+        Err(Failure::overloaded(
+            "the requests in progress fill the gateway's --request-memory; try again shortly",
+        ))
     }
 }
 
-impl Drop for Share {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.budget.used.fetch_sub(self.bytes, Ordering::Relaxed);
     }

@@ -25,28 +25,28 @@ use tokio::{
 const MAX_CONNECTIONS: u32 = 16_384;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 
-/// Serves until `shutdown`, and then until the requests in progress have ended. `patience` is how long a client may
-/// take over a request's headers, leave its connection idle, or take nothing of its reply.
+/// Serves until `shutdown`, and then until the requests in progress have ended. `client_timeout` is how long a client
+/// may take over a request's headers, leave its connection idle, or take nothing of its reply.
 pub(crate) async fn serve(
     mut listener: TcpListener,
     router: Router,
-    patience: Duration,
+    client_timeout: Duration,
     shutdown: impl Future<Output = ()>,
 ) {
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(patience).max_header_size(MAX_HEADER_BYTES);
+    http.timer(TokioTimer::new()).header_read_timeout(client_timeout).max_header_size(MAX_HEADER_BYTES);
     // Otherwise each request would build the routes anew.
     let service = TowerToHyperService::new(router.with_state(()));
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
     let closing = watch::Sender::new(());
     let accept = async {
-        while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+        while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
             let (stream, _) = Listener::accept(&mut listener).await;
             // A stream is many small writes, which Nagle's algorithm would delay.
             _ = stream.set_nodelay(true);
-            let client = TokioIo::new(Client { stream, patience, blocked: None });
-            let (connection, mut closing) =
-                (http.serve_connection(client, service.clone()), closing.subscribe());
+            let client = TokioIo::new(ClientStream { stream, client_timeout, write_deadline: None });
+            let connection = http.serve_connection(client, service.clone());
+            let mut closing = closing.subscribe();
             tokio::spawn(async move {
                 let mut connection = pin!(connection);
                 tokio::select! {
@@ -57,7 +57,7 @@ pub(crate) async fn serve(
                         _ = connection.await;
                     }
                 }
-                drop(place);
+                drop(slot);
             });
         }
     };
@@ -65,35 +65,38 @@ pub(crate) async fn serve(
         () = accept => {}
         () = shutdown => {}
     }
-    drop((listener, closing));
-    _ = places.acquire_many(MAX_CONNECTIONS).await;
+    drop(listener);
+    // This tells each connection to close after its request in progress.
+    drop(closing);
+    _ = slots.acquire_many(MAX_CONNECTIONS).await;
 }
 
 /// A connection whose writes fail once they have been blocked too long. A client that stops reading would otherwise
 /// keep its turn, and the upstream's memory for it, for ever.
-struct Client {
+struct ClientStream {
     stream: TcpStream,
-    patience: Duration,
-    blocked: Option<Pin<Box<Sleep>>>,
+    client_timeout: Duration,
+    write_deadline: Option<Pin<Box<Sleep>>>,
 }
 
-impl Client {
-    fn watch(
+impl ClientStream {
+    fn fail_if_blocked_too_long(
         &mut self,
         context: &mut Context<'_>,
         write: Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
         if write.is_ready() {
-            self.blocked = None;
+            self.write_deadline = None;
             return write;
         }
-        ready!(self.blocked.get_or_insert_with(|| Box::pin(sleep(self.patience))).as_mut().poll(context));
-        tracing::info!("hanging up on a client that has read nothing for {:?}", self.patience);
+        let deadline = self.write_deadline.get_or_insert_with(|| Box::pin(sleep(self.client_timeout)));
+        ready!(deadline.as_mut().poll(context));
+        tracing::info!("hanging up on a client that has read nothing for {:?}", self.client_timeout);
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 }
 
-impl AsyncRead for Client {
+impl AsyncRead for ClientStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -103,14 +106,14 @@ impl AsyncRead for Client {
     }
 }
 
-impl AsyncWrite for Client {
+impl AsyncWrite for ClientStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         let write = Pin::new(&mut self.stream).poll_write(context, bytes);
-        self.watch(context, write)
+        self.fail_if_blocked_too_long(context, write)
     }
 
     fn poll_write_vectored(
@@ -119,7 +122,7 @@ impl AsyncWrite for Client {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let write = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
-        self.watch(context, write)
+        self.fail_if_blocked_too_long(context, write)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -17,38 +17,79 @@ pub(crate) struct Failure {
     pub(crate) status: StatusCode,
     /// The cause, for programs, logs and metrics.
     pub(crate) code: &'static str,
-    pub(crate) message: String,
+    /// The request's field that is to blame.
     pub(crate) param: Option<String>,
+    cause: Cause,
     retry_after: Option<Duration>,
     /// Whether we have already tried again, so that a client's own retries would multiply ours.
     is_final: bool,
 }
 
+#[derive(Debug)]
+enum Cause {
+    /// A whole message.
+    Message(String),
+    /// What is wrong with [`Failure::param`], in words that go on from its name.
+    InvalidField(String),
+}
+
 impl Failure {
     pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into(), param: None, retry_after: None, is_final: false }
+        let cause = Cause::Message(message.into());
+        Self { status, code, param: None, cause, retry_after: None, is_final: false }
+    }
+
+    pub(crate) fn bad_request(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid_request", message)
+    }
+
+    pub(crate) fn not_json(error: &serde_json::Error) -> Self {
+        Self::bad_request(format!("the body is not valid JSON: {error}"))
+    }
+
+    pub(crate) fn unknown_route(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "unknown_route", message)
+    }
+
+    pub(crate) fn too_large(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
+    }
+
+    pub(crate) fn overloaded(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, ErrorKind::Overloaded.name(), message)
     }
 
     /// A field of the request is wrong. `problem` goes on from its name.
-    pub(crate) fn invalid(param: impl Into<String>, problem: impl std::fmt::Display) -> Self {
-        let param = param.into();
-        let message = format!("`{param}` {problem}");
-        Self { param: Some(param), ..Self::new(StatusCode::BAD_REQUEST, "invalid_request", message) }
+    pub(crate) fn invalid(param: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self {
+            param: Some(param.into()),
+            cause: Cause::InvalidField(problem.into()),
+            ..Self::bad_request("")
+        }
     }
 
-    /// The same failure, for an [invalid](Self::invalid) field of the object at `path`.
-    pub(crate) fn within(self, path: &str) -> Self {
-        let param = self.param.map(|param| format!("{path}.{param}"));
-        Self { param, message: self.message.replacen('`', &format!("`{path}."), 1), ..self }
+    /// The same failure, for a field of the object at `path`.
+    pub(crate) fn within(mut self, path: &str) -> Self {
+        self.param = self.param.map(|param| format!("{path}.{param}"));
+        self
+    }
+
+    /// The cause and the next step, for people. It may quote the request.
+    pub(crate) fn message(&self) -> String {
+        match &self.cause {
+            Cause::Message(message) => message.clone(),
+            Cause::InvalidField(problem) => {
+                format!("`{}` {problem}", self.param.as_deref().unwrap_or_default())
+            }
+        }
+    }
+
+    pub(crate) fn is_overloaded(&self) -> bool {
+        self.code == ErrorKind::Overloaded.name()
     }
 
     pub(crate) fn is_context_overflow(&self) -> bool {
         self.code == ErrorKind::ContextOverflow.name()
-    }
-
-    /// Logs a refusal, without the message, which may quote the request.
-    pub(crate) fn log(&self, request_id: &str, api: Option<&str>) {
-        tracing::info!(request_id, api, status = self.status.as_u16(), code = self.code, "request refused");
     }
 
     /// The response with this status, and `body` in some API's shape.
@@ -67,38 +108,38 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let own = error
-            .status
-            .and_then(|status| StatusCode::from_u16(status).ok())
-            .filter(StatusCode::is_client_error);
-        let status = match error.kind {
-            ErrorKind::Stalled => StatusCode::GATEWAY_TIMEOUT,
-            ErrorKind::Refused | ErrorKind::ContextOverflow => own.unwrap_or(StatusCode::BAD_REQUEST),
-            ErrorKind::Overloaded | ErrorKind::Unavailable | ErrorKind::Misconfigured => {
-                own.unwrap_or(StatusCode::SERVICE_UNAVAILABLE)
-            }
-            _ => own.unwrap_or(StatusCode::BAD_GATEWAY),
+        let code = match error.kind {
+            ErrorKind::Unrecovered(fault) => fault.kind.name(),
+            kind => kind.name(),
         };
-        let code = if let ErrorKind::Unrecovered(fault) = error.kind {
-            fault.kind.name()
-        } else {
-            error.kind.name()
-        };
-        let is_final = matches!(error.kind, ErrorKind::Unrecovered(_));
         Self {
-            status,
+            status: status_of(&error),
             code,
-            message: error.message,
             param: error.param,
+            cause: Cause::Message(error.message),
             retry_after: error.retry_after,
-            is_final,
+            is_final: matches!(error.kind, ErrorKind::Unrecovered(_)),
         }
     }
 }
 
+/// The upstream's own status where that is a 4xx, and otherwise one for the kind of error.
+fn status_of(error: &Error) -> StatusCode {
+    let status_of_kind = match error.kind {
+        ErrorKind::Stalled => return StatusCode::GATEWAY_TIMEOUT,
+        ErrorKind::Refused | ErrorKind::ContextOverflow => StatusCode::BAD_REQUEST,
+        ErrorKind::Overloaded | ErrorKind::Unavailable | ErrorKind::Misconfigured => {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+        _ => StatusCode::BAD_GATEWAY,
+    };
+    let upstream_status = error.status.and_then(|status| StatusCode::from_u16(status).ok());
+    upstream_status.filter(StatusCode::is_client_error).unwrap_or(status_of_kind)
+}
+
 pub(crate) async fn unknown_route(uri: Uri) -> Response {
     let message = format!("there is no route {}; the client's base URL should end in /v1", uri.path());
-    api::refuse(uri.path(), &Failure::new(StatusCode::NOT_FOUND, "unknown_route", message))
+    api::refuse(uri.path(), &Failure::unknown_route(message))
 }
 
 pub(crate) async fn wrong_method(method: Method, uri: Uri) -> Response {

@@ -2,6 +2,8 @@
 //!
 //! This crate owns the client APIs, one module each, and what stands around them: keys, limits, health and
 //! metrics. It must not know how a turn is generated or repaired, or where a [`Driver`] comes from.
+//!
+//! Start reading at `handler.rs`, which holds the life of a request.
 
 mod access;
 mod api;
@@ -9,14 +11,15 @@ mod body;
 mod budget;
 mod connections;
 mod failure;
+mod handler;
+mod ids;
 mod link;
 mod memory;
-mod metrics;
+mod observe;
 mod pass_through;
 mod request_id;
 mod status;
 mod stream;
-mod turn;
 
 use std::{hash::RandomState, io, sync::Arc, time::Duration};
 
@@ -27,7 +30,14 @@ use axum::{
 use tokio::{net::TcpListener, sync::Semaphore};
 use truetoken_turn::{Driver, Error, Record};
 
-use self::{budget::Budget, link::Link, memory::ReasoningMemory, metrics::Metrics};
+pub use self::pass_through::PassRoute;
+use self::{
+    api::{Chat, Messages, Responses},
+    budget::Budget,
+    link::Link,
+    memory::ReasoningMemory,
+    observe::Metrics,
+};
 
 /// The most turns in progress at once.
 pub const MAX_TURNS: usize = 4096;
@@ -48,6 +58,8 @@ pub struct Settings {
     pub client_timeout: Duration,
     /// About how many bytes the requests in progress may take together.
     pub request_memory: usize,
+    /// The routes that reach the upstream beside those for inference.
+    pub pass_routes: Vec<PassRoute>,
     /// Told of every delivered turn.
     pub observer: Option<Observer>,
 }
@@ -59,6 +71,7 @@ impl Default for Settings {
             keep_alive: Duration::from_secs(5),
             client_timeout: Duration::from_secs(120),
             request_memory: (4_u64 << 30).try_into().unwrap_or(usize::MAX),
+            pass_routes: Vec::new(),
             observer: None,
         }
     }
@@ -70,9 +83,9 @@ struct Gateway {
     link: Link,
     metrics: Metrics,
     memory: ReasoningMemory,
-    /// Turns a caller's key and name into the number that its reasoning is kept under.
-    callers: RandomState,
-    turns: Arc<Semaphore>,
+    /// Turns a key and a user's name into a [`access::Caller`].
+    caller_hasher: RandomState,
+    turn_slots: Arc<Semaphore>,
     budget: Arc<Budget>,
 }
 
@@ -97,30 +110,34 @@ where
         link: Link::new(move || Box::pin(connect()), metrics.upstream_up.clone()),
         metrics,
         memory: ReasoningMemory::with_capacity(MEMORY_BYTES),
-        callers: RandomState::new(),
-        turns: Arc::new(Semaphore::new(MAX_TURNS)),
+        caller_hasher: RandomState::new(),
+        turn_slots: Arc::new(Semaphore::new(MAX_TURNS)),
     });
-    let router = Router::new()
-        .route("/v1/chat/completions", post(api::chat::complete))
-        .route("/v1/chat/completions/", post(api::chat::complete))
-        .route("/v1/messages", post(api::blocks::answer::<api::Messages>))
-        .route("/v1/messages/count_tokens", post(api::blocks::count::<api::Messages>))
-        .route("/v1/responses", post(api::blocks::answer::<api::Responses>))
-        .route("/v1/responses/input_tokens", post(api::blocks::count::<api::Responses>))
-        .route("/v1/responses/{*stored}", any(api::responses::not_stored))
-        .route("/v1/models", get(status::models))
-        .route("/v1/models/{*name}", get(status::models))
-        .route("/v1/{*rest}", any(pass_through::forward))
-        .method_not_allowed_fallback(failure::wrong_method)
-        .layer(middleware::from_fn_with_state(Arc::clone(&gateway), access::admit))
-        .route("/health", get(status::health))
-        .route("/metrics", get(status::metrics))
-        .fallback(failure::unknown_route)
-        .layer(middleware::from_fn(request_id::assign))
-        .with_state(Arc::clone(&gateway));
-
+    let router = router(&gateway);
     tokio::select! {
         () = connections::serve(listener, router, gateway.settings.client_timeout, shutdown) => Ok(()),
         Err(misfit) = gateway.link.wait_for_upstream() => Err(io::Error::other(misfit)),
     }
+}
+
+fn router(gateway: &Arc<Gateway>) -> Router {
+    Router::new()
+        .route("/v1/chat/completions", post(handler::answer::<Chat>))
+        .route("/v1/chat/completions/", post(handler::answer::<Chat>))
+        .route("/v1/messages", post(handler::answer::<Messages>))
+        .route("/v1/messages/count_tokens", post(handler::count_tokens::<Messages>))
+        .route("/v1/responses", post(handler::answer::<Responses>))
+        .route("/v1/responses/input_tokens", post(handler::count_tokens::<Responses>))
+        .route("/v1/models", get(status::list_models))
+        .route("/v1/models/", get(status::list_models))
+        .route("/v1/models/{*name}", get(status::model))
+        .route("/v1/{*rest}", any(pass_through::handle))
+        .method_not_allowed_fallback(failure::wrong_method)
+        .layer(middleware::from_fn_with_state(Arc::clone(gateway), access::admit))
+        // The routes from here on need no key.
+        .route("/health", get(status::health))
+        .route("/metrics", get(status::metrics))
+        .fallback(failure::unknown_route)
+        .layer(middleware::from_fn(request_id::assign))
+        .with_state(Arc::clone(gateway))
 }

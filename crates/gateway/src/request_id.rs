@@ -9,7 +9,7 @@ use axum::{
     response::Response,
 };
 
-use crate::{api, turn::fresh_id};
+use crate::{api, ids::random_id};
 
 const HEADER: HeaderName = HeaderName::from_static("x-request-id");
 /// Where Anthropic's SDKs look for it.
@@ -19,7 +19,7 @@ const MAX_BYTES: usize = 128;
 /// Leaves a sound id in the request's headers, the client's own if it will do, and returns it in the response's.
 pub(crate) async fn assign(mut request: Request, next: Next) -> Response {
     let given = request.headers().get(HEADER).filter(|id| is_sound(id.as_bytes())).cloned();
-    let id = given.unwrap_or_else(|| fresh_id("req_").try_into().expect("letters and digits"));
+    let id = given.unwrap_or_else(|| random_id("req_").try_into().expect("letters and digits"));
     request.headers_mut().insert(HEADER, id.clone());
     let is_messages = api::is_messages(request.uri().path());
     let mut response = next.run(request).await;
@@ -37,6 +37,6 @@ pub(crate) fn of(headers: &HeaderMap) -> Arc<str> {
 
 /// Whether an id can go as it is into a line of the log, or a server's file name.
 fn is_sound(id: &[u8]) -> bool {
-    let is_allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(byte);
-    (1..=MAX_BYTES).contains(&id.len()) && id.iter().all(is_allowed)
+    (1..=MAX_BYTES).contains(&id.len())
+        && id.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(byte))
 }

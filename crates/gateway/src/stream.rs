@@ -1,4 +1,4 @@
-//! Sends a turn as server-sent events, in whichever API's words.
+//! Sends a turn as server-sent events, in whichever API's format.
 
 use std::{convert::Infallible, pin::pin, time::Duration};
 
@@ -10,74 +10,73 @@ use axum::{
 };
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, timeout};
+use truetoken_turn::Event;
 
-use crate::{
-    failure::Failure,
-    turn::{Step, Turn},
-};
+use crate::{failure::Failure, handler::Turn};
 
 /// Events that are ready together leave in one write, up to this size.
 const BATCH_BYTES: usize = 16 << 10;
 
-/// How an API words a stream. Each method appends whole events.
-pub(crate) trait Wording: Send + 'static {
-    /// What comes before the turn's first step.
-    fn open(&mut self, events: &mut String);
+/// How an API encodes a stream. Each method appends whole server-sent events to `out`.
+pub(crate) trait StreamEncoder: Send + 'static {
+    /// What comes before the turn's first event.
+    fn open(&mut self, out: &mut String);
 
-    fn step(&mut self, step: Step, events: &mut String);
+    fn encode(&mut self, event: Event, out: &mut String);
 
-    /// Ends the stream in place of the last step.
-    fn fail(&mut self, failure: &Failure, events: &mut String);
+    /// Ends the stream in place of the last event.
+    fn fail(&mut self, failure: &Failure, out: &mut String);
 
     /// Whether clients look for this failure in the stream, even where a status could tell it.
-    fn is_event(&self, _failure: &Failure) -> bool {
+    fn reports_in_stream(&self, _failure: &Failure) -> bool {
         false
     }
 
     /// Shows that we are still here, while a call is held or a retry runs.
-    fn keep_alive(&mut self, events: &mut String) {
-        events.push_str(": keep-alive\n\n");
+    fn keep_alive(&mut self, out: &mut String) {
+        out.push_str(": keep-alive\n\n");
     }
 }
 
 /// Most refusals come at once, and clients act on a status better than on an event. So the status waits for
-/// the first step, though no longer than a keep-alive would.
+/// the first event, though no longer than a keep-alive would.
 pub(crate) async fn respond(
     mut turn: Turn,
-    mut wording: impl Wording,
+    mut encoder: impl StreamEncoder,
     keep_alive: Duration,
 ) -> Result<Response, Failure> {
+    // `None` stands for a silence that calls for a keep-alive.
     let mut next = match timeout(keep_alive, turn.next()).await {
-        Ok(Err(failure)) if !wording.is_event(&failure) => return Err(failure),
+        Ok(Err(failure)) if !encoder.reports_in_stream(&failure) => return Err(failure),
         next => next.ok(),
     };
     let body = stream! {
-        let mut events = String::new();
-        wording.open(&mut events);
-        // One timer, set again only when it rings, costs less than one for each step.
-        let mut alarm = pin!(sleep(keep_alive));
+        let mut out = String::new();
+        encoder.open(&mut out);
+        // One timer, set again only when it rings, costs less than one for each event.
+        let mut timer = pin!(sleep(keep_alive));
         loop {
-            let is_last = matches!(next, Some(Ok(Step::Done(_)) | Err(_)));
+            let is_last = matches!(next, Some(Ok(Event::Done(_)) | Err(_)));
             match next {
-                Some(Ok(step)) => wording.step(step, &mut events),
-                Some(Err(failure)) => wording.fail(&failure, &mut events),
-                None => wording.keep_alive(&mut events),
+                Some(Ok(event)) => encoder.encode(event, &mut out),
+                Some(Err(failure)) => encoder.fail(&failure, &mut out),
+                None => encoder.keep_alive(&mut out),
             }
             if is_last {
                 break;
             }
-            next = (events.len() < BATCH_BYTES).then(|| turn.next().now_or_never()).flatten();
-            if next.is_some() {
+            if out.len() < BATCH_BYTES && let Some(ready) = turn.next().now_or_never() {
+                next = Some(ready);
                 continue;
             }
-            yield Ok::<_, Infallible>(std::mem::take(&mut events));
+            yield Ok::<_, Infallible>(std::mem::take(&mut out));
             let silent_since = Instant::now();
             next = loop {
                 tokio::select! {
                     biased;
-                    step = turn.next() => break Some(step),
-                    () = &mut alarm => match keep_alive.checked_sub(silent_since.elapsed()) {
-                        Some(left) => alarm.set(sleep(left)),
+                    event = turn.next() => break Some(event),
+                    () = &mut timer => match keep_alive.checked_sub(silent_since.elapsed()) {
+                        Some(left) => timer.set(sleep(left)),
                         None => break None,
                     },
                 }
@@ -85,7 +84,7 @@ pub(crate) async fn respond(
         }
         // Counted before the client can see the end.
         drop(turn);
-        yield Ok(events);
+        yield Ok(out);
     };
     let headers = [
         (header::CONTENT_TYPE, "text/event-stream"),

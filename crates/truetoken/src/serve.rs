@@ -8,7 +8,7 @@ use std::{env, future, num::NonZeroU32, path::PathBuf, sync::Arc, time::Duration
 use anyhow::{Context, Result};
 use futures_util::{FutureExt, future::BoxFuture};
 use truetoken_codec::Quoting;
-use truetoken_gateway::Settings;
+use truetoken_gateway::{PassRoute, Settings};
 use truetoken_turn::{FlushReasoning, Policy};
 
 use self::lifecycle::Lifecycle;
@@ -75,6 +75,11 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = size)]
     request_memory: usize,
 
+    /// A path under /v1 to pass to the upstream, with its key, beside the inference routes. Repeat it, or separate
+    /// several with commas
+    #[arg(long, value_name = "PATH", value_delimiter = ',')]
+    pass_route: Vec<PassRoute>,
+
     /// How long the turns in progress may go on after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds_or_none)]
     drain_timeout: Duration,
@@ -120,6 +125,7 @@ pub(crate) async fn run(args: Args) -> Result<u8> {
     settings.keep_alive = args.keep_alive;
     settings.client_timeout = args.client_timeout;
     settings.request_memory = args.request_memory;
+    settings.pass_routes = args.pass_route;
     let has_unsaved_work = args.capture.is_some();
     let recorder = Recorder::new(args.capture);
     settings.observer = recorder.observer();

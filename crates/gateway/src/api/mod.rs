@@ -1,19 +1,59 @@
 //! The client APIs. Each translates its requests into a turn, and the turn into its replies.
 
-pub(crate) mod blocks;
-pub(crate) mod chat;
+mod blocks;
+mod chat;
+mod hosted;
 mod messages;
 mod options;
-pub(crate) mod responses;
+mod responses;
 
 use axum::response::Response;
+use serde_json::Value;
+use truetoken_codec::Faults;
+use truetoken_turn::{Record, Request};
 
-pub(crate) use self::{messages::Messages, responses::Responses};
-use crate::failure::Failure;
+pub(crate) use self::{
+    chat::Chat,
+    messages::Messages,
+    responses::{NOTHING_IS_STORED, Responses},
+};
+use crate::{body::Fields, failure::Failure, stream::StreamEncoder};
+
+/// A client API: all that `handler.rs` needs to know of one.
+pub(crate) trait Api: 'static {
+    /// Its label in logs and metrics.
+    const NAME: &str;
+    /// What a request says about the shape of its reply.
+    type ReplyOptions: Send;
+
+    fn read(fields: Fields) -> Result<ParsedRequest<Self::ReplyOptions>, Failure>;
+
+    fn whole_reply(options: Self::ReplyOptions, model: &str, record: Record) -> Response;
+
+    fn stream_encoder(options: Self::ReplyOptions, model: &str) -> impl StreamEncoder;
+
+    fn error_json(failure: &Failure) -> Value;
+}
+
+/// An API with a route that gives the length of a prompt.
+pub(crate) trait CountsTokens: Api {
+    fn token_count_json(tokens: usize) -> Value;
+}
+
+/// What an API reads from a request's body.
+pub(crate) struct ParsedRequest<ReplyOptions> {
+    pub(crate) request: Request,
+    /// What was left out or replaced so that the request could be served.
+    pub(crate) repairs: Faults,
+    /// Whom the client says that it asks for.
+    pub(crate) user: Option<String>,
+    pub(crate) reply_options: ReplyOptions,
+}
 
 /// The response to a failure, in the shape of the API that `path` belongs to.
 pub(crate) fn refuse(path: &str, failure: &Failure) -> Response {
-    failure.respond(if is_messages(path) { messages::error_json(failure) } else { chat::error_json(failure) })
+    let body = if is_messages(path) { Messages::error_json(failure) } else { Chat::error_json(failure) };
+    failure.respond(body)
 }
 
 /// Anywhere in the path, so that a client with a wrong base URL can read what is wrong.

@@ -9,17 +9,17 @@ use truetoken_turn::Sampling;
 
 use crate::{body::Fields, failure::Failure};
 
-pub(super) const MOST_MESSAGES: usize = 100_000;
-pub(super) const MOST_TOOLS: usize = 4096;
-const MOST_STOP_STRINGS: usize = 64;
-const LONGEST_STOP_STRING: usize = 1024;
+pub(super) const MAX_MESSAGES: usize = 100_000;
+pub(super) const MAX_TOOLS: usize = 4096;
+const MAX_STOP_STRINGS: usize = 64;
+const MAX_STOP_STRING_BYTES: usize = 1024;
 /// The name is repeated in every chunk, and outlives its request in what we learn of the model.
-const LONGEST_MODEL_NAME: usize = 1024;
+const MAX_MODEL_NAME_BYTES: usize = 1024;
 
 pub(super) fn read_model(fields: &mut Fields) -> Result<Option<String>, Failure> {
     match fields.take_string("model")? {
-        Some(name) if name.len() > LONGEST_MODEL_NAME => {
-            Err(Failure::invalid("model", format!("must be a name of at most {LONGEST_MODEL_NAME} bytes")))
+        Some(name) if name.len() > MAX_MODEL_NAME_BYTES => {
+            Err(Failure::invalid("model", format!("must be a name of at most {MAX_MODEL_NAME_BYTES} bytes")))
         }
         name => Ok(name.filter(|name| !name.is_empty())),
     }
@@ -29,47 +29,57 @@ pub(super) fn read_limit(fields: &mut Fields, name: &str) -> Result<Option<usize
     Ok(fields.take(name, "a whole number of at least 1")?.map(NonZeroUsize::get))
 }
 
-/// Each server has its own switch for thinking, and clients are set up for any of them. The one closest to the
-/// template wins.
-pub(super) fn read_thinking(fields: &mut Fields, conversation: &mut Conversation) -> Result<(), Failure> {
-    #[derive(Default, Deserialize)]
-    struct Thinking {
-        r#type: Option<String>,
-        keep: Option<String>,
-    }
-    #[derive(Default, Deserialize)]
-    struct Reasoning {
-        enabled: Option<bool>,
-        effort: Option<String>,
-    }
+/// The `thinking` of Anthropic and Moonshot.
+#[derive(Default, Deserialize)]
+struct ThinkingField {
+    r#type: Option<String>,
+    keep: Option<String>,
+}
 
+impl ThinkingField {
+    fn switch(&self) -> Result<Option<bool>, Failure> {
+        match self.r#type.as_deref() {
+            None => Ok(None),
+            Some("enabled" | "adaptive" | "between_tools") => Ok(Some(true)),
+            Some("disabled") => Ok(Some(false)),
+            Some(_) => Err(Failure::invalid("thinking.type", r#"must be "enabled" or "disabled""#)),
+        }
+    }
+}
+
+/// The `reasoning` of OpenRouter and the Responses API.
+#[derive(Default, Deserialize)]
+struct ReasoningField {
+    enabled: Option<bool>,
+    effort: Option<String>,
+}
+
+/// The effort that turns thinking off.
+const NO_EFFORT: &str = "none";
+
+/// Each server has its own switch for thinking, and clients are set up for any of them. The one closest to the
+/// template wins, and an effort turns thinking on only where nothing turns it off.
+pub(super) fn read_thinking(fields: &mut Fields, conversation: &mut Conversation) -> Result<(), Failure> {
     let mut variables: Map<String, Value> =
         fields.take("chat_template_kwargs", "an object")?.unwrap_or_default();
-    let mut variable = |name| match variables.shift_remove(name) {
-        None | Some(Value::Null) => Ok(None),
-        Some(Value::Bool(thinks)) => Ok(Some(thinks)),
-        Some(_) => Err(Failure::invalid(format!("chat_template_kwargs.{name}"), "must be true or false")),
-    };
-    let thinking: Thinking =
+    let thinking: ThinkingField =
         fields.take("thinking", r#"an object such as {"type": "disabled"}"#)?.unwrap_or_default();
-    let reasoning: Reasoning =
+    let reasoning: ReasoningField =
         fields.take("reasoning", r#"an object such as {"enabled": false}"#)?.unwrap_or_default();
-    let effort = fields.take::<String>("reasoning_effort", "a string")?.or(reasoning.effort);
+    let mut effort = fields.take_string("reasoning_effort")?;
+    if effort.is_none() || reasoning.effort.as_deref() == Some(NO_EFFORT) {
+        effort = reasoning.effort;
+    }
     let switches = [
-        variable("thinking")?,
-        variable("enable_thinking")?,
+        take_template_switch(&mut variables, "thinking")?,
+        take_template_switch(&mut variables, "enable_thinking")?,
         fields.take_flag("enable_thinking")?,
-        match thinking.r#type.as_deref() {
-            None => None,
-            Some("enabled" | "adaptive" | "between_tools") => Some(true),
-            Some("disabled") => Some(false),
-            Some(_) => return Err(Failure::invalid("thinking.type", r#"must be "enabled" or "disabled""#)),
-        },
+        thinking.switch()?,
         reasoning.enabled,
-        effort.as_ref().map(|effort| effort != "none"),
+        effort.as_ref().map(|effort| effort != NO_EFFORT),
     ];
     conversation.thinking = switches.into_iter().flatten().next();
-    if let Some(effort) = effort.filter(|effort| effort != "none") {
+    if let Some(effort) = effort.filter(|effort| effort != NO_EFFORT) {
         variables.entry("reasoning_effort").or_insert(effort.into());
     }
     if thinking.keep.as_deref() == Some("all") {
@@ -77,6 +87,14 @@ pub(super) fn read_thinking(fields: &mut Fields, conversation: &mut Conversation
     }
     conversation.variables = variables;
     Ok(())
+}
+
+fn take_template_switch(variables: &mut Map<String, Value>, name: &str) -> Result<Option<bool>, Failure> {
+    match variables.shift_remove(name) {
+        None | Some(Value::Null) => Ok(None),
+        Some(Value::Bool(thinks)) => Ok(Some(thinks)),
+        Some(_) => Err(Failure::invalid(format!("chat_template_kwargs.{name}"), "must be true or false")),
+    }
 }
 
 pub(super) fn read_sampling(fields: &mut Fields) -> Result<Sampling, Failure> {
@@ -96,14 +114,15 @@ pub(super) fn read_sampling(fields: &mut Fields) -> Result<Sampling, Failure> {
 }
 
 pub(super) fn read_stop(fields: &mut Fields, name: &str) -> Result<Vec<String>, Failure> {
-    let expected =
-        format!("a string, or a list of at most {MOST_STOP_STRINGS}, each up to {LONGEST_STOP_STRING} bytes");
-    if let Some(one @ Value::String(_)) = fields.0.get_mut(name) {
+    let expected = format!(
+        "a string, or a list of at most {MAX_STOP_STRINGS}, each up to {MAX_STOP_STRING_BYTES} bytes"
+    );
+    if let Some(one @ Value::String(_)) = fields.get_mut(name) {
         *one = Value::Array(vec![one.take()]);
     }
     let mut strings: Vec<String> = fields.take(name, &expected)?.unwrap_or_default();
     strings.retain(|string| !string.is_empty());
-    if strings.len() > MOST_STOP_STRINGS || strings.iter().any(|string| string.len() > LONGEST_STOP_STRING) {
+    if strings.len() > MAX_STOP_STRINGS || strings.iter().any(|string| string.len() > MAX_STOP_STRING_BYTES) {
         return Err(Failure::invalid(name, format!("must be {expected}")));
     }
     Ok(strings)

@@ -2,21 +2,20 @@
 
 use std::fmt::Write;
 
-use axum::response::Response;
 use serde_json::Value;
 use truetoken_codec::{Message, ToolCall};
-use truetoken_turn::Record;
+use truetoken_turn::{Event, Record};
 
-use crate::{failure::Failure, stream::Wording, turn::Step};
+use crate::{failure::Failure, stream::StreamEncoder};
 
 #[derive(Clone, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum BlockKind {
     Reasoning,
     Text,
     Call { id: String, name: String },
 }
 
-impl Kind {
+impl BlockKind {
     fn of_call(call: &ToolCall) -> Self {
         Self::Call { id: call.id.clone(), name: call.name.clone() }
     }
@@ -25,122 +24,136 @@ impl Kind {
 pub(crate) struct Block {
     /// Its place in the turn.
     pub(crate) index: usize,
-    pub(crate) kind: Kind,
+    pub(crate) kind: BlockKind,
     /// The reasoning, the answer or the arguments, as far as they have been sent.
     pub(crate) text: String,
 }
 
 impl Block {
     /// The blocks of a whole turn.
-    pub(crate) fn all_of(turn: &Message) -> impl Iterator<Item = Self> {
-        let prose =
-            [(Kind::Reasoning, turn.reasoning.clone().unwrap_or_default()), (Kind::Text, turn.text())];
-        let calls = turn.tool_calls.iter().map(|call| (Kind::of_call(call), call.arguments.clone()));
-        let blocks = prose.into_iter().filter(|(_, text)| !text.is_empty()).chain(calls);
-        blocks.enumerate().map(|(index, (kind, text))| Self { index, kind, text })
+    pub(crate) fn all_of(turn: &Message) -> Vec<Self> {
+        let mut blocks = Vec::new();
+        if let Some(reasoning) = turn.reasoning.clone().filter(|text| !text.is_empty()) {
+            blocks.push(Self { index: blocks.len(), kind: BlockKind::Reasoning, text: reasoning });
+        }
+        let text = turn.text();
+        if !text.is_empty() {
+            blocks.push(Self { index: blocks.len(), kind: BlockKind::Text, text });
+        }
+        for call in &turn.tool_calls {
+            blocks.push(Self {
+                index: blocks.len(),
+                kind: BlockKind::of_call(call),
+                text: call.arguments.clone(),
+            });
+        }
+        blocks
     }
 }
 
-/// How an API words a turn. But for `whole`, each method appends whole events to a stream.
-pub(crate) trait BlockWording: Send + 'static {
-    fn whole(self, record: &Record) -> Response;
+/// How an API encodes a stream of blocks. Each method appends whole server-sent events to `out`.
+pub(crate) trait BlockEncoder: Send + 'static {
+    fn open(&mut self, out: &mut String);
 
-    fn open(&mut self, events: &mut String);
+    fn begin_block(&mut self, block: &Block, out: &mut String);
 
-    fn begin_block(&mut self, block: &Block, events: &mut String);
+    fn extend_block(&mut self, block: &Block, more: &str, out: &mut String);
 
-    fn extend_block(&mut self, block: &Block, more: &str, events: &mut String);
+    fn end_block(&mut self, block: &Block, out: &mut String);
 
-    fn end_block(&mut self, block: &Block, events: &mut String);
-
-    fn close(&mut self, record: &Record, events: &mut String);
+    fn close(&mut self, record: &Record, out: &mut String);
 
     /// Ends the stream. A block that is open stays so, since clients take a closed one for whole.
-    fn fail(&mut self, failure: &Failure, events: &mut String);
+    fn fail(&mut self, failure: &Failure, out: &mut String);
 
-    fn keep_alive(&mut self, events: &mut String);
+    fn keep_alive(&mut self, out: &mut String);
 
-    /// See [`Wording::is_event`].
-    fn is_event(_failure: &Failure) -> bool {
+    /// See [`StreamEncoder::reports_in_stream`].
+    fn reports_in_stream(_failure: &Failure) -> bool {
         false
     }
 }
 
-pub(super) struct BlockStream<W> {
-    wording: W,
-    open: Option<Block>,
-    ended: usize,
+/// Turns the events of a turn into the beginnings, deltas and ends of blocks.
+pub(crate) struct BlockStream<E> {
+    encoder: E,
+    open_block: Option<Block>,
+    blocks_ended: usize,
 }
 
-impl<W: BlockWording> BlockStream<W> {
-    pub(super) fn new(wording: W) -> Self {
-        Self { wording, open: None, ended: 0 }
+impl<E: BlockEncoder> BlockStream<E> {
+    pub(crate) fn new(encoder: E) -> Self {
+        Self { encoder, open_block: None, blocks_ended: 0 }
     }
 
-    fn write(&mut self, kind: Kind, text: &str, events: &mut String) {
-        if self.open.as_ref().is_some_and(|block| block.kind != kind) {
-            self.end_block(events);
+    fn write(&mut self, kind: BlockKind, text: &str, out: &mut String) {
+        if self.open_block.as_ref().is_some_and(|block| block.kind != kind) {
+            self.end_block(out);
         }
-        let block = self.open.get_or_insert_with(|| {
-            let block = Block { index: self.ended, kind, text: String::new() };
-            self.wording.begin_block(&block, events);
+        let block = self.open_block.get_or_insert_with(|| {
+            let block = Block { index: self.blocks_ended, kind, text: String::new() };
+            self.encoder.begin_block(&block, out);
             block
         });
         block.text.push_str(text);
-        self.wording.extend_block(block, text, events);
+        self.encoder.extend_block(block, text, out);
     }
 
-    fn open_call(&self) -> Option<&Kind> {
-        self.open.as_ref().map(|block| &block.kind).filter(|kind| matches!(kind, Kind::Call { .. }))
+    fn open_call(&self) -> Option<&BlockKind> {
+        self.open_block
+            .as_ref()
+            .map(|block| &block.kind)
+            .filter(|kind| matches!(kind, BlockKind::Call { .. }))
     }
 
-    fn end_block(&mut self, events: &mut String) {
-        if let Some(block) = self.open.take() {
-            self.wording.end_block(&block, events);
-            self.ended += 1;
+    fn end_block(&mut self, out: &mut String) {
+        if let Some(block) = self.open_block.take() {
+            self.encoder.end_block(&block, out);
+            self.blocks_ended += 1;
         }
     }
 }
 
-impl<W: BlockWording> Wording for BlockStream<W> {
-    fn open(&mut self, events: &mut String) {
-        self.wording.open(events);
+impl<E: BlockEncoder> StreamEncoder for BlockStream<E> {
+    fn open(&mut self, out: &mut String) {
+        self.encoder.open(out);
     }
 
-    fn step(&mut self, step: Step, events: &mut String) {
-        match step {
-            Step::Reasoning(text) => self.write(Kind::Reasoning, &text, events),
-            Step::Content(text) => self.write(Kind::Text, &text, events),
-            Step::Call(call) => self.write(Kind::of_call(&call), &call.arguments, events),
-            Step::Arguments(text) => {
+    fn encode(&mut self, event: Event, out: &mut String) {
+        match event {
+            Event::Reasoning(text) => self.write(BlockKind::Reasoning, &text, out),
+            Event::Content(text) => self.write(BlockKind::Text, &text, out),
+            Event::Call(call) => self.write(BlockKind::of_call(&call), &call.arguments, out),
+            Event::Arguments(text) => {
                 if let Some(kind) = self.open_call() {
-                    self.write(kind.clone(), &text, events);
+                    self.write(kind.clone(), &text, out);
                 }
             }
-            Step::Done(record) => {
+            Event::Done(record) => {
                 // A call that was cut stays open, since clients run a closed one.
                 if self.open_call().is_none() || !record.message.tool_calls.is_empty() {
-                    self.end_block(events);
+                    self.end_block(out);
                 }
-                self.wording.close(&record, events);
+                self.encoder.close(&record, out);
             }
+            _ => {}
         }
     }
 
-    fn fail(&mut self, failure: &Failure, events: &mut String) {
-        self.wording.fail(failure, events);
+    fn fail(&mut self, failure: &Failure, out: &mut String) {
+        self.encoder.fail(failure, out);
     }
 
-    fn is_event(&self, failure: &Failure) -> bool {
-        W::is_event(failure)
+    fn reports_in_stream(&self, failure: &Failure) -> bool {
+        E::reports_in_stream(failure)
     }
 
-    fn keep_alive(&mut self, events: &mut String) {
-        self.wording.keep_alive(events);
+    fn keep_alive(&mut self, out: &mut String) {
+        self.encoder.keep_alive(out);
     }
 }
 
 /// Appends an event under the name that its `type` gives.
-pub(crate) fn write_event(event: &Value, events: &mut String) {
-    _ = write!(events, "event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default());
+pub(crate) fn write_event(event: &Value, out: &mut String) {
+    _ = write!(out, "event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default());
 }

@@ -3,41 +3,36 @@
 mod reply;
 mod request;
 
-use std::sync::Arc;
-
 use axum::{
     Json,
-    body::Body,
-    extract::State,
-    http::HeaderMap,
     response::{IntoResponse, Response},
 };
 use serde_json::Value;
+use truetoken_turn::Record;
 
-pub(crate) use self::reply::error_json;
-use self::{reply::Reply, request::ChatRequest};
-use crate::{Gateway, access, failure::Failure, stream, turn::Ticket};
+use self::reply::{ChatEncoder, StreamUsage};
+use super::{Api, ParsedRequest};
+use crate::{body::Fields, failure::Failure, stream::StreamEncoder};
 
-pub(crate) async fn complete(
-    State(gateway): State<Arc<Gateway>>,
-    headers: HeaderMap,
-    body: Body,
-) -> Response {
-    try_complete(&gateway, &headers, body)
-        .await
-        .unwrap_or_else(|failure| failure.respond(error_json(&failure)))
-}
+pub(crate) struct Chat;
 
-async fn try_complete(gateway: &Arc<Gateway>, headers: &HeaderMap, body: Body) -> Result<Response, Failure> {
-    let mut ticket = Ticket::take(gateway, "chat", headers)?;
-    let ChatRequest { request, include_usage } = ticket.read(body, request::read).await?;
-    let caller = access::caller(gateway, headers, request.extra.get("user").and_then(Value::as_str));
-    let is_streamed = request.stream;
-    let turn = ticket.start(request, caller).await?;
-    let reply = Reply::new(&turn.model, include_usage);
-    if is_streamed {
-        stream::respond(turn, reply, gateway.settings.keep_alive).await
-    } else {
-        Ok(Json(reply.whole(turn.into_record().await?)).into_response())
+impl Api for Chat {
+    const NAME: &str = "chat";
+    type ReplyOptions = StreamUsage;
+
+    fn read(fields: Fields) -> Result<ParsedRequest<StreamUsage>, Failure> {
+        request::read(fields)
+    }
+
+    fn whole_reply(usage: StreamUsage, model: &str, record: Record) -> Response {
+        Json(ChatEncoder::new(model, usage).whole(record)).into_response()
+    }
+
+    fn stream_encoder(usage: StreamUsage, model: &str) -> impl StreamEncoder {
+        ChatEncoder::new(model, usage)
+    }
+
+    fn error_json(failure: &Failure) -> Value {
+        reply::error_json(failure)
     }
 }

@@ -9,15 +9,15 @@ use serde_json::{Value, json, value::RawValue};
 use truetoken_turn::{Finish, Record, Usage};
 
 use crate::{
-    api::blocks::{Block, BlockWording, Kind, write_event},
+    api::blocks::{Block, BlockEncoder, BlockKind, write_event},
     failure::Failure,
-    turn::fresh_id,
+    ids::random_id,
 };
 
 /// Clients drop a thinking block that has no signature. Ours proves nothing, and none is checked.
 const SIGNATURE: &str = "truetoken";
 
-pub(crate) fn error_json(failure: &Failure) -> Value {
+pub(super) fn error_json(failure: &Failure) -> Value {
     let kind = match failure.status.as_u16() {
         401 => "authentication_error",
         402 => "billing_error",
@@ -27,15 +27,15 @@ pub(crate) fn error_json(failure: &Failure) -> Value {
         429 => "rate_limit_error",
         ..500 => "invalid_request_error",
         504 => "timeout_error",
-        _ if failure.code == "overloaded" => "overloaded_error",
+        _ if failure.is_overloaded() => "overloaded_error",
         _ => "api_error",
     };
     // Claude Code compacts its conversation when it sees these words.
     let cue = if failure.is_context_overflow() { "prompt is too long: " } else { "" };
-    json!({"type": "error", "error": {"type": kind, "message": format!("{cue}{}", failure.message)}})
+    json!({"type": "error", "error": {"type": kind, "message": format!("{cue}{}", failure.message())}})
 }
 
-pub(super) struct Reply {
+pub(super) struct MessagesEncoder {
     id: String,
     model: String,
 }
@@ -46,15 +46,15 @@ struct Message<'a> {
     r#type: &'static str,
     role: &'static str,
     model: &'a str,
-    content: Vec<Content<'a>>,
+    content: Vec<ContentBlock<'a>>,
     #[serde(flatten)]
-    ending: Ending<'a>,
+    stop: StopReason<'a>,
     usage: Value,
 }
 
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-enum Content<'a> {
+enum ContentBlock<'a> {
     Thinking {
         thinking: &'a str,
         signature: &'a str,
@@ -70,15 +70,15 @@ enum Content<'a> {
     },
 }
 
-impl<'a> Content<'a> {
+impl<'a> ContentBlock<'a> {
     /// The block as it stands, which at its beginning is empty.
     fn of(Block { kind, text, .. }: &'a Block) -> Self {
         match kind {
-            Kind::Reasoning => {
+            BlockKind::Reasoning => {
                 Self::Thinking { thinking: text, signature: if text.is_empty() { "" } else { SIGNATURE } }
             }
-            Kind::Text => Self::Text { text },
-            Kind::Call { id, name } => {
+            BlockKind::Text => Self::Text { text },
+            BlockKind::Call { id, name } => {
                 let input = serde_json::from_str(if text.is_empty() { "{}" } else { text });
                 Self::ToolUse { id, name, input: input.expect("the driver delivers only valid JSON") }
             }
@@ -87,12 +87,12 @@ impl<'a> Content<'a> {
 }
 
 #[derive(Default, Serialize)]
-struct Ending<'a> {
+struct StopReason<'a> {
     stop_reason: Option<&'static str>,
     stop_sequence: Option<&'a str>,
 }
 
-impl<'a> Ending<'a> {
+impl<'a> StopReason<'a> {
     fn of(record: &'a Record) -> Self {
         let reason = match record.finish {
             Finish::ToolCalls => "tool_use",
@@ -107,8 +107,8 @@ impl<'a> Ending<'a> {
 
 /// Here the cached part of a prompt is not among the input tokens, and clients add the two.
 fn usage_json(usage: Option<&Usage>) -> Value {
-    let (prompt, output) =
-        usage.map_or((0, 0), |usage| (usage.prompt_tokens as u64, usage.completion_tokens));
+    let prompt = usage.map_or(0, |usage| usage.prompt_tokens as u64);
+    let output = usage.map_or(0, |usage| usage.completion_tokens);
     let cached = usage.and_then(Usage::cached_tokens).unwrap_or(0).min(prompt);
     json!({
         "input_tokens": prompt - cached,
@@ -118,9 +118,20 @@ fn usage_json(usage: Option<&Usage>) -> Value {
     })
 }
 
-impl Reply {
+impl MessagesEncoder {
     pub(super) fn new(model: &str) -> Self {
-        Self { id: fresh_id("msg_"), model: model.into() }
+        Self { id: random_id("msg_"), model: model.into() }
+    }
+
+    pub(super) fn whole(&self, record: &Record) -> Response {
+        let blocks = Block::all_of(&record.message);
+        let message = Message {
+            content: blocks.iter().map(ContentBlock::of).collect(),
+            stop: StopReason::of(record),
+            usage: usage_json(record.usage.as_ref()),
+            ..self.empty_message()
+        };
+        Json(message).into_response()
     }
 
     fn empty_message(&self) -> Message<'_> {
@@ -130,67 +141,56 @@ impl Reply {
             role: "assistant",
             model: &self.model,
             content: Vec::new(),
-            ending: Ending::default(),
+            stop: StopReason::default(),
             usage: usage_json(None),
         }
     }
 }
 
-fn write_delta(block: &Block, delta: Value, events: &mut String) {
-    write_event(&json!({"type": "content_block_delta", "index": block.index, "delta": delta}), events);
+fn write_delta(block: &Block, delta: Value, out: &mut String) {
+    write_event(&json!({"type": "content_block_delta", "index": block.index, "delta": delta}), out);
 }
 
-impl BlockWording for Reply {
-    fn whole(self, record: &Record) -> Response {
-        let blocks: Vec<_> = Block::all_of(&record.message).collect();
-        let message = Message {
-            content: blocks.iter().map(Content::of).collect(),
-            ending: Ending::of(record),
-            usage: usage_json(record.usage.as_ref()),
-            ..self.empty_message()
-        };
-        Json(message).into_response()
+impl BlockEncoder for MessagesEncoder {
+    fn open(&mut self, out: &mut String) {
+        write_event(&json!({"type": "message_start", "message": self.empty_message()}), out);
     }
 
-    fn open(&mut self, events: &mut String) {
-        write_event(&json!({"type": "message_start", "message": self.empty_message()}), events);
-    }
-
-    fn begin_block(&mut self, block: &Block, events: &mut String) {
-        let (index, content) = (block.index, Content::of(block));
+    fn begin_block(&mut self, block: &Block, out: &mut String) {
+        let content = ContentBlock::of(block);
         write_event(
-            &json!({"type": "content_block_start", "index": index, "content_block": content}),
-            events,
+            &json!({"type": "content_block_start", "index": block.index, "content_block": content}),
+            out,
         );
     }
 
-    fn extend_block(&mut self, block: &Block, more: &str, events: &mut String) {
+    fn extend_block(&mut self, block: &Block, more: &str, out: &mut String) {
         let delta = match block.kind {
-            Kind::Reasoning => json!({"type": "thinking_delta", "thinking": more}),
-            Kind::Text => json!({"type": "text_delta", "text": more}),
-            Kind::Call { .. } => json!({"type": "input_json_delta", "partial_json": more}),
+            BlockKind::Reasoning => json!({"type": "thinking_delta", "thinking": more}),
+            BlockKind::Text => json!({"type": "text_delta", "text": more}),
+            BlockKind::Call { .. } => json!({"type": "input_json_delta", "partial_json": more}),
         };
-        write_delta(block, delta, events);
+        write_delta(block, delta, out);
     }
 
-    fn end_block(&mut self, block: &Block, events: &mut String) {
-        if block.kind == Kind::Reasoning {
-            write_delta(block, json!({"type": "signature_delta", "signature": SIGNATURE}), events);
+    fn end_block(&mut self, block: &Block, out: &mut String) {
+        if block.kind == BlockKind::Reasoning {
+            write_delta(block, json!({"type": "signature_delta", "signature": SIGNATURE}), out);
         }
-        write_event(&json!({"type": "content_block_stop", "index": block.index}), events);
+        write_event(&json!({"type": "content_block_stop", "index": block.index}), out);
     }
 
-    fn close(&mut self, record: &Record, events: &mut String) {
+    fn close(&mut self, record: &Record, out: &mut String) {
         let usage = usage_json(record.usage.as_ref());
-        write_event(&json!({"type": "message_delta", "delta": Ending::of(record), "usage": usage}), events);
-        write_event(&json!({"type": "message_stop"}), events);
+        write_event(&json!({"type": "message_delta", "delta": StopReason::of(record), "usage": usage}), out);
+        write_event(&json!({"type": "message_stop"}), out);
     }
 
-    fn fail(&mut self, failure: &Failure, events: &mut String) {
-        write_event(&error_json(failure), events);
+    fn fail(&mut self, failure: &Failure, out: &mut String) {
+        write_event(&error_json(failure), out);
     }
 
-    fn keep_alive(&mut self, events: &mut String) {
-        write_event(&json!({"type": "ping"}), events);
+    fn keep_alive(&mut self, out: &mut String) {
+        write_event(&json!({"type": "ping"}), out);
     }
 }

@@ -6,42 +6,48 @@ mod request;
 mod tools;
 
 use axum::{
-    http::{StatusCode, Uri},
-    response::Response,
+    Json,
+    response::{IntoResponse, Response},
 };
 use serde_json::{Value, json};
+use truetoken_turn::Record;
 
-use self::reply::{Form, Reply};
-use super::blocks::{Api, Asked, BlockWording};
-use crate::{body::Fields, failure::Failure};
+use self::reply::{ReplyOptions, ResponsesEncoder};
+use super::{Api, Chat, CountsTokens, ParsedRequest, blocks::BlockStream};
+use crate::{body::Fields, failure::Failure, stream::StreamEncoder};
 
 /// What a reasoning item's `encrypted_content` begins with if it is ours. The reasoning follows in the clear:
 /// the field matters only because some clients send back no item that lacks it.
-const OWN_REASONING: &str = "truetoken:";
+const OWN_REASONING_PREFIX: &str = "truetoken:";
 
-const SEND_EVERYTHING: &str = "nothing is stored, so set `store` to false and send every item in `input`";
+pub(crate) const NOTHING_IS_STORED: &str =
+    "nothing is stored, so set `store` to false and send every item in `input`";
 
 pub(crate) struct Responses;
 
 impl Api for Responses {
     const NAME: &str = "responses";
-    type Form = Form;
+    type ReplyOptions = ReplyOptions;
 
-    fn read(fields: Fields) -> Result<Asked<Form>, Failure> {
+    fn read(fields: Fields) -> Result<ParsedRequest<ReplyOptions>, Failure> {
         request::read(fields)
     }
 
-    fn reply(form: Form, model: &str) -> impl BlockWording {
-        Reply::new(form, model)
+    fn whole_reply(options: ReplyOptions, model: &str, record: Record) -> Response {
+        Json(ResponsesEncoder::new(options, model).finished_response(&record)).into_response()
     }
 
-    fn counted(tokens: usize) -> Value {
-        json!({"object": "response.input_tokens", "input_tokens": tokens})
+    fn stream_encoder(options: ReplyOptions, model: &str) -> impl StreamEncoder {
+        BlockStream::new(ResponsesEncoder::new(options, model))
+    }
+
+    fn error_json(failure: &Failure) -> Value {
+        Chat::error_json(failure)
     }
 }
 
-/// Answers the routes of stored responses, which the upstream knows nothing of either.
-pub(crate) async fn not_stored(uri: Uri) -> Response {
-    let message = format!("there is no route {}; {SEND_EVERYTHING}", uri.path());
-    super::refuse(uri.path(), &Failure::new(StatusCode::NOT_FOUND, "unknown_route", message))
+impl CountsTokens for Responses {
+    fn token_count_json(tokens: usize) -> Value {
+        json!({"object": "response.input_tokens", "input_tokens": tokens})
+    }
 }

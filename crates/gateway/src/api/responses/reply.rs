@@ -2,40 +2,36 @@
 
 use std::{collections::HashMap, time::UNIX_EPOCH};
 
-use axum::{
-    Json,
-    response::{IntoResponse, Response},
-};
 use serde_json::{Map, Value, json};
 use truetoken_turn::{Finish, Record, Usage};
 
 use super::{
-    OWN_REASONING,
-    tools::{CUSTOM_ARGUMENT, Origin, ToolKind},
+    OWN_REASONING_PREFIX, Responses,
+    tools::{CUSTOM_ARGUMENT, DeclaredTool, ToolKind},
 };
 use crate::{
     api::{
-        blocks::{Block, BlockWording, Kind, write_event},
-        chat,
+        Api,
+        blocks::{Block, BlockEncoder, BlockKind, write_event},
     },
     failure::Failure,
-    turn::fresh_id,
+    ids::random_id,
 };
 
 /// What a request says about its response.
-pub(crate) struct Form {
+pub(crate) struct ReplyOptions {
     /// The request's fields that are repeated.
     pub(super) settings: Map<String, Value>,
     /// What each function stands for.
-    pub(super) tools: HashMap<String, Origin>,
+    pub(super) tools: HashMap<String, DeclaredTool>,
     /// Whether reasoning goes into `summary`, which is all that many clients show, rather than `content`.
     pub(super) reasons_in_summary: bool,
     /// Whether reasoning also goes into `encrypted_content`.
-    pub(super) seals_reasoning: bool,
+    pub(super) includes_encrypted_content: bool,
 }
 
 /// How an item that holds one part of text is streamed.
-struct Prose {
+struct TextLayout {
     /// The part's `type`, and what the events of its text are named after.
     part: &'static str,
     text_events: &'static str,
@@ -44,27 +40,32 @@ struct Prose {
     index: &'static str,
 }
 
-const ANSWER: Prose = Prose {
+const ANSWER: TextLayout = TextLayout {
     part: "output_text",
     text_events: "output_text",
     part_events: "content_part",
     index: "content_index",
 };
-const REASONING: Prose = Prose { part: "reasoning_text", text_events: "reasoning_text", ..ANSWER };
-const SUMMARY: Prose = Prose {
+const REASONING: TextLayout = TextLayout { part: "reasoning_text", text_events: "reasoning_text", ..ANSWER };
+const SUMMARY: TextLayout = TextLayout {
     part: "summary_text",
     text_events: "reasoning_summary_text",
     part_events: "reasoning_summary_part",
     index: "summary_index",
 };
 
-impl Prose {
+impl TextLayout {
     fn part(&self, text: &str) -> Value {
         let mut part = json!({"type": self.part, "text": text});
         if self.part == ANSWER.part {
             part["annotations"] = json!([]);
         }
         part
+    }
+
+    /// An item's list of parts, which is empty until it has text.
+    fn parts(&self, text: &str) -> Vec<Value> {
+        if text.is_empty() { Vec::new() } else { vec![self.part(text)] }
     }
 
     /// The fields of an event about the text, which it holds under `name`.
@@ -78,86 +79,96 @@ impl Prose {
 }
 
 /// What a block is in this API.
-enum Item {
-    Prose(&'static Prose),
+enum ItemKind {
+    Text(&'static TextLayout),
     Call(ToolKind),
 }
 
-pub(super) struct Reply {
-    form: Form,
+pub(super) struct ResponsesEncoder {
+    options: ReplyOptions,
     /// What makes the ids of this response and its items unique.
-    stem: String,
+    id_stem: String,
     model: String,
     created_at: u64,
     events_sent: u64,
 }
 
-impl Reply {
-    pub(super) fn new(form: Form, model: &str) -> Self {
+impl ResponsesEncoder {
+    pub(super) fn new(options: ReplyOptions, model: &str) -> Self {
         let created_at = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        Self { form, stem: fresh_id(""), model: model.into(), created_at, events_sent: 0 }
+        Self { options, id_stem: random_id(""), model: model.into(), created_at, events_sent: 0 }
     }
 
     /// The response, with no output yet.
     fn response(&self, status: &str) -> Value {
         let mut response = json!({
-            "id": format!("resp_{}", self.stem), "object": "response", "created_at": self.created_at,
+            "id": format!("resp_{}", self.id_stem), "object": "response", "created_at": self.created_at,
             "model": self.model, "status": status, "error": null, "incomplete_details": null,
             "output": [], "usage": null, "store": false,
         });
-        self.form.settings.iter().for_each(|(name, value)| response[name] = value.clone());
+        for (name, value) in &self.options.settings {
+            response[name] = value.clone();
+        }
         response
     }
 
-    fn finished(&self, record: &Record) -> Value {
-        let cut_by = match record.finish {
+    pub(super) fn finished_response(&self, record: &Record) -> Value {
+        let incomplete_reason = match record.finish {
             Finish::Length => Some("max_output_tokens"),
             Finish::ContentFilter => Some("content_filter"),
             _ => None,
         };
-        let mut response = self.response(if cut_by.is_some() { "incomplete" } else { "completed" });
-        response["incomplete_details"] = cut_by.map(|reason| json!({"reason": reason})).into();
-        response["output"] = Block::all_of(&record.message).map(|block| self.item_json(&block)).collect();
+        let mut response =
+            self.response(if incomplete_reason.is_some() { "incomplete" } else { "completed" });
+        response["incomplete_details"] = incomplete_reason.map(|reason| json!({"reason": reason})).into();
+        response["output"] =
+            Block::all_of(&record.message).iter().map(|block| self.item_json(block)).collect();
         response["usage"] = record.usage.as_ref().map(usage_json).into();
         response
     }
 
-    fn item(&self, block: &Block) -> Item {
+    fn item_kind(&self, block: &Block) -> ItemKind {
         match &block.kind {
-            Kind::Text => Item::Prose(&ANSWER),
-            Kind::Reasoning => Item::Prose(if self.form.reasons_in_summary { &SUMMARY } else { &REASONING }),
-            Kind::Call { name, .. } => {
-                Item::Call(self.form.tools.get(name).map_or(ToolKind::Function, |origin| origin.kind))
+            BlockKind::Text => ItemKind::Text(&ANSWER),
+            BlockKind::Reasoning => {
+                ItemKind::Text(if self.options.reasons_in_summary { &SUMMARY } else { &REASONING })
+            }
+            BlockKind::Call { name, .. } => {
+                ItemKind::Call(self.options.tools.get(name).map_or(ToolKind::Function, |tool| tool.kind))
             }
         }
     }
 
     fn item_id(&self, block: &Block) -> String {
-        let prefix = match self.item(block) {
-            Item::Prose(_) if block.kind == Kind::Text => "msg",
-            Item::Prose(_) => "rs",
-            Item::Call(ToolKind::Function) => "fc",
-            Item::Call(ToolKind::Custom) => "ctc",
-            Item::Call(ToolKind::Search) => "tsc",
+        let prefix = match self.item_kind(block) {
+            ItemKind::Text(_) if block.kind == BlockKind::Text => "msg",
+            ItemKind::Text(_) => "rs",
+            ItemKind::Call(ToolKind::Function) => "fc",
+            ItemKind::Call(ToolKind::Custom) => "ctc",
+            ItemKind::Call(ToolKind::Search) => "tsc",
         };
-        format!("{prefix}_{}{}", self.stem, block.index)
+        format!("{prefix}_{}{}", self.id_stem, block.index)
     }
 
     /// The item at its beginning, when the block is empty, or at its end.
     fn item_json(&self, block: &Block) -> Value {
-        let (text, has_ended) = (block.text.as_str(), !block.text.is_empty());
-        let parts = |prose: &Prose| Vec::from_iter(has_ended.then(|| prose.part(text)));
-        let mut item = match self.item(block) {
-            Item::Prose(prose) if block.kind == Kind::Text => {
-                json!({"type": "message", "role": "assistant", "content": parts(prose)})
+        let text = block.text.as_str();
+        let has_ended = !text.is_empty();
+        let mut item = match self.item_kind(block) {
+            ItemKind::Text(layout) if block.kind == BlockKind::Text => {
+                json!({"type": "message", "role": "assistant", "content": layout.parts(text)})
             }
-            Item::Prose(prose) if self.form.reasons_in_summary => {
-                json!({"type": "reasoning", "summary": parts(prose)})
+            ItemKind::Text(layout) if self.options.reasons_in_summary => {
+                json!({"type": "reasoning", "summary": layout.parts(text)})
             }
-            Item::Prose(prose) => json!({"type": "reasoning", "summary": [], "content": parts(prose)}),
-            Item::Call(ToolKind::Function) => json!({"type": "function_call", "arguments": text}),
-            Item::Call(ToolKind::Custom) => json!({"type": "custom_tool_call", "input": custom_input(text)}),
-            Item::Call(ToolKind::Search) => {
+            ItemKind::Text(layout) => {
+                json!({"type": "reasoning", "summary": [], "content": layout.parts(text)})
+            }
+            ItemKind::Call(ToolKind::Function) => json!({"type": "function_call", "arguments": text}),
+            ItemKind::Call(ToolKind::Custom) => {
+                json!({"type": "custom_tool_call", "input": custom_input(text)})
+            }
+            ItemKind::Call(ToolKind::Search) => {
                 let arguments = serde_json::from_str(text).unwrap_or(json!({}));
                 json!({"type": "tool_search_call", "execution": "client", "arguments": arguments})
             }
@@ -165,14 +176,14 @@ impl Reply {
         item["id"] = self.item_id(block).into();
         item["status"] = if has_ended { "completed" } else { "in_progress" }.into();
         match &block.kind {
-            Kind::Reasoning if self.form.seals_reasoning && has_ended => {
-                item["encrypted_content"] = format!("{OWN_REASONING}{text}").into();
+            BlockKind::Reasoning if self.options.includes_encrypted_content && has_ended => {
+                item["encrypted_content"] = format!("{OWN_REASONING_PREFIX}{text}").into();
             }
-            Kind::Call { id, name } => {
-                let origin = self.form.tools.get(name);
+            BlockKind::Call { id, name } => {
+                let tool = self.options.tools.get(name);
                 item["call_id"] = id.as_str().into();
-                item["name"] = origin.map_or(name, |origin| &origin.name).as_str().into();
-                if let Some(namespace) = origin.and_then(|origin| origin.namespace.as_deref()) {
+                item["name"] = tool.map_or(name, |tool| &tool.name).as_str().into();
+                if let Some(namespace) = tool.and_then(|tool| tool.namespace.as_deref()) {
                     item["namespace"] = namespace.into();
                 }
             }
@@ -181,113 +192,116 @@ impl Reply {
         item
     }
 
-    fn write(&mut self, name: &str, mut event: Value, events: &mut String) {
+    fn write(&mut self, name: &str, mut event: Value, out: &mut String) {
         event["type"] = name.into();
         event["sequence_number"] = self.events_sent.into();
         self.events_sent += 1;
-        write_event(&event, events);
+        write_event(&event, out);
     }
 
     /// Writes the event `response.{subject}.{verb}` about a block's item.
-    fn write_about(
+    fn write_item_event(
         &mut self,
         block: &Block,
-        [subject, verb]: [&str; 2],
+        subject: &str,
+        verb: &str,
         mut event: Value,
-        events: &mut String,
+        out: &mut String,
     ) {
         event["item_id"] = self.item_id(block).into();
         event["output_index"] = block.index.into();
-        self.write(&format!("response.{subject}.{verb}"), event, events);
+        self.write(&format!("response.{subject}.{verb}"), event, out);
     }
 
-    fn write_item(&mut self, block: &Block, verb: &str, events: &mut String) {
+    fn write_item(&mut self, block: &Block, verb: &str, out: &mut String) {
         let event = json!({"output_index": block.index, "item": self.item_json(block)});
-        self.write(&format!("response.output_item.{verb}"), event, events);
+        self.write(&format!("response.output_item.{verb}"), event, out);
     }
 
-    fn write_part(&mut self, block: &Block, prose: &Prose, verb: &str, events: &mut String) {
-        let event = json!({prose.index: 0, "part": prose.part(&block.text)});
-        self.write_about(block, [prose.part_events, verb], event, events);
+    fn write_part(&mut self, block: &Block, layout: &TextLayout, verb: &str, out: &mut String) {
+        let event = json!({layout.index: 0, "part": layout.part(&block.text)});
+        self.write_item_event(block, layout.part_events, verb, event, out);
     }
 
     /// Writes the event that is named after the response's status.
-    fn write_status(&mut self, response: Value, events: &mut String) {
+    fn write_status(&mut self, response: Value, out: &mut String) {
         let name = format!("response.{}", response["status"].as_str().unwrap_or_default());
-        self.write(&name, json!({"response": response}), events);
+        self.write(&name, json!({"response": response}), out);
     }
 }
 
-impl BlockWording for Reply {
-    fn whole(self, record: &Record) -> Response {
-        Json(self.finished(record)).into_response()
+impl BlockEncoder for ResponsesEncoder {
+    fn open(&mut self, out: &mut String) {
+        self.write("response.created", json!({"response": self.response("in_progress")}), out);
+        self.keep_alive(out);
     }
 
-    fn open(&mut self, events: &mut String) {
-        self.write("response.created", json!({"response": self.response("in_progress")}), events);
-        self.keep_alive(events);
-    }
-
-    fn begin_block(&mut self, block: &Block, events: &mut String) {
-        self.write_item(block, "added", events);
-        if let Item::Prose(prose) = self.item(block) {
-            self.write_part(block, prose, "added", events);
+    fn begin_block(&mut self, block: &Block, out: &mut String) {
+        self.write_item(block, "added", out);
+        if let ItemKind::Text(layout) = self.item_kind(block) {
+            self.write_part(block, layout, "added", out);
         }
     }
 
-    fn extend_block(&mut self, block: &Block, more: &str, events: &mut String) {
-        let (subject, event) = match self.item(block) {
-            Item::Prose(prose) => (prose.text_events, prose.text("delta", more)),
-            Item::Call(ToolKind::Function) => ("function_call_arguments", json!({"delta": more})),
+    fn extend_block(&mut self, block: &Block, more: &str, out: &mut String) {
+        let (subject, event) = match self.item_kind(block) {
+            ItemKind::Text(layout) => (layout.text_events, layout.text("delta", more)),
+            ItemKind::Call(ToolKind::Function) => ("function_call_arguments", json!({"delta": more})),
             // These need the whole JSON.
-            Item::Call(ToolKind::Custom | ToolKind::Search) => return,
+            ItemKind::Call(ToolKind::Custom | ToolKind::Search) => return,
         };
-        self.write_about(block, [subject, "delta"], event, events);
+        self.write_item_event(block, subject, "delta", event, out);
     }
 
-    fn end_block(&mut self, block: &Block, events: &mut String) {
-        match self.item(block) {
-            Item::Prose(prose) => {
-                self.write_about(block, [prose.text_events, "done"], prose.text("text", &block.text), events);
-                self.write_part(block, prose, "done", events);
+    fn end_block(&mut self, block: &Block, out: &mut String) {
+        match self.item_kind(block) {
+            ItemKind::Text(layout) => {
+                self.write_item_event(
+                    block,
+                    layout.text_events,
+                    "done",
+                    layout.text("text", &block.text),
+                    out,
+                );
+                self.write_part(block, layout, "done", out);
             }
-            Item::Call(ToolKind::Function) => {
+            ItemKind::Call(ToolKind::Function) => {
                 let event = json!({"arguments": block.text});
-                self.write_about(block, ["function_call_arguments", "done"], event, events);
+                self.write_item_event(block, "function_call_arguments", "done", event, out);
             }
-            Item::Call(ToolKind::Custom) => {
+            ItemKind::Call(ToolKind::Custom) => {
                 let input = custom_input(&block.text);
-                self.write_about(block, ["custom_tool_call_input", "delta"], json!({"delta": input}), events);
-                self.write_about(block, ["custom_tool_call_input", "done"], json!({"input": input}), events);
+                self.write_item_event(block, "custom_tool_call_input", "delta", json!({"delta": input}), out);
+                self.write_item_event(block, "custom_tool_call_input", "done", json!({"input": input}), out);
             }
-            Item::Call(ToolKind::Search) => {}
+            ItemKind::Call(ToolKind::Search) => {}
         }
-        self.write_item(block, "done", events);
+        self.write_item(block, "done", out);
     }
 
-    fn close(&mut self, record: &Record, events: &mut String) {
-        self.write_status(self.finished(record), events);
+    fn close(&mut self, record: &Record, out: &mut String) {
+        self.write_status(self.finished_response(record), out);
     }
 
     /// OpenAI's SDKs raise only on an event with an `error` inside, and Codex acts only on `response.failed`.
-    fn fail(&mut self, failure: &Failure, events: &mut String) {
-        let mut event = chat::error_json(failure);
+    fn fail(&mut self, failure: &Failure, out: &mut String) {
+        let mut event = Responses::error_json(failure);
         let mut response = self.response("failed");
         response["error"] = event["error"].clone();
-        ["code", "message", "param"]
-            .into_iter()
-            .for_each(|name| event[name] = response["error"][name].clone());
-        self.write("error", event, events);
-        self.write_status(response, events);
+        for name in ["code", "message", "param"] {
+            event[name] = response["error"][name].clone();
+        }
+        self.write("error", event, out);
+        self.write_status(response, out);
     }
 
     /// Codex's idle timer counts events, and so a comment would not do.
-    fn keep_alive(&mut self, events: &mut String) {
-        self.write_status(self.response("in_progress"), events);
+    fn keep_alive(&mut self, out: &mut String) {
+        self.write_status(self.response("in_progress"), out);
     }
 
     /// Only from `response.failed` does Codex learn that it has to compact.
-    fn is_event(failure: &Failure) -> bool {
+    fn reports_in_stream(failure: &Failure) -> bool {
         failure.is_context_overflow()
     }
 }

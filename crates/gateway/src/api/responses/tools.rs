@@ -3,12 +3,13 @@
 use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
+use truetoken_codec::Faults;
 use truetoken_turn::{Request, ToolChoice};
 
 use crate::{
     api::{
-        blocks::{Declaration, Toolbox, unserved_type},
-        options::MOST_TOOLS,
+        blocks::{Declaration, ToolSet, unserved_type},
+        options::MAX_TOOLS,
     },
     body::Fields,
     failure::Failure,
@@ -19,11 +20,11 @@ pub(super) const CUSTOM_ARGUMENT: &str = "input";
 /// The function that stands for the client's search of its deferred tools.
 pub(super) const TOOL_SEARCH: &str = "tool_search";
 /// A namespace is repeated in the name of each of its tools.
-const LONGEST_NAMESPACE: usize = 256;
+const MAX_NAMESPACE_BYTES: usize = 256;
 
-/// What a function stands for.
+/// The tool that a function stands for, as the client declared it.
 #[derive(PartialEq)]
-pub(super) struct Origin {
+pub(super) struct DeclaredTool {
     pub(super) kind: ToolKind,
     pub(super) name: String,
     pub(super) namespace: Option<String>,
@@ -50,9 +51,9 @@ pub(super) fn read_name(fields: &mut Fields) -> Result<String, Failure> {
 }
 
 #[derive(Default)]
-pub(super) struct Tools {
-    toolbox: Toolbox,
-    origins: HashMap<String, Origin>,
+pub(super) struct ToolReader {
+    tool_set: ToolSet,
+    declared: HashMap<String, DeclaredTool>,
 }
 
 /// Where a tool was declared.
@@ -67,81 +68,94 @@ struct Scope {
     names: Vec<String>,
 }
 
-impl Tools {
-    /// Reads the `tools` of a request or of an item, and returns their names.
-    pub(super) fn read_list(&mut self, fields: &mut Fields, is_loaded: bool) -> Result<Vec<String>, Failure> {
-        let mut scope = Scope { is_loaded, ..Scope::default() };
-        fields.read_each("tools", MOST_TOOLS, |tool| self.read_tool(tool, &mut scope))?;
+impl ToolReader {
+    /// Reads the `tools` of a request or of an item that declares more.
+    pub(super) fn read_declared(&mut self, fields: &mut Fields) -> Result<(), Failure> {
+        self.read_list(fields, &mut Scope::default())
+    }
+
+    /// Reads the `tools` that a search has found, and returns their names.
+    pub(super) fn read_loaded(&mut self, fields: &mut Fields) -> Result<Vec<String>, Failure> {
+        let mut scope = Scope { is_loaded: true, ..Scope::default() };
+        self.read_list(fields, &mut scope)?;
         Ok(scope.names)
+    }
+
+    fn read_list(&mut self, fields: &mut Fields, scope: &mut Scope) -> Result<(), Failure> {
+        fields.read_each("tools", MAX_TOOLS, |tool| self.read_tool(tool, scope))
     }
 
     fn read_tool(&mut self, mut tool: Fields, scope: &mut Scope) -> Result<(), Failure> {
         match tool.require_string("type")?.as_str() {
             "function" => self.declare(ToolKind::Function, tool, scope)?,
             "custom" => {
-                let schema = free_text_schema(tool.0.get("format"));
-                tool.0.insert("parameters".into(), schema);
+                let schema = free_text_schema(tool.get("format"));
+                tool.insert("parameters", schema);
                 self.declare(ToolKind::Custom, tool, scope)?;
             }
-            "tool_search" if tool.0.get("execution").is_some_and(|side| side == "client") => {
-                tool.0.insert("name".into(), TOOL_SEARCH.into());
+            "tool_search" if tool.get_str("execution") == Some("client") => {
+                tool.insert("name", TOOL_SEARCH);
                 self.declare(ToolKind::Search, tool, scope)?;
             }
-            "tool_search" => self.toolbox.wants_tool_search = true,
-            "namespace" if scope.namespace.is_none() => {
-                let name = tool.require_string("name")?;
-                if name.len() > LONGEST_NAMESPACE {
-                    return Err(Failure::invalid(
-                        "name",
-                        format!("must be at most {LONGEST_NAMESPACE} bytes"),
-                    ));
-                }
-                scope.namespace = Some(name);
-                scope.introduction = tool.take_string("description")?.unwrap_or_default();
-                tool.read_each("tools", MOST_TOOLS, |tool| self.read_tool(tool, scope))?;
-                (scope.namespace, scope.introduction) = (None, String::new());
-            }
-            kind if kind.starts_with("web_search") => self.toolbox.wants_web_search = true,
-            kind => return Err(unserved_type(kind, "declare a function or a custom tool")),
+            "tool_search" => self.tool_set.show_deferred(),
+            "namespace" => self.read_namespace(tool, scope)?,
+            kind => self.tool_set.leave_out(kind),
         }
+        Ok(())
+    }
+
+    fn read_namespace(&mut self, mut namespace: Fields, scope: &mut Scope) -> Result<(), Failure> {
+        if scope.namespace.is_some() {
+            return Err(unserved_type("namespace", "do not put one namespace inside another"));
+        }
+        let name = namespace.require_string("name")?;
+        if name.len() > MAX_NAMESPACE_BYTES {
+            return Err(Failure::invalid("name", format!("must be at most {MAX_NAMESPACE_BYTES} bytes")));
+        }
+        scope.namespace = Some(name);
+        scope.introduction = namespace.take_string("description")?.unwrap_or_default();
+        self.read_list(&mut namespace, scope)?;
+        scope.namespace = None;
+        scope.introduction.clear();
         Ok(())
     }
 
     fn declare(&mut self, kind: ToolKind, mut tool: Fields, scope: &mut Scope) -> Result<(), Failure> {
         let mut tool = Declaration::read(&mut tool, "parameters")?;
         let name = flat_name(scope.namespace.as_deref(), &tool.name);
-        let origin = Origin { kind, name: tool.name, namespace: scope.namespace.clone() };
-        if self.origins.get(&name).is_some_and(|other| *other != origin) {
+        let declared = DeclaredTool { kind, name: tool.name, namespace: scope.namespace.clone() };
+        if self.declared.get(&name).is_some_and(|other| *other != declared) {
             return Err(Failure::invalid(
                 "name",
                 format!("makes a second tool called {name:.100}; rename one"),
             ));
         }
-        self.origins.insert(name.clone(), origin);
+        self.declared.insert(name.clone(), declared);
         scope.names.push(name.clone());
         tool.name = name;
         tool.is_deferred &= !scope.is_loaded;
         if !scope.introduction.is_empty() {
             tool.description = format!("{}\n\n{}", std::mem::take(&mut scope.introduction), tool.description);
         }
-        self.toolbox.declare(tool);
+        self.tool_set.declare(tool);
         Ok(())
     }
 
     /// Reads `tool_choice`, gives the request its tools, and returns what each stands for.
-    pub(super) fn hand_to(
+    pub(super) fn add_to(
         mut self,
         request: &mut Request,
         fields: &mut Fields,
-    ) -> Result<HashMap<String, Origin>, Failure> {
-        let choice = if fields.0.get("tool_choice").is_some_and(Value::is_object) {
+        repairs: &mut Faults,
+    ) -> Result<HashMap<String, DeclaredTool>, Failure> {
+        let choice = if fields.get("tool_choice").is_some_and(Value::is_object) {
             fields.read_object("tool_choice", |choice| self.read_choice(choice))?.unwrap_or_default()
         } else {
             read_mode(fields, "tool_choice")?
         };
         request.tool_choice = choice;
-        self.toolbox.hand_to(request)?;
-        Ok(self.origins)
+        self.tool_set.add_to(request, repairs)?;
+        Ok(self.declared)
     }
 
     fn read_choice(&mut self, mut choice: Fields) -> Result<ToolChoice, Failure> {
@@ -149,14 +163,14 @@ impl Tools {
             "function" | "custom" => Ok(ToolChoice::Named(read_name(&mut choice)?)),
             "allowed_tools" => {
                 let mut allowed = HashSet::new();
-                choice.read_each("tools", MOST_TOOLS, |mut tool| {
+                choice.read_each("tools", MAX_TOOLS, |mut tool| {
                     // The API's maker's tools have no name, and the model is not shown them anyway.
-                    if tool.0.contains_key("name") {
+                    if tool.contains("name") {
                         allowed.insert(read_name(&mut tool)?);
                     }
                     Ok(())
                 })?;
-                self.toolbox.keep_only(&allowed);
+                self.tool_set.keep_only(&allowed);
                 read_mode(&mut choice, "mode")
             }
             kind => Err(unserved_type(kind, "choose a function or a custom tool")),
@@ -176,8 +190,9 @@ fn read_mode(fields: &mut Fields, name: &str) -> Result<ToolChoice, Failure> {
 /// A custom tool's grammar is shown to the model, but not enforced.
 fn free_text_schema(format: Option<&Value>) -> Value {
     let mut description = String::from("The tool's whole input, as free text.");
-    if let Some((syntax, grammar)) =
-        format.and_then(|format| format["syntax"].as_str().zip(format["definition"].as_str()))
+    if let Some(format) = format
+        && let Some(syntax) = format["syntax"].as_str()
+        && let Some(grammar) = format["definition"].as_str()
     {
         description += &format!(" It must follow this {syntax} grammar:\n{grammar}");
     }

@@ -10,6 +10,7 @@ mod history;
 mod markup;
 mod operation;
 mod outages;
+mod pass_through;
 mod recovery;
 mod replay;
 mod reported;

@@ -62,24 +62,6 @@ fn it_listens_on_loopback() {
 }
 
 #[test]
-fn other_v1_routes_pass_through_unchanged() {
-    for rig in Rig::each_mode(&[]) {
-        for (route, status, content_type, body) in [
-            ("/v1/embeddings?dimensions=2", 200, "application/json", r#"{"data" : [1.50]}"#),
-            ("/v1/completions", 200, "text/event-stream", "data: </think>\n\ndata: [DONE]\n\n"),
-            ("/v1/rerank", 418, "text/plain", "No."),
-        ] {
-            rig.upstream.replies([Reply::bytes(status, content_type, body).in_chunks_of(3)]);
-            let answer = fetch(rig.post(route, &json!({"prompt": "Hi."})));
-            assert_eq!((answer.status, &*answer.body), (status, body));
-            assert_eq!(answer.headers["content-type"], content_type);
-            let sent = rig.upstream.requests().remove(0);
-            assert_eq!((&*sent.route, sent.body), (route, json!({"prompt": "Hi."})));
-        }
-    }
-}
-
-#[test]
 fn metrics_count_requests_attempts_and_repairs() {
     for (rig, mode) in Rig::each_mode(&[]).zip(["tokens", "chat"]) {
         rig.both_ways(&task(), writes(CALL)).for_each(drop);

@@ -82,6 +82,21 @@ fn odd_but_honest_requests_are_served() {
 }
 
 #[test]
+fn an_explicit_off_wins_over_an_effort() {
+    let rig = Rig::new(Mode::Chat, Server::Vllm, &[]);
+    let effort = with(&question(), json!({"reasoning_effort": "high"}));
+    for off in [
+        json!({"thinking": {"type": "disabled"}}),
+        json!({"reasoning": {"enabled": false}}),
+        json!({"reasoning": {"effort": "none"}}),
+        json!({"enable_thinking": false}),
+        json!({"chat_template_kwargs": {"enable_thinking": false}}),
+    ] {
+        assert!(!rig.ask(&with(&effort, off), writes(GREETING)).sent[0].thinks());
+    }
+}
+
+#[test]
 fn a_request_of_several_megabytes_is_served() {
     let body =
         with(&question(), json!({"messages": [{"role": "user", "content": "word ".repeat(1_000_000)}]}));

@@ -208,6 +208,27 @@ fn options_reach_the_server_under_its_own_names() {
     assert!(!sent(&rig, ROUTE, &with(&task(), off)).thinks());
 }
 
+/// The first two bodies are what Claude Code 2.1.358 sends with thinking on, and with `MAX_THINKING_TOKENS=0` or
+/// `alwaysThinkingEnabled: false`.
+#[test]
+fn an_effort_alone_does_not_turn_thinking_on() {
+    let effort = json!({"output_config": {"effort": "high"}});
+    let cases = [
+        (with(&effort, json!({"thinking": {"type": "adaptive"}})), true),
+        (effort.clone(), false),
+        (with(&effort, json!({"chat_template_kwargs": {"thinking": true}})), true),
+        (json!({}), true),
+    ];
+    let rig = Rig::new(Mode::Chat, Server::Vllm, &[]);
+    for (fields, thinks) in &cases {
+        assert_eq!(sent(&rig, ROUTE, &with(&task(), fields.clone())).thinks(), *thinks, "{fields}");
+    }
+    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
+    for (fields, thinks) in cases {
+        assert_eq!(sent(&rig, ROUTE, &with(&task(), fields)).prompt.ends_with("<think>"), thinks);
+    }
+}
+
 #[test]
 fn tool_choice_is_kept() {
     let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
@@ -334,15 +355,14 @@ fn what_is_wrong_or_not_served_is_refused_by_name() {
         ("messages[0].content[0].type", saying(call("a"))),
         ("messages[0].content[0].content[0].text", saying(result("a", [json!({"type": "text"})]))),
         (
-            "messages[0].content[0].source.type",
+            "messages[0].content[0].source.media_type",
             saying(json!({"type": "document", "source": {"type": "base64"}})),
         ),
         ("max_tokens", json!({"max_tokens": 0})),
-        ("mcp_servers", json!({"mcp_servers": [{"name": "a"}]})),
+        ("thread", json!({"thread": {"id": "a"}})),
         ("thinking.type", json!({"thinking": {"type": "deep"}})),
         ("output_config.format.schema", json!({"output_config": {"format": {"type": "json_schema"}}})),
         ("tools", json!({"tools": [{"type": "web_search_20250305", "name": "web_search"}]})),
-        ("tools[0].type", json!({"tools": [{"type": "bash_20250124", "name": "bash"}]})),
         ("tools[0].input_schema", json!({"tools": [{"name": "a", "input_schema": "object"}]})),
         ("tool_choice", json!({"tool_choice": {"type": "tool", "name": "grep"}})),
         ("tool_choice", json!({"tool_choice": {"type": "any"}, "tools": []})),

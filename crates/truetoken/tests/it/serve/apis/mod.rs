@@ -1,6 +1,7 @@
 //! The Messages and Responses APIs, and the agents that speak them.
 
 mod agents;
+mod hosted;
 mod messages;
 mod responses;
 

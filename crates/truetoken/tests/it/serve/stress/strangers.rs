@@ -66,7 +66,7 @@ fn users_who_share_a_key_do_not_share_reasoning_in_any_api() {
 
 #[test]
 fn a_page_reaches_nothing_by_rebinding_its_name_or_by_a_get_without_an_origin() {
-    let rig = Rig::new(Mode::Chat, Server::Vllm, &[]);
+    let rig = Rig::new(Mode::Chat, Server::Vllm, &["--pass-route", "/v1/files"]);
     let status = |request: reqwest::RequestBuilder, headers: &[(&str, &str)]| {
         rig.upstream.script(|sent| {
             if sent.is_chat() { Reply::writes(GREETING) } else { Reply::json(200, &json!({})) }

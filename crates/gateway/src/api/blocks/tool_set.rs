@@ -1,12 +1,17 @@
-//! Settles which tools the model is shown. Agents defer most of theirs, and load them as the conversation goes.
+//! Settles which tools the model is shown. Claude Code and Codex defer most of theirs, and load them as the
+//! conversation goes.
 
 use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
-use truetoken_codec::Tool;
+use truetoken_codec::{Faults, Tool};
 use truetoken_turn::{Request, ToolChoice};
 
-use crate::{api::options::MOST_TOOLS, body::Fields, failure::Failure};
+use crate::{
+    api::{hosted, options::MAX_TOOLS},
+    body::Fields,
+    failure::Failure,
+};
 
 /// A tool that the client runs.
 pub(crate) struct Declaration {
@@ -22,7 +27,7 @@ impl Declaration {
     /// Reads a tool whose schema is in the field `schema`.
     pub(crate) fn read(tool: &mut Fields, schema: &str) -> Result<Self, Failure> {
         let name = tool.take_string("name")?.filter(|name| !name.is_empty());
-        let parameters = tool.0.shift_remove(schema);
+        let parameters = tool.take_value(schema);
         if parameters.as_ref().is_some_and(|parameters| !parameters.is_object()) {
             return Err(Failure::invalid(schema, "must be a JSON Schema object"));
         }
@@ -49,56 +54,77 @@ impl Declaration {
 }
 
 #[derive(Default)]
-pub(crate) struct Toolbox {
+pub(crate) struct ToolSet {
     tools: Vec<Declaration>,
-    places: HashMap<String, usize>,
-    /// Whether the client counts on the API's maker to search the deferred tools.
-    pub(crate) wants_tool_search: bool,
-    /// Whether it offers the model a web search that the API's maker would run.
-    pub(crate) wants_web_search: bool,
+    index_by_name: HashMap<String, usize>,
+    shows_deferred: bool,
+    /// The hosted tools that are left out, by whether they reach the web.
+    has_web_tool: bool,
+    has_other_hosted_tool: bool,
 }
 
-impl Toolbox {
+impl ToolSet {
+    /// Shows the deferred tools too, for a client that counts on the API's maker to search them.
+    pub(crate) fn show_deferred(&mut self) {
+        self.shows_deferred = true;
+    }
+
+    /// Notes a tool of this `type`, which the API's maker defines and the model is not offered.
+    pub(crate) fn leave_out(&mut self, kind: &str) {
+        if kind.starts_with("web_") {
+            self.has_web_tool = true;
+        } else {
+            self.has_other_hosted_tool = true;
+        }
+    }
+
     /// Adds a tool, in place of any with its name.
     pub(crate) fn declare(&mut self, tool: Declaration) {
-        if let Some(&place) = self.places.get(&tool.name) {
-            self.tools[place] = tool;
+        if let Some(&index) = self.index_by_name.get(&tool.name) {
+            self.tools[index] = tool;
         } else {
-            self.places.insert(tool.name.clone(), self.tools.len());
+            self.index_by_name.insert(tool.name.clone(), self.tools.len());
             self.tools.push(tool);
         }
     }
 
     pub(crate) fn set_shown(&mut self, name: &str, is_shown: bool) {
-        if let Some(&place) = self.places.get(name) {
-            self.tools[place].is_deferred = !is_shown;
+        if let Some(&index) = self.index_by_name.get(name) {
+            self.tools[index].is_deferred = !is_shown;
         }
     }
 
     /// Hides every tool but these, whether deferred or not.
     pub(crate) fn keep_only(&mut self, names: &HashSet<String>) {
-        self.wants_tool_search = false;
-        self.tools.iter_mut().for_each(|tool| tool.is_deferred = !names.contains(&tool.name));
+        self.shows_deferred = false;
+        for tool in &mut self.tools {
+            tool.is_deferred = !names.contains(&tool.name);
+        }
     }
 
     /// Gives the request the tools that are shown, which must be able to meet its `tool_choice`.
-    pub(crate) fn hand_to(mut self, request: &mut Request) -> Result<(), Failure> {
-        if self.tools.len() > MOST_TOOLS {
-            return Err(Failure::invalid("tools", format!("must declare at most {MOST_TOOLS} tools in all")));
+    pub(crate) fn add_to(mut self, request: &mut Request, repairs: &mut Faults) -> Result<(), Failure> {
+        if self.tools.len() > MAX_TOOLS {
+            return Err(Failure::invalid("tools", format!("must declare at most {MAX_TOOLS} tools in all")));
         }
-        // An agent offers a search among its tools and can do without. Alone, it is the whole task.
-        if self.wants_web_search && self.tools.is_empty() {
+        if self.has_web_tool || self.has_other_hosted_tool {
+            repairs.extend([hosted::TOOL_LEFT_OUT]);
+        }
+        // Claude Code runs its WebSearch as a request with that one tool, and takes the answer for the search's
+        // results. A model without the tool would make them up.
+        let is_only_a_search = self.has_web_tool && !self.has_other_hosted_tool && self.tools.is_empty();
+        if is_only_a_search && request.tool_choice != ToolChoice::None {
             let problem =
                 "holds only a web search, which is not served; give the model a search tool of yours";
             return Err(Failure::invalid("tools", problem));
         }
         if let ToolChoice::Named(name) = &request.tool_choice {
-            if !self.places.contains_key(name) {
+            if !self.index_by_name.contains_key(name) {
                 return Err(Failure::invalid("tool_choice", "must name one of the client's own `tools`"));
             }
             self.set_shown(name, true);
         }
-        let shown = self.tools.into_iter().filter(|tool| self.wants_tool_search || !tool.is_deferred);
+        let shown = self.tools.into_iter().filter(|tool| self.shows_deferred || !tool.is_deferred);
         request.conversation.tools = shown.filter_map(Declaration::into_tool).collect();
         if request.tool_choice == ToolChoice::Required && request.conversation.tools.is_empty() {
             return Err(Failure::invalid("tool_choice", "requires a call, but `tools` offers none"));

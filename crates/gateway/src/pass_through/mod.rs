@@ -1,0 +1,119 @@
+//! Forwards the inference routes that we have nothing to add to, such as embeddings.
+
+mod routes;
+mod token_ids;
+
+use std::sync::Arc;
+
+use axum::{
+    body::{Body, to_bytes},
+    extract::{Request, State},
+    http::{HeaderMap, HeaderName, Method, header},
+    response::{IntoResponse, Response},
+};
+use serde_json::{Map, Value};
+use truetoken_turn::{Dialect, Driver};
+
+pub use self::routes::PassRoute;
+use self::token_ids::AllowedIds;
+use crate::{Gateway, api, body, failure::Failure, request_id};
+
+/// Past this, only an error's status is passed on.
+const MAX_ERROR_BYTES: usize = 1 << 20;
+
+/// The headers that describe a body. The client's key, and all that concerns one hop, stay behind.
+const FORWARDED_HEADERS: [HeaderName; 7] = [
+    header::ACCEPT,
+    header::CONTENT_DISPOSITION,
+    header::CONTENT_ENCODING,
+    header::CONTENT_TYPE,
+    header::RETRY_AFTER,
+    HeaderName::from_static("anthropic-version"),
+    HeaderName::from_static("openai-beta"),
+];
+
+/// Answers every route under `/v1` that is not the gateway's own.
+pub(crate) async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Response {
+    let path = request.uri().path().to_owned();
+    if !routes::is_allowed(request.method(), &path, &gateway.settings.pass_routes) {
+        return api::refuse(&path, &not_allowed(request.method(), &path));
+    }
+    forward(&gateway, &path, request).await.unwrap_or_else(|failure| api::refuse(&path, &failure))
+}
+
+fn not_allowed(method: &Method, path: &str) -> Failure {
+    let advice = if path.starts_with("/v1/responses/") {
+        api::NOTHING_IS_STORED
+    } else {
+        "only inference routes reach the upstream, and the gateway's --pass-route adds others"
+    };
+    Failure::unknown_route(format!("there is no route {method} {path}; {advice}"))
+}
+
+/// Sends the request to the upstream's `path`, with the upstream's key. The caller vouches for the path.
+pub(crate) async fn forward(gateway: &Gateway, path: &str, request: Request) -> Result<Response, Failure> {
+    let (head, body) = request.into_parts();
+    let driver = gateway.link.driver().await?;
+    let Some(server) = driver.server() else {
+        return Err(Failure::unknown_route(format!(
+            "there is no route {path}, and no upstream to pass it to"
+        )));
+    };
+
+    let mut upload = body::read(gateway, body).await?;
+    let allowed_ids = allowed_ids(&driver);
+    let is_compressed = head.headers.get(header::CONTENT_ENCODING).is_some_and(|name| name != "identity");
+    let upload = body::parse_off_thread(move || {
+        allowed_ids.check_body(&mut upload.bytes, is_compressed)?;
+        Ok(upload)
+    })
+    .await?;
+
+    let route = match head.uri.query() {
+        Some(query) => format!("{path}?{query}"),
+        None => path.to_owned(),
+    };
+    let endpoint = server.endpoint.on_behalf_of(Some(request_id::of(&head.headers)));
+    let request = endpoint.request(head.method, &route).headers(forwarded_headers(&head.headers));
+    let sent = endpoint.send(request.body(upload.bytes)).await;
+    let response = sent.inspect_err(|error| gateway.link.observe(Some(error)))?;
+
+    let status = response.status();
+    let headers = forwarded_headers(response.headers());
+    let body = Body::from_stream(endpoint.body(response));
+    if status.is_success() {
+        return Ok((status, headers, body).into_response());
+    }
+    // Some servers quote the key that they refuse.
+    let error = to_bytes(body, MAX_ERROR_BYTES).await.unwrap_or_default();
+    Ok((status, headers, endpoint.without_key(&String::from_utf8_lossy(&error))).into_response())
+}
+
+/// Checks the fields of a chat request that chat mode passes on unread. SGLang takes `input_ids` there in place of
+/// the rendered messages.
+pub(crate) fn check_chat_fields(driver: &Driver, unread: &Map<String, Value>) -> Result<(), Failure> {
+    match unread.get("input_ids") {
+        Some(ids) => allowed_ids(driver).check_field("input_ids", ids),
+        None => Ok(()),
+    }
+}
+
+fn allowed_ids(driver: &Driver) -> AllowedIds {
+    let dialect = driver.server().map(|server| server.dialect);
+    // A host's other routes run other models, with vocabularies of their own.
+    if !dialect.is_some_and(Dialect::has_token_mode) {
+        return AllowedIds::Any;
+    }
+    let tokenizer = driver.codec().and_then(|codec| codec.tokenizer().ok());
+    AllowedIds::new(tokenizer.map(|tokenizer| tokenizer.len()), dialect == Some(Dialect::Sglang))
+}
+
+fn forwarded_headers(headers: &HeaderMap) -> HeaderMap {
+    let mut forwarded = HeaderMap::new();
+    for name in FORWARDED_HEADERS {
+        if let Some(value) = headers.get(&name) {
+            forwarded.insert(name, value.clone());
+        }
+    }
+    forwarded
+}
