@@ -15,7 +15,7 @@ pub mod prompts;
 mod recording;
 mod row;
 
-pub use capture::Capture;
+pub use capture::{Capture, ModelSlot};
 pub use error::Error;
 pub use folder::{Manifest, Run};
 pub use recording::Model;

@@ -29,6 +29,8 @@ pub(crate) struct Args {
         required_if_eq_any = ["render", "encode", "decode", "rebuild"].map(|verb| ("verb", verb)),
     )]
     model: Option<String>,
+    #[command(flatten)]
+    revision: hub::RevisionFlag,
     /// The model's markup [default: recognised from its template]
     #[arg(long, value_parser = family_parser())]
     family: Option<Family>,
@@ -53,12 +55,12 @@ pub(crate) fn family_parser() -> impl TypedValueParser<Value = Family> {
     PossibleValuesParser::new(Family::all().map(Family::name)).try_map(|name| name.parse::<Family>())
 }
 
-pub(crate) async fn run(Args { verb, model, family }: Args) -> Result<()> {
+pub(crate) async fn run(Args { verb, model, revision, family }: Args) -> Result<()> {
     let Some(model) = model else {
         let family = family.context("name a --model or a --family")?;
         return json_lines::filter(|line| parse(line, family, None));
     };
-    let folder = hub::model_folder(&model, Need::Codec).await?;
+    let folder = hub::model_folder(&revision.pin(&model), Need::Codec).await?;
     match verb {
         Verb::Render => {
             let codec = Codec::open(&folder, family)?;

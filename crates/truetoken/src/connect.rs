@@ -32,6 +32,9 @@ pub(crate) struct ModelArgs {
     #[arg(long)]
     model: Option<String>,
 
+    #[command(flatten)]
+    revision: hub::RevisionFlag,
+
     /// The name that the upstream knows the model by, if it lists several
     #[arg(long, value_name = "NAME")]
     served_model: Option<String>,
@@ -116,7 +119,8 @@ impl ModelArgs {
         };
         // A wrong folder shows before the model is fetched.
         self.drafter.as_deref().map(DrafterConfig::read).transpose()?;
-        let folder = hub::model_folder(model, Need::Weights).await.map_err(with_advice)?;
+        let folder =
+            hub::model_folder(&self.revision.pin(model), Need::Weights).await.map_err(with_advice)?;
         let codec = self.open_codec(&folder)?;
         let (threads, drafter, draft_tokens) = (self.threads, self.drafter.clone(), self.draft_tokens);
         let options = Options { threads, drafter, draft_tokens, ..Default::default() };
@@ -135,7 +139,9 @@ impl ModelArgs {
     /// Reads the model's files, if they are named, so that a mistake shows before the upstream is up.
     pub(crate) async fn connector(&self, policy: Policy) -> Result<Connector> {
         let codec = match &self.model {
-            Some(model) => Some(self.open_codec(&hub::model_folder(model, Need::Codec).await?)?),
+            Some(model) => {
+                Some(self.open_codec(&hub::model_folder(&self.revision.pin(model), Need::Codec).await?)?)
+            }
             None => None,
         };
         Ok(Connector { args: self.clone(), codec, policy })
@@ -174,6 +180,7 @@ impl Connector {
     ) -> Self {
         let args = ModelArgs {
             model: Some(model.into()),
+            revision: Default::default(),
             served_model,
             mode: ModeChoice::Tokens,
             family: Some(codec.family()),
@@ -324,8 +331,9 @@ impl Connector {
         let advice = "name the model's tokenizer and template with --model";
         let source =
             source.with_context(|| format!("the upstream does not say where its files are; {advice}"))?;
-        let opened =
-            hub::model_folder(source, Need::Codec).await.and_then(|folder| self.args.open_codec(&folder));
+        let opened = hub::model_folder(&self.args.revision.pin(source), Need::Codec)
+            .await
+            .and_then(|folder| self.args.open_codec(&folder));
         opened.map_err(|error| anyhow!("{error:#}; or {advice}"))
     }
 }

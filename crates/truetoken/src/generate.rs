@@ -20,7 +20,7 @@ use truetoken_dataset::{
 };
 use truetoken_turn::{Driver, Endpoint, Error, ErrorKind, Policy};
 
-use self::progress::Progress;
+use self::progress::Reporter;
 pub(crate) use self::{
     args::{Args, within},
     results::warn_of_bad_rows,
@@ -135,7 +135,8 @@ async fn reach(connector: &Connector, endpoint: Endpoint, retries: u32) -> Resul
 /// The first SIGINT or SIGTERM gives the requests in flight a while to finish, and the second ends that.
 async fn run_until_signalled(job: &Job, out: &Path) -> Result<Report> {
     let mut signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
-    let (mut progress, mut grace) = (Progress::new()?, None);
+    let mut progress = Reporter::default();
+    let mut grace = None;
     let report = job.run(out, |report| {
         progress.show(report);
         let mut context = std::task::Context::from_waker(std::task::Waker::noop());

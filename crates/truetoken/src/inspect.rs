@@ -39,6 +39,9 @@ pub(crate) struct Args {
     #[arg(long)]
     model: Option<String>,
 
+    #[command(flatten)]
+    revision: hub::RevisionFlag,
+
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -46,7 +49,7 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let run = Run::open(&args.run)?;
-    let codec = open_codec(&run, args.model.as_deref()).await;
+    let codec = open_codec(&run, &args).await;
     if let Some(id) = &args.row {
         let row = inspect::find(&run, id)?;
         let codec = codec?;
@@ -73,9 +76,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-async fn open_codec(run: &Run, model: Option<&str>) -> Result<Codec> {
+async fn open_codec(run: &Run, args: &Args) -> Result<Codec> {
     let manifest = run.manifest();
-    let folder = hub::model_folder(model.unwrap_or(&manifest.model_files), Need::Codec).await;
+    let model = args.revision.pin(args.model.as_ref().unwrap_or(&manifest.model_files));
+    let folder = hub::model_folder(&model, Need::Codec).await;
     let folder = folder.map_err(|error| anyhow!("{error:#}; give the model's files as --model"))?;
     let family = manifest.family.parse().context("the run is from a later release")?;
     let codec = Codec::open(&folder, Some(family))?;

@@ -18,6 +18,7 @@ mod inspect;
 mod json_lines;
 mod logging;
 mod probe;
+mod progress;
 mod serve;
 mod terminal;
 
@@ -46,32 +47,59 @@ const WRONG_USAGE: u8 = 2;
 pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
     let words: Vec<_> = words.into_iter().collect();
     let is_serve = words.get(1).is_some_and(|word| word == "serve");
-    let explain = |usage: &clap::Error| {
-        _ = usage.print();
-        if is_serve && usage.use_stderr() {
-            environment::name_those_behind(usage);
-        }
-        if usage.use_stderr() { WRONG_USAGE } else { SUCCESS }
-    };
     let command = match Cli::try_parse_from(words) {
-        Ok(Cli { command }) => command,
-        Err(usage) => return explain(&usage),
+        Ok(cli) => cli.command,
+        Err(usage) => return explain(&usage, is_serve),
     };
-    let format = if let Command::Serve(args) = &command { args.log_format } else { LogFormat::Text };
+    let mut format = LogFormat::Text;
+    if let Command::Serve(args) = &command {
+        format = args.log_format;
+        logging::queue_lines();
+    }
     format.start();
-    // The runtime is dropped here, and with it every task: open turns end, and a capture writes what it holds.
-    let outcome = Runtime::new().map_err(Into::into).and_then(|runtime| runtime.block_on(dispatch(command)));
-    outcome.unwrap_or_else(|error| {
+
+    let _flush = FlushLogOnDrop;
+    let error = match execute(command) {
+        Ok(status) => return status,
+        Err(error) => error,
+    };
+    if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
         // Whoever reads our output, such as `head`, has all that it wants.
-        if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
-            return SUCCESS;
-        }
+        SUCCESS
+    } else if let Some(usage) = error.downcast_ref() {
         // Some wrong usage only shows after parsing.
-        error.downcast_ref().map(explain).unwrap_or_else(|| {
-            format.report(&error);
-            FAILURE
-        })
-    })
+        logging::flush();
+        explain(usage, is_serve)
+    } else {
+        format.report(&error);
+        FAILURE
+    }
+}
+
+/// So that even a panic's message is written.
+struct FlushLogOnDrop;
+
+impl Drop for FlushLogOnDrop {
+    fn drop(&mut self) {
+        logging::flush();
+    }
+}
+
+/// Prints help, the version or what is wrong with the command line, and gives the exit status.
+fn explain(usage: &clap::Error, is_serve: bool) -> u8 {
+    _ = usage.print();
+    if !usage.use_stderr() {
+        return SUCCESS;
+    }
+    if is_serve {
+        environment::name_those_behind(usage);
+    }
+    WRONG_USAGE
+}
+
+/// The runtime is dropped here, and with it every task: open turns end, and a capture writes what it holds.
+fn execute(command: Command) -> Result<u8> {
+    Runtime::new()?.block_on(dispatch(command))
 }
 
 /// The folder with the tokenizer and template of `model`: a folder already, or a Hugging Face id to fetch.

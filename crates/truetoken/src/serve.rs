@@ -149,13 +149,20 @@ pub(crate) async fn run(args: Args) -> Result<u8> {
                 (Arc::clone(&connector), endpoint.clone(), recorder.clone());
             Box::pin(async move {
                 let driver = connector.connect(endpoint).await?;
-                recorder.open(connector.model_behind(&driver)).await?;
+                let connected = driver.clone();
+                let find_model = move || {
+                    let connector = Arc::clone(&connector);
+                    let driver = connected.clone();
+                    async move { connector.model_behind(&driver).await }
+                };
+                recorder.open(find_model).await;
                 Ok(driver)
             })
         })
     } else {
         let driver = args.model.embed(policy).await?;
-        recorder.open(async { args.model.embedded_model(&driver) }).await?;
+        let embedded = driver.clone();
+        recorder.open(move || future::ready(args.model.embedded_model(&embedded))).await;
         Box::new(move || Box::pin(future::ready(Ok(driver.clone()))))
     };
     let served =

@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io::{self, BufRead, BufReader, Seek, SeekFrom},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use serde::de::DeserializeOwned;
@@ -50,7 +50,16 @@ impl<'a, T: DeserializeOwned> Lines<'a, T> {
     fn parse(&self) -> Result<T, String> {
         let value =
             serde_json::from_slice(&self.line).map_err(|error| error.to_string().replace("line 1 ", ""))?;
-        (self.check)(&value).map_or(Ok(value), |reason| Err(reason.into()))
+        match (self.check)(&value) {
+            Some(reason) => Err(reason.into()),
+            None => Ok(value),
+        }
+    }
+
+    fn go_to_next_file(&mut self) {
+        self.reader = None;
+        self.number = 0;
+        self.next = Place { file: self.next.file + 1, offset: 0 };
     }
 }
 
@@ -59,19 +68,20 @@ impl<T: DeserializeOwned> Iterator for Lines<'_, T> {
 
     fn next(&mut self) -> Option<Self::Item> {
         loop {
-            let (place, path) = (self.next, self.files.get(self.next.file)?);
+            let place = self.next;
+            let path = self.files.get(place.file)?;
             match self.read_line() {
                 Ok(true) if self.line.trim_ascii().is_empty() => {}
                 Ok(true) => {
-                    let damaged = |reason| Error::Damaged { path: path.clone(), line: self.number, reason };
-                    return Some(self.parse().map(|value| (place, value)).map_err(damaged));
+                    return Some(match self.parse() {
+                        Ok(value) => Ok((place, value)),
+                        Err(reason) => Err(Error::Damaged { path: path.clone(), line: self.number, reason }),
+                    });
                 }
-                ended => {
-                    (self.reader, self.number, self.next) =
-                        (None, 0, Place { file: place.file + 1, offset: 0 });
-                    if let Err(error) = ended {
-                        return Some(Err(Error::read(path, error)));
-                    }
+                Ok(false) => self.go_to_next_file(),
+                Err(error) => {
+                    self.go_to_next_file();
+                    return Some(Err(Error::read(path, error)));
                 }
             }
         }
@@ -81,12 +91,14 @@ impl<T: DeserializeOwned> Iterator for Lines<'_, T> {
 /// Parses the line at `place`, which [`Lines`] gave for the same files.
 pub(super) fn read_at<T: DeserializeOwned>(files: &[PathBuf], place: Place) -> Result<T, Error> {
     let path = &files[place.file];
-    let read = || -> io::Result<T> {
-        let mut file = File::open(path)?;
-        file.seek(SeekFrom::Start(place.offset))?;
-        let mut line = Vec::new();
-        BufReader::new(file).read_until(b'\n', &mut line)?;
-        Ok(serde_json::from_slice(&line)?)
-    };
-    read().map_err(|error| Error::read(path, error))
+    let line = line_at(path, place.offset).map_err(|error| Error::read(path, error))?;
+    serde_json::from_slice(&line).map_err(|error| Error::read(path, error))
+}
+
+fn line_at(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start(offset))?;
+    let mut line = Vec::new();
+    BufReader::new(file).read_until(b'\n', &mut line)?;
+    Ok(line)
 }

@@ -105,19 +105,20 @@ impl Manifest {
             (Some(had), Some(wants)) => (had, wants),
         };
         let name = had.keys().chain(wants.keys()).find(|&name| had.get(name) != wants.get(name))?;
-        let [had, wants] =
-            [had, wants].map(|settings| settings.get(name).map_or("unset".into(), Value::to_string));
+        let had = had.get(name).map_or("unset".into(), Value::to_string);
+        let wants = wants.get(name).map_or("unset".into(), Value::to_string);
         Some(format!("its sampling setting `{name}` is {had}, not {wants}"))
     }
 
     pub(super) fn write(&self, folder: &Path) -> Result<(), Error> {
         let path = folder.join(NAME);
-        let write = || {
-            let mut draft = super::draft_of(&path, self.is_captured())?;
-            writeln!(draft, "{}", serde_json::to_string_pretty(self)?)?;
-            super::commit(draft, &path)
-        };
-        write().map_err(Error::writing(&path))
+        self.write_to(&path).map_err(Error::writing(&path))
+    }
+
+    fn write_to(&self, path: &Path) -> io::Result<()> {
+        let mut draft = super::draft_of(path, self.is_captured())?;
+        writeln!(draft, "{}", serde_json::to_string_pretty(self)?)?;
+        super::commit(draft, path)
     }
 
     /// The manifest of `folder`, if it has one.
@@ -129,13 +130,16 @@ impl Manifest {
             }
             bytes => bytes.map_err(|error| Error::read(&path, error))?,
         };
-        let invalid = |error| Error::read(&path, format!("it is not a run's manifest ({error})"));
-        let json: Value = serde_json::from_slice(&bytes).map_err(invalid)?;
+        let json: Value = serde_json::from_slice(&bytes).map_err(|error| not_a_manifest(&path, &error))?;
         if let Some(version) = json["format_version"].as_u64().filter(|&version| version > FORMAT_VERSION) {
             let reason =
                 format!("it has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade");
             return Err(Error::read(&path, reason));
         }
-        serde_json::from_value(json).map(Some).map_err(invalid)
+        serde_json::from_value(json).map(Some).map_err(|error| not_a_manifest(&path, &error))
     }
+}
+
+fn not_a_manifest(path: &Path, error: &serde_json::Error) -> Error {
+    Error::read(path, format!("it is not a run's manifest ({error})"))
 }

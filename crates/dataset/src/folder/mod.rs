@@ -43,13 +43,18 @@ pub struct Run {
 impl Run {
     /// Reads the manifest and lists the files of rows.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let missing = || {
-            Error::read(
-                path,
-                "it has no manifest.json; name a folder that `generate` or `serve --capture` wrote",
-            )
+        let run = Self::read(path)?;
+        for inner in (2..).map(|number| continuation(path, number)).take_while(|inner| inner.is_dir()) {
+            tracing::warn!("{} is a run of its own, and is read only if it is named", inner.display());
+        }
+        Ok(run)
+    }
+
+    fn read(path: &Path) -> Result<Self, Error> {
+        let Some(manifest) = Manifest::read(path)? else {
+            let reason = "it has no manifest.json; name a folder that `generate` or `serve --capture` wrote";
+            return Err(Error::read(path, reason));
         };
-        let manifest = Manifest::read(path)?.ok_or_else(missing)?;
         Ok(Self { path: path.into(), manifest, files: list(&path.join(ROWS))? })
     }
 
@@ -97,6 +102,11 @@ impl Run {
     }
 }
 
+/// The run of this number, from 2, in which a capture goes on when the one in `folder` cannot take its rows.
+pub(crate) fn continuation(folder: &Path, number: usize) -> PathBuf {
+    folder.join(format!("capture-{number}"))
+}
+
 /// The JSON Lines files of a folder, by name.
 fn list(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     let entries = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
@@ -104,12 +114,14 @@ fn list(folder: &Path) -> Result<Vec<PathBuf>, Error> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         entries => entries.map_err(|error| Error::read(folder, error))?,
     };
-    // Copying from macOS leaves a hidden `._NAME` beside each file.
-    let is_hidden =
-        |file: &Path| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
     files.retain(|file| file.extension().is_some_and(|extension| extension == "jsonl") && !is_hidden(file));
     files.sort();
     Ok(files)
+}
+
+/// Copying from macOS leaves a hidden `._NAME` beside each file.
+fn is_hidden(file: &Path) -> bool {
+    file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
 /// Whether a file of rows is empty, and no writer is about to fill it.

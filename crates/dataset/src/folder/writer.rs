@@ -3,8 +3,10 @@
 use std::{
     fs::{DirBuilder, File, Permissions, TryLockError},
     io::{self, Write},
-    os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
+    thread,
+    time::Duration,
 };
 
 use serde::Serialize;
@@ -14,6 +16,8 @@ use crate::{Error, prompts::Shard};
 
 /// Held for a moment while a writer starts, since the shards of a job array all do so at once.
 const START_LOCK: &str = ".lock";
+const CAPTURE_LOCK_TRIES: u32 = 20;
+const CAPTURE_LOCK_PAUSE: Duration = Duration::from_millis(50);
 
 /// One shard's files, locked until it is dropped. The system frees the lock of a process that was killed.
 pub(crate) struct Writer {
@@ -25,35 +29,52 @@ impl Writer {
     /// Starts a run in `folder`, or joins the one that is there if `wanted` agrees with it.
     pub(crate) fn open(folder: &Path, wanted: Manifest, shard: Shard) -> Result<(Self, Run), Error> {
         let is_private = wanted.is_captured();
-        let create_folder = |path: &Path| {
-            let mode = if is_private { 0o700 } else { 0o777 };
-            DirBuilder::new().recursive(true).mode(mode).create(path).map_err(Error::writing(path))
-        };
-        create_folder(folder)?;
-        let start_lock = folder.join(START_LOCK);
-        let starting = file_options(is_private).create(true).open(&start_lock);
-        let _starting =
-            starting.and_then(|file| file.lock().map(|()| file)).map_err(Error::writing(&start_lock))?;
+        create_folder(folder, is_private)?;
+        let _starting = lock_for_start(folder, is_private)?;
 
         let manifest = wanted.continuing(folder)?;
         let name = format!("{}-of-{}.jsonl", shard.index, shard.count);
         refuse_rivals(folder, &name)?;
         manifest.write(folder)?;
-        let open = |part: &str| {
-            create_folder(&folder.join(part))?;
-            let path = folder.join(part).join(&name);
-            Log::open(&path, is_private).map_err(Error::writing(&path))
-        };
-        Ok((Self { rows: open(ROWS)?, failures: open(FAILURES)? }, Run::open(folder)?))
+        let rows = Log::open_in(&folder.join(ROWS), &name, is_private)?;
+        let failures = Log::open_in(&folder.join(FAILURES), &name, is_private)?;
+        Ok((Self { rows, failures }, Run::read(folder)?))
     }
+}
+
+fn create_folder(path: &Path, is_private: bool) -> Result<(), Error> {
+    let mode = if is_private { 0o700 } else { 0o777 };
+    DirBuilder::new().recursive(true).mode(mode).create(path).map_err(Error::writing(path))
+}
+
+/// Waits for other writers to have started. A capture waits only a moment, since it has other runs to go to.
+fn lock_for_start(folder: &Path, is_capture: bool) -> Result<File, Error> {
+    let path = folder.join(START_LOCK);
+    let file = file_options(is_capture).create(true).open(&path).map_err(Error::writing(&path))?;
+    if !is_capture {
+        file.lock().map_err(Error::writing(&path))?;
+        return Ok(file);
+    }
+    for _ in 0..CAPTURE_LOCK_TRIES {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) => thread::sleep(CAPTURE_LOCK_PAUSE),
+            Err(TryLockError::Error(cause)) => return Err(Error::Write { path, cause }),
+        }
+    }
+    Err(Error::Refused(format!("another process holds {}", path.display())))
+}
+
+/// The `N.jsonl` of `I-of-N.jsonl`.
+fn shard_count(name: &str) -> Option<&str> {
+    name.split_once('-').map(|(_, count)| count)
 }
 
 /// Fails if a live writer may write the same rows as `name`'s. Only shards of one count are disjoint.
 fn refuse_rivals(folder: &Path, name: &str) -> Result<(), Error> {
-    let count_of = |name: &str| name.split_once('-').map(|(_, count)| count.to_owned());
     for path in list(&folder.join(ROWS))? {
         let other = path.file_name().unwrap_or_default().to_string_lossy();
-        if other != name && count_of(&other) == count_of(name) {
+        if other != name && shard_count(&other) == shard_count(name) {
             continue;
         }
         let file = File::open(&path).map_err(|error| Error::read(&path, error))?;
@@ -77,6 +98,12 @@ pub(crate) struct Log {
 }
 
 impl Log {
+    fn open_in(folder: &Path, name: &str, is_private: bool) -> Result<Self, Error> {
+        create_folder(folder, is_private)?;
+        let path = folder.join(name);
+        Self::open(&path, is_private).map_err(Error::writing(&path))
+    }
+
     fn open(path: &Path, is_private: bool) -> io::Result<Self> {
         let file = file_options(is_private).create(true).open(path)?;
         file.try_lock()?;
@@ -98,6 +125,14 @@ impl Log {
         })
     }
 
+    /// Whether its path still leads to it. Someone who frees a full disk may move or delete the run.
+    pub(crate) fn is_in_place(&self) -> bool {
+        match (self.path.metadata(), self.file.metadata()) {
+            (Ok(found), Ok(ours)) => found.dev() == ours.dev() && found.ino() == ours.ino(),
+            _ => false,
+        }
+    }
+
     pub(crate) fn sync(&self) -> Result<(), Error> {
         self.file.sync_data().map_err(Error::writing(&self.path))
     }
@@ -114,7 +149,8 @@ impl Log {
 
 /// Where the file's last newline ends.
 fn committed_length(file: &File) -> io::Result<u64> {
-    let (mut end, mut block) = (file.metadata()?.len(), [0; 1 << 13]);
+    let mut end = file.metadata()?.len();
+    let mut block = [0; 1 << 13];
     while end > 0 {
         let start = end.saturating_sub(block.len() as u64);
         let block = &mut block[..(end - start) as usize];

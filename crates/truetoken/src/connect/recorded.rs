@@ -13,15 +13,20 @@ use crate::hub::{self, Need};
 impl ModelArgs {
     /// The model that the flags name, without its weights or any server.
     pub(crate) async fn offline_model(&self) -> Result<Model> {
-        let files = self.model.as_deref().unwrap_or(DEFAULT_MODEL);
+        let model = self.model.as_deref().unwrap_or(DEFAULT_MODEL);
+        let files = &self.revision.pin(model);
         let codec = self.open_codec(&hub::model_folder(files, Need::Codec).await?)?;
-        Ok(Model::new(self.served_model.as_deref().unwrap_or(files), files, codec)?)
+        Ok(Model::new(self.served_model.as_deref().unwrap_or(model), files, codec)?)
     }
 
     /// The model behind a driver from [`ModelArgs::embed`].
     pub(crate) fn embedded_model(&self, driver: &Driver) -> Result<Model> {
         let (name, codec) = driver.model().zip(driver.codec()).context("the engine has no model")?;
-        Ok(Model::new(name, self.model.as_deref().unwrap_or(DEFAULT_MODEL), Arc::clone(codec))?)
+        Ok(Model::new(
+            name,
+            &self.revision.pin(self.model.as_deref().unwrap_or(DEFAULT_MODEL)),
+            Arc::clone(codec),
+        )?)
     }
 }
 
@@ -40,6 +45,7 @@ impl Connector {
         let listed = server.model(name);
         let files = self.args.model.as_ref().or_else(|| findable_source(listed?));
         let files = files.context("rows need the model's tokenizer and template; name them with --model")?;
+        let files = &self.args.revision.pin(files);
         let codec: Arc<Codec> = match driver.codec().or(self.codec.as_ref()) {
             Some(codec) => Arc::clone(codec),
             None => {

@@ -16,11 +16,12 @@ use truetoken_drafter::eval::{Evaluation, Figures, Report, Settings};
 use truetoken_engine::{DrafterConfig, ModelConfig};
 use truetoken_turn::Dialect;
 
-use super::progress::Progress;
+use super::status;
 use crate::{
     connect::{self, Connector},
     generate::{find_sources, warn_of_bad_rows, within},
     hub::{self, Need},
+    progress::Progress,
     terminal::{count, counted, print_json, printable, share, table},
 };
 
@@ -43,6 +44,9 @@ pub(super) struct Args {
     /// The model that it drafts for: a Hugging Face id or a folder
     #[arg(long)]
     model: String,
+
+    #[command(flatten)]
+    revision: hub::RevisionFlag,
 
     /// The model's output format, if it is not recognised
     #[arg(long, value_parser = crate::codec::family_parser())]
@@ -146,15 +150,13 @@ pub(super) async fn run(args: Args) -> Result<()> {
     });
     let page = page.transpose()?;
 
-    let files = hub::model_folder(&args.model, Need::Codec).await?;
+    let model = args.revision.pin(&args.model);
+    let files = hub::model_folder(&model, Need::Codec).await?;
     let codec = Arc::new(Codec::open(&files, args.family)?);
     let evaluation =
         Evaluation::new(&args.drafter, &args.model, Arc::clone(&codec), &prompts, args.settings())?;
-    let (mut progress, mut done) = (Progress::new("prompts", 0, evaluation.prompts() as u64), 0);
-    let count_one = move || {
-        done += 1;
-        progress.show(done, "");
-    };
+    let mut progress = Progress::new(0, evaluation.prompts() as u64);
+    let count_one = move || progress.show(progress.done() + 1, |progress| status(progress, "prompts"));
     let report = if let Some(endpoint) = endpoint {
         let ServerArgs { served_model, dialect, .. } = &args.server;
         let connector = Connector::measuring(&args.model, served_model.clone(), *dialect, codec);
@@ -164,7 +166,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
         ModelConfig::read(&files).map_err(|error| {
             anyhow!("{error}; launch a server with the drafter, and give it as --upstream")
         })?;
-        let weights = hub::model_folder(&args.model, Need::Weights).await?;
+        let weights = hub::model_folder(&model, Need::Weights).await?;
         tokio::task::block_in_place(|| evaluation.on_engine(&weights, count_one))?
     };
 

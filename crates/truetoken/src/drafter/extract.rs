@@ -13,10 +13,11 @@ use truetoken_drafter::{Corpus, Extraction, Selection, Source, Taps, Target};
 use truetoken_engine::{Engine, ModelConfig};
 use truetoken_turn::{Dialect, Server};
 
-use super::progress::Progress;
+use super::status;
 use crate::{
     connect,
     hub::{self, Need},
+    progress::Progress,
     terminal::{counted, print_json, printable},
 };
 
@@ -32,6 +33,9 @@ pub(super) struct Args {
     /// The model that wrote the run: a Hugging Face id or a folder
     #[arg(long)]
     pub(super) model: String,
+
+    #[command(flatten)]
+    revision: hub::RevisionFlag,
 
     /// Print the result as JSON
     #[arg(long)]
@@ -95,6 +99,10 @@ pub(super) async fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
+    pub(super) fn pinned_model(&self) -> String {
+        self.revision.pin(&self.model)
+    }
+
     pub(super) fn selection(&self) -> Selection {
         let mut selection = Selection::default();
         (selection.max_length, selection.max_disk, selection.taps) =
@@ -106,8 +114,8 @@ impl Args {
         // Mistakes in these show before gigabytes are fetched.
         self.upstream.as_deref().map(connect::endpoint).transpose()?;
         truetoken_dataset::Run::open(&self.run)?;
-        let folder = hub::model_folder(&self.model, Need::Teacher).await?;
-        Ok((Target::open(&self.model, &folder)?, Codec::open(&folder, None)?))
+        let folder = hub::model_folder(&self.pinned_model(), Need::Teacher).await?;
+        Ok((Target::open(hub::split_revision(&self.model).0, &folder)?, Codec::open(&folder, None)?))
     }
 
     /// Fills in the states that `corpus` lacks. If it lacks none, no model is loaded and no server is asked.
@@ -136,12 +144,12 @@ impl Args {
             engine = self.load_engine().await?;
             Source::Engine(&engine)
         };
-        let (mut progress, mut done) = (Progress::new("tokens", 0, job.tokens()), 0);
-        let finished = job.run(source, |tokens| {
-            done += tokens as u64;
-            progress.show(done, "");
-        });
-        finished.await.map(|()| extracted).map_err(Into::into)
+        let mut progress = Progress::new(0, job.tokens());
+        job.run(source, |tokens| {
+            progress.show(progress.done() + tokens as u64, |progress| status(progress, "tokens"));
+        })
+        .await?;
+        Ok(extracted)
     }
 
     fn served_name(&self, server: &Server) -> Result<String> {
@@ -152,9 +160,9 @@ impl Args {
     }
 
     async fn load_engine(&self) -> Result<Engine> {
-        ModelConfig::read(&hub::model_folder(&self.model, Need::Codec).await?)
+        ModelConfig::read(&hub::model_folder(&self.pinned_model(), Need::Codec).await?)
             .map_err(|error| anyhow!("{error}; take its states from vLLM or SGLang, with --upstream"))?;
-        let folder = hub::model_folder(&self.model, Need::Weights).await?;
+        let folder = hub::model_folder(&self.pinned_model(), Need::Weights).await?;
         Ok(tokio::task::block_in_place(|| Engine::load(&folder, Default::default()))?)
     }
 }

@@ -4,13 +4,13 @@ mod convert;
 mod eval;
 mod extract;
 mod launch;
-mod progress;
 mod train;
 
 use anyhow::{Result, anyhow};
 use clap::Subcommand;
+use indicatif::HumanCount;
 
-use crate::terminal::printable;
+use crate::{progress::Progress, terminal::printable};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -46,4 +46,11 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         Some(_) => anyhow!(printable(&format!("{error:#}"))),
         None => error,
     })
+}
+
+/// `1,024/2,048 steps, 3 minutes left`
+fn status(progress: &Progress, unit: &str) -> String {
+    let done = HumanCount(progress.done());
+    let total = HumanCount(progress.total());
+    format!("{done}/{total} {unit}, {} left", progress.time_left())
 }

@@ -14,9 +14,10 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use truetoken_drafter::{Device, Launch, Options, Plan, Report, Training, Validation};
 
-use super::{extract, launch, progress::Progress};
+use super::{extract, launch, status};
 use crate::{
     generate::within,
+    progress::Progress,
     terminal::{count, counted, print_json, printable},
 };
 
@@ -143,15 +144,16 @@ fn announce(plan: &Plan) {
 /// SIGINT or SIGTERM ends training after the step in hand.
 fn train_until_signalled(training: Training, plan: &Plan) -> Result<Report> {
     let mut signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
-    let mut progress = Progress::new("steps", plan.resumed_steps as u64, plan.steps as u64);
+    let mut progress = Progress::new(plan.resumed_steps as u64, plan.steps as u64);
     let mut smoothed: Option<f64> = None;
     let report = training.run(|point| {
         if let Some(loss) = point.loss {
             let loss = smoothed.insert(smoothed.map_or(loss, |before| 0.9 * before + 0.1 * loss));
-            progress.show(point.step as u64, &format!("loss {loss:.3}, "));
+            progress
+                .show(point.step as u64, |progress| format!("{}, loss {loss:.3}", status(progress, "steps")));
         }
         if let Some(results) = &point.validation {
-            progress.log(&format!("step {}: {}", count(point.step), describe(results)));
+            progress.suspend(|| tracing::info!("step {}: {}", count(point.step), describe(results)));
         }
         let mut context = Context::from_waker(Waker::noop());
         match signals.iter_mut().any(|signal| signal.poll_recv(&mut context).is_ready()) {

@@ -34,6 +34,9 @@ pub(super) struct TargetArgs {
     #[arg(long)]
     model: Option<String>,
 
+    #[command(flatten)]
+    revision: hub::RevisionFlag,
+
     /// The model's output format, if it is not recognised
     #[arg(long, value_parser = family_parser())]
     family: Option<Family>,
@@ -55,7 +58,7 @@ pub(super) struct TargetArgs {
 impl TargetArgs {
     pub(super) async fn find(&self) -> Result<Vec<Target>> {
         let endpoints = self.endpoints()?;
-        let files = match &self.model {
+        let files = match &self.model.as_ref().map(|model| self.revision.pin(model)) {
             Some(model) => Some((model.clone(), self.open(&hub::model_folder(model, Need::Codec).await?)?)),
             None => None,
         };

@@ -4,5 +4,6 @@ mod codec;
 mod command_line;
 mod dataset;
 mod hub;
+mod log;
 mod probe;
 mod serve;

@@ -1,11 +1,15 @@
 //! `serve --capture`.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{
+    fs::{self, File},
+    os::unix::fs::PermissionsExt,
+    process::Command,
+};
 
 use serde_json::{Value, json};
 use truetoken_testkit::{Gateway, Reply, Server, eventually};
 
-use super::rig::{ANSWER, Ended, Rig, masked};
+use super::rig::{ANSWER, Rig, masked};
 
 fn chat(gateway: &Gateway, mut body: Value) {
     if body["messages"].is_null() {
@@ -45,7 +49,6 @@ fn live_turns_become_private_rows_in_either_mode() {
         for name in ["run", "run/manifest.json", "run/rows", "run/rows/0-of-1.jsonl", "a.jsonl"] {
             assert_eq!(fs::metadata(rig.path(name)).unwrap().permissions().mode() & 0o077, 0, "{name}");
         }
-        Ended::of(serve().args(["--port", "0"])).failed("another process is writing");
         rig.generate("").failed("it holds captured traffic");
         assert!(!gateway.log().contains("secret"));
     }
@@ -94,10 +97,140 @@ fn a_stop_string_adds_no_end_token_and_an_image_no_row() {
 }
 
 #[test]
-fn nothing_is_captured_unless_asked_or_without_a_tokenizer() {
+fn nothing_is_captured_unless_asked() {
     let rig = Rig::new(Server::Moonshot, 0);
     chat(&Gateway::start(&mut rig.on_upstream("serve")), json!({}));
     assert_eq!(fs::read_dir(rig.path("")).unwrap().count(), 1);
+}
+
+#[track_caller]
+fn await_log(gateway: &Gateway, words: &str) {
+    eventually(words, || gateway.log().contains(words));
+}
+
+fn stop(gateway: &mut Gateway) {
+    gateway.terminate();
+    eventually("the gateway exits", || gateway.exit_code() == Some(0));
+}
+
+#[test]
+fn without_a_tokenizer_turns_are_served_and_counted() {
+    let rig = Rig::new(Server::Moonshot, 0);
     let url = rig.upstream.url();
-    rig.run(&format!("serve --capture run --port 0 --upstream {url}")).failed("name it with --model");
+    let mut gateway = Gateway::start(&mut rig.truetoken(&format!("serve --capture run --upstream {url}")));
+    for _ in 0..3 {
+        chat(&gateway, json!({}));
+    }
+    await_log(&gateway, "name it with --model");
+    stop(&mut gateway);
+    await_log(&gateway, "turns that were not captured: 3");
+}
+
+#[test]
+fn capture_begins_once_its_folder_can_be_written_and_again_if_that_is_deleted() {
+    let rig = Rig::new(Server::Vllm, 0);
+    fs::write(rig.path("run"), "a file in the folder's place").unwrap();
+    let gateway = Gateway::start(&mut rig.on_upstream("serve --capture run"));
+    chat(&gateway, json!({}));
+    await_log(&gateway, "a turn was not captured (1 so far): cannot write");
+
+    fs::remove_file(rig.path("run")).unwrap();
+    chat(&gateway, json!({}));
+    captured(&rig, 1);
+
+    fs::remove_dir_all(rig.path("run")).unwrap();
+    chat(&gateway, json!({}));
+    captured(&rig, 1);
+    rig.assert_rows(1);
+}
+
+/// A limit on the size of files fails a write halfway, as a full disk does.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_full_disk_costs_only_the_turns_that_meet_it() {
+    use rlimit::{INFINITY, Resource, prlimit};
+
+    let rig = Rig::new(Server::Vllm, 0);
+    let serve = rig.on_upstream("serve --capture run");
+    let mut shell = Command::new("sh");
+    shell.args(["-c", "trap '' XFSZ; ulimit -S -f 0; echo pid $$ >&2; exec \"$@\"", "sh"]);
+    shell.arg(serve.get_program()).args(serve.get_args()).current_dir(rig.path("")).env_clear();
+    let mut gateway = Gateway::start(&mut shell);
+    let pid = gateway.log().split_whitespace().nth(1).unwrap().parse().unwrap();
+    chat(&gateway, json!({}));
+    await_log(&gateway, "a turn was not captured (1 so far): cannot write");
+
+    prlimit(pid, Resource::FSIZE, Some((INFINITY, INFINITY)), None).unwrap();
+    chat(&gateway, json!({}));
+    captured(&rig, 1);
+
+    let size = fs::metadata(rig.path("run/rows/0-of-1.jsonl")).unwrap().len();
+    prlimit(pid, Resource::FSIZE, Some((size + 10, INFINITY)), None).unwrap();
+    chat(&gateway, json!({}));
+    await_log(&gateway, "a turn was not captured (2 so far): cannot write");
+
+    prlimit(pid, Resource::FSIZE, Some((INFINITY, INFINITY)), None).unwrap();
+    chat(&gateway, json!({}));
+    stop(&mut gateway);
+    rig.assert_rows(2);
+}
+
+#[test]
+fn a_second_gateway_records_in_a_run_of_its_own() {
+    let rig = Rig::new(Server::Vllm, 0);
+    let first = Gateway::start(&mut rig.on_upstream("serve --capture run"));
+    chat(&first, json!({}));
+    captured(&rig, 1);
+
+    let mut second = Gateway::start(&mut rig.on_upstream("serve --capture run"));
+    chat(&second, json!({}));
+    await_log(&second, "another process is writing");
+    stop(&mut second);
+    assert_eq!(rig.lines("run/capture-2/rows").len(), 1);
+    rig.assert_rows(1);
+    assert!(rig.run("inspect run").stderr.contains("capture-2 is a run of its own"));
+}
+
+#[test]
+fn a_lock_that_is_never_freed_does_not_hold_up_capture() {
+    let rig = Rig::new(Server::Vllm, 0);
+    fs::create_dir(rig.path("run")).unwrap();
+    let lock = File::create(rig.path("run/.lock")).unwrap();
+    lock.lock().unwrap();
+    let mut gateway = Gateway::start(&mut rig.on_upstream("serve --capture run"));
+    chat(&gateway, json!({}));
+    stop(&mut gateway);
+    assert_eq!(rig.lines("run/capture-2/rows").len(), 1);
+}
+
+fn capture_one_turn(rig: &Rig) {
+    let mut gateway = Gateway::start(&mut rig.on_upstream("serve --capture run"));
+    chat(&gateway, json!({}));
+    stop(&mut gateway);
+}
+
+#[test]
+fn rows_of_another_template_or_model_go_on_in_a_run_of_their_own() {
+    let rig = Rig::new(Server::Vllm, 0);
+    capture_one_turn(&rig);
+    let template = rig.upstream.model().join("chat_template.jinja");
+    let original = fs::read_to_string(&template).unwrap();
+    fs::write(&template, format!("{{# revised #}}{original}")).unwrap();
+    capture_one_turn(&rig);
+    capture_one_turn(&rig);
+    assert_eq!(rig.rows().len(), 1);
+    assert_eq!(rig.lines("run/capture-2/rows").len(), 2);
+    assert_eq!(rig.run("inspect run/capture-2 --json").succeeded()["verified"], true);
+    assert_eq!(fs::metadata(rig.path("run/capture-2")).unwrap().permissions().mode() & 0o077, 0);
+
+    fs::write(&template, original).unwrap();
+    capture_one_turn(&rig);
+    rig.assert_rows(2);
+
+    let path = rig.path("run/manifest.json");
+    let mut manifest: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    manifest["model"] = json!("an earlier model");
+    fs::write(path, manifest.to_string()).unwrap();
+    capture_one_turn(&rig);
+    assert_eq!(rig.lines("run/capture-3/rows").len(), 1);
 }
