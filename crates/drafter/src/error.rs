@@ -6,6 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use truetoken_engine::tensors::TensorError;
+
 /// A failure that ends the job. Whatever was saved before it stays usable.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -49,6 +51,9 @@ pub enum Error {
     /// The embedded engine failed.
     #[error(transparent)]
     Engine(#[from] truetoken_engine::Error),
+    /// A file of weights or states cannot be used.
+    #[error(transparent)]
+    TensorFile(#[from] TensorError),
     /// The upstream failed.
     #[error(transparent)]
     Upstream(#[from] truetoken_turn::Error),

@@ -27,6 +27,7 @@ pub mod eval;
 mod extract;
 mod files;
 mod kernels;
+mod launch;
 mod model;
 mod states;
 mod target;
@@ -35,10 +36,11 @@ mod train;
 #[doc(hidden)]
 pub mod workbench;
 
-pub use checkpoint::{Launch, convert};
+pub use checkpoint::convert;
 pub use corpus::{Corpus, Selection};
 pub use error::Error;
 pub use extract::{Extraction, Source};
+pub use launch::{Launch, LaunchTarget};
 pub use model::unroll;
 pub use target::{Taps, Target};
 pub use train::{Curve, Device, Options, Plan, Point, Report, Settings, Training, Validation};

@@ -113,12 +113,12 @@ impl Store {
         while let Some(Prefix { row, tokens }) = wanted {
             let Part { file, label, start, end } = self.part(row, &document.ids[..tokens])?;
             if end < tokens {
-                return Err(file.fault(format!("it ends at token {end}, and {tokens} are needed")));
+                return Err(file.fault(format!("it ends at token {end}, and {tokens} are needed")).into());
             }
             if start < tokens {
-                let bytes = file.require(STATES)?.bytes()?;
-                if xxh3_64(&bytes) != label.checksum {
-                    return Err(file.fault("it is damaged (its checksum is wrong)"));
+                let bytes = file.require(STATES)?.bytes();
+                if xxh3_64(bytes) != label.checksum {
+                    return Err(file.fault("it is damaged (its checksum is wrong)").into());
                 }
                 let place = &mut states[start * self.width()..tokens * self.width()];
                 for (value, &pair) in place.iter_mut().zip(bytes.as_chunks().0) {
@@ -137,7 +137,7 @@ impl Store {
         let stored = file.require(IDS)?.integers()?;
         let start = label.prefix.map_or(0, |prefix| prefix.tokens);
         if !stored.iter().zip(ids.iter().skip(start)).all(|(&stored, &id)| stored == i64::from(id)) {
-            return Err(file.fault(format!("it holds other tokens than row {row} of the run")));
+            return Err(file.fault(format!("it holds other tokens than row {row} of the run")).into());
         }
         file.require(STATES)?.shaped(&[stored.len(), SLOTS, self.hidden])?;
         Ok(Part { file, label, start, end: start.saturating_add(stored.len()) })
@@ -151,11 +151,11 @@ impl Store {
         if label.format_version > FORMAT_VERSION {
             Err(Error::read(&self.path(row), "a later release wrote it; upgrade"))
         } else if label.target_fingerprint != self.fingerprint {
-            Err(file.fault("it holds the states of another model"))
+            Err(file.fault("it holds the states of another model").into())
         } else if label.taps != self.taps {
-            Err(file.fault(format!("it holds taps {:?}, not {:?}", label.taps, self.taps)))
+            Err(file.fault(format!("it holds taps {:?}, not {:?}", label.taps, self.taps)).into())
         } else if label.prefix.is_some_and(|prefix| prefix.row >= row) {
-            Err(file.fault("its prefix is in no earlier row"))
+            Err(file.fault("its prefix is in no earlier row").into())
         } else {
             Ok(label)
         }

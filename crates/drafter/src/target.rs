@@ -1,21 +1,29 @@
 //! The model that a drafter drafts for. Only its embedding, final norm and head are ever read.
 
-use std::{num::NonZeroU32, path::Path};
+use std::{
+    num::NonZeroU32,
+    path::{Path, PathBuf},
+};
 
 use half::bf16;
 use serde::Deserialize;
 use serde_json::Value;
+use truetoken_engine::tensors::{self, Stored, Weights};
 
-use crate::{
-    Error,
-    error::Result,
-    files,
-    tensors::{Stored, Weights},
-};
+use crate::{Error, error::Result, files};
 
-/// The prefixes of the body's tensors and of the head: a plain model, Kimi K2.5, and Qwen's multimodal models.
-const LAYOUTS: [(&str, &str); 3] =
-    [("model.", ""), ("language_model.model.", "language_model."), ("model.language_model.", "")];
+/// What the names of a model's tensors begin with.
+struct Prefixes {
+    body: &'static str,
+    head: &'static str,
+}
+
+/// A plain model, Kimi K2.5, and Qwen's multimodal models.
+const LAYOUTS: [Prefixes; 3] = [
+    Prefixes { body: "model.", head: "" },
+    Prefixes { body: "language_model.model.", head: "language_model." },
+    Prefixes { body: "model.language_model.", head: "" },
+];
 const EMBEDDING: &str = "embed_tokens.weight";
 const NORM: &str = "norm.weight";
 const HEAD: &str = "lm_head.weight";
@@ -27,6 +35,7 @@ pub type Taps = [usize; 3];
 #[derive(Debug)]
 pub struct Target {
     pub(crate) name: String,
+    pub(crate) folder: PathBuf,
     /// The language model's part of `config.json`.
     pub(crate) config: Value,
     pub(crate) hidden: usize,
@@ -58,8 +67,9 @@ impl Target {
         let whole: Value = files::read_json(&path)?;
         let config = whole.get("text_config").unwrap_or(&whole).clone();
         let shape = Shape::deserialize(&config).map_err(|error| Error::read(&path, error))?;
-        let [hidden, layers, vocabulary] =
-            [shape.hidden_size, shape.num_hidden_layers, shape.vocab_size].map(|size| size.get() as usize);
+        let hidden = shape.hidden_size.get() as usize;
+        let layers = shape.num_hidden_layers.get() as usize;
+        let vocabulary = shape.vocab_size.get() as usize;
         // Their final norm multiplies by one plus its weight, so the teacher would be wrong.
         if ["gemma", "qwen3_next", "qwen3_5"].iter().any(|kind| shape.model_type.starts_with(kind)) {
             let kind = shape.model_type;
@@ -69,26 +79,26 @@ impl Target {
         }
 
         let weights = Weights::open(folder, Self::reads_tensor)?;
-        let missing = |name: &str| Error::read(folder, format!("its weights have no {name}"));
-        let layout = LAYOUTS.iter().find(|(body, _)| weights.get(&format!("{body}{EMBEDDING}")).is_some());
-        let (body, top) = layout.ok_or_else(|| missing(EMBEDDING))?;
-        let embedding = format!("{body}{EMBEDDING}");
+        let prefixes =
+            LAYOUTS.iter().find(|layout| weights.get(&format!("{}{EMBEDDING}", layout.body)).is_some());
+        let prefixes = prefixes.ok_or_else(|| missing_tensor(folder, EMBEDDING))?;
+        let embedding = format!("{}{EMBEDDING}", prefixes.body);
         let is_tied = config.get("tie_word_embeddings").unwrap_or(&whole["tie_word_embeddings"]) == true;
-        let head = if is_tied { embedding.clone() } else { format!("{top}{HEAD}") };
-        let find =
-            |name: &str, shape: &[usize]| weights.get(name).ok_or_else(|| missing(name))?.shaped(shape);
-        find(&embedding, &[vocabulary, hidden])?;
-        find(&head, &[vocabulary, hidden])?;
-        let norm = find(&format!("{body}{NORM}"), &[hidden])?.floats()?;
+        let head = if is_tied { embedding.clone() } else { format!("{}{HEAD}", prefixes.head) };
+        find(&weights, folder, &embedding)?.shaped(&[vocabulary, hidden])?;
+        find(&weights, folder, &head)?.shaped(&[vocabulary, hidden])?;
+        let norm =
+            find(&weights, folder, &format!("{}{NORM}", prefixes.body))?.shaped(&[hidden])?.floats()?;
 
         Ok(Self {
             name: name.into(),
+            folder: folder.into(),
             config,
             hidden,
             layers,
             vocabulary,
             norm_epsilon: shape.rms_norm_eps.unwrap_or(1e-6),
-            fingerprint: fingerprint(&norm),
+            fingerprint: tensors::fingerprint(&norm),
             norm,
             weights,
             embedding,
@@ -98,8 +108,8 @@ impl Target {
 
     /// Whether [`Target::open`] may read the tensor of this name. Shards without such a tensor can be absent.
     pub fn reads_tensor(name: &str) -> bool {
-        LAYOUTS.iter().any(|(body, top)| {
-            matches!(name.strip_prefix(body), Some(EMBEDDING | NORM)) || name.strip_prefix(top) == Some(HEAD)
+        LAYOUTS.iter().any(|Prefixes { body, head }| {
+            matches!(name.strip_prefix(body), Some(EMBEDDING | NORM)) || name.strip_prefix(head) == Some(HEAD)
         })
     }
 
@@ -120,27 +130,39 @@ impl Target {
         }
     }
 
+    /// A positive number in its config.
+    pub(crate) fn size(&self, name: &str) -> Option<usize> {
+        let size = NonZeroU32::deserialize(&self.config[name]).ok()?;
+        Some(size.get() as usize)
+    }
+
     pub(crate) fn embed(&self, ids: &[u32]) -> Result<Vec<bf16>> {
-        self.matrix(&self.embedding).rows(ids)
+        self.rows(&self.embedding, ids)
     }
 
     pub(crate) fn head_rows(&self, ids: &[u32]) -> Result<Vec<bf16>> {
-        self.matrix(&self.head).rows(ids)
+        self.rows(&self.head, ids)
     }
 
-    fn matrix(&self, name: &str) -> Stored<'_> {
-        self.weights.get(name).expect("it was found when the model was opened")
+    fn rows(&self, matrix: &str, ids: &[u32]) -> Result<Vec<bf16>> {
+        let matrix = find(&self.weights, &self.folder, matrix)?;
+        let mut values = Vec::with_capacity(ids.len() * self.hidden);
+        for &id in ids {
+            values.extend(matrix.row(id as usize)?.into_iter().map(bf16::from_f32));
+        }
+        Ok(values)
     }
+}
+
+fn find<'a>(weights: &'a Weights, folder: &Path, name: &str) -> Result<Stored<'a>> {
+    weights.get(name).ok_or_else(|| missing_tensor(folder, name))
+}
+
+pub(crate) fn missing_tensor(folder: &Path, name: &str) -> Error {
+    Error::read(folder, format!("its weights have no {name}"))
 }
 
 /// Whether SGLang runs such a model with its DeepSeek code, which numbers taps in its own way.
 pub(crate) fn names_deepseek(architectures: &Value) -> bool {
     architectures[0].as_str().is_some_and(|name| name.starts_with("Deepseek") || name.starts_with("Kimi"))
-}
-
-/// FNV-1a of the weights as bf16.
-fn fingerprint(weights: &[f32]) -> String {
-    let bytes = weights.iter().flat_map(|&weight| bf16::from_f32(weight).to_le_bytes());
-    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
-    format!("{:016x}", bytes.fold(0xcbf2_9ce4_8422_2325, step))
 }

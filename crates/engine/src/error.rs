@@ -2,6 +2,8 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::tensors::TensorError;
+
 /// Why a model could not be loaded, or a request was refused.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -45,6 +47,17 @@ pub enum Error {
     /// The scheduler panicked, and no request will be served again.
     #[error("the engine stopped after an internal error; restart it")]
     Stopped,
+}
+
+impl From<TensorError> for Error {
+    fn from(error: TensorError) -> Self {
+        match error {
+            TensorError::Read { path, cause } => Self::Read { path, cause },
+            TensorError::Damaged { path, problem, .. } | TensorError::Unfit { path, problem, .. } => {
+                Self::Damaged { path, problem }
+            }
+        }
+    }
 }
 
 impl Error {

@@ -27,11 +27,14 @@ mod kernels;
 mod memory;
 mod model;
 mod request;
+mod rope;
 mod sampler;
 mod scheduler;
+pub mod tensors;
 
 pub use config::{DrafterConfig, ModelConfig};
 pub use engine::{Engine, Options};
 pub use error::Error;
 pub use kernels::Simd;
 pub use request::{Event, Finish, Generation, Request, Sampling};
+pub use rope::Rope;

@@ -10,14 +10,16 @@ mod dataset;
 mod retry;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    env, fmt, fs,
+    collections::BTreeSet,
+    env, fmt,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
-use truetoken_engine::ModelConfig;
+use anyhow::{Context, Result, ensure};
+use truetoken_engine::{
+    ModelConfig,
+    tensors::{ShardIndex, WEIGHTS, WEIGHTS_INDEX},
+};
 
 pub(crate) use self::dataset::Dataset;
 use self::{
@@ -40,8 +42,6 @@ const SETTINGS: [&str; 7] = [
 ];
 /// In the order in which the codec prefers them.
 const VOCABULARIES: [&str; 2] = ["tiktoken.model", "tokenizer.json"];
-const WEIGHTS: &str = "model.safetensors";
-const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// The kinds of repository on the hub.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -229,19 +229,7 @@ fn has_needed_files(folder: &Path, need: Need) -> bool {
 
 /// The needed files among those that a sharded model's index names.
 fn shards(folder: &Path, need: Need) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-    let path = folder.join(WEIGHTS_INDEX);
-    let read = || Ok::<Index, anyhow::Error>(serde_json::from_slice(&fs::read(&path)?)?);
-    let index = read().with_context(|| format!("cannot read {}", path.display()))?;
-    let places = index.weight_map.into_iter().filter(|(tensor, _)| need.reads_tensor(tensor));
-    let shards: BTreeSet<String> = places.map(|(_, shard)| shard).collect();
-    if let Some(shard) = shards.iter().find(|shard| !is_plain_name(shard)) {
-        bail!("{} names {shard:?}, which is not a file beside it", path.display());
-    }
-    Ok(shards)
+    Ok(ShardIndex::read(folder)?.shards(|tensor| need.reads_tensor(tensor)))
 }
 
 /// `OWNER/NAME`, or the bare name that the oldest models have.

@@ -7,9 +7,8 @@ use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use truetoken_engine::DrafterConfig;
+use truetoken_engine::{DrafterConfig, Rope};
 
-use super::rope::Rope;
 use crate::{Error, Taps, Target, error::Result, files, target::names_deepseek};
 
 pub(super) const NAME: &str = "config.json";
@@ -31,6 +30,8 @@ pub(crate) struct Config {
     pub(crate) draft_vocabulary: usize,
     pub(crate) norm_epsilon: f32,
     pub(crate) rope: Rope,
+    /// As the file that this was read from gives it.
+    rope_scaling: Option<Value>,
     /// How many positions a query sees, its own included.
     pub(crate) window: Option<usize>,
     /// Absent if the file leaves them to the servers' default, or has only a list whose meaning depends on the model.
@@ -77,17 +78,20 @@ pub(crate) fn sglang_layer_ids<const N: usize>(taps: [usize; N], is_deepseek_lik
     if is_deepseek_like && taps[0] != 2 { taps } else { taps.map(|tap| tap.saturating_sub(1)) }
 }
 
+/// The taps of a file that has only SGLang's `list`. Unless that starts with 1, their meaning depends on the model.
+fn taps_of_sglang_list(list: Taps, is_deepseek_like: Option<bool>) -> Option<Taps> {
+    let are_blocks = list[0] == 1 || !is_deepseek_like?;
+    Some(if are_blocks { list.map(|block| block + 1) } else { list })
+}
+
 impl Config {
     /// A plain drafter as wide as `target`.
     pub(crate) fn fresh(target: &Target, taps: Taps, draft_vocabulary: usize) -> Result<Self> {
-        let size = |name: &str| {
-            Some(u32::try_from(target.config[name].as_u64()?).ok().filter(|&size| size > 0)? as usize)
-        };
-        let heads = size("num_attention_heads").unwrap_or(1);
+        let heads = target.size("num_attention_heads").unwrap_or(1);
         // A model with latent attention, such as Kimi, names only the width of its values.
-        let head_dim = size("head_dim").or(size("v_head_dim")).unwrap_or(target.hidden / heads);
+        let head_dim = target.size("head_dim").or(target.size("v_head_dim")).unwrap_or(target.hidden / heads);
         let kv_heads =
-            size("num_key_value_heads").filter(|kv_heads| kv_heads * head_dim >= MIN_GROUPED_WIDTH);
+            target.size("num_key_value_heads").filter(|kv_heads| kv_heads * head_dim >= MIN_GROUPED_WIDTH);
         if head_dim == 0 || head_dim % 2 == 1 || kv_heads.is_some_and(|kv_heads| heads % kv_heads != 0) {
             return Err(Error::Refused(format!(
                 "the attention heads in the {NAME} of {} do not fit",
@@ -95,22 +99,23 @@ impl Config {
             )));
         }
         let theta =
-            [&target.config, &target.config["rope_parameters"]].map(|place| place["rope_theta"].as_f64());
+            target.config["rope_theta"].as_f64().or(target.config["rope_parameters"]["rope_theta"].as_f64());
         Ok(Self {
             hidden: target.hidden,
-            intermediate: size("intermediate_size").unwrap_or(3 * target.hidden),
+            intermediate: target.size("intermediate_size").unwrap_or(3 * target.hidden),
             heads,
             kv_heads: kv_heads.unwrap_or(heads),
             head_dim,
             vocabulary: target.vocabulary,
             draft_vocabulary,
             norm_epsilon: target.norm_epsilon,
-            rope: Rope::plain(theta[0].or(theta[1]).unwrap_or(10_000.0)),
+            rope: Rope::plain(theta.unwrap_or(10_000.0)),
+            rope_scaling: None,
             window: None,
             taps: Some(taps),
             sglang_list: None,
             variant: Variant::default(),
-            context: size("max_position_embeddings").unwrap_or(2048),
+            context: target.size("max_position_embeddings").unwrap_or(2048),
             origin: Origin::of(target),
         })
     }
@@ -128,10 +133,10 @@ impl Config {
         let is_deepseek_like =
             target.map(|target| &target.config["architectures"]).or(verifier).map(names_deepseek);
         let sglang_list = Taps::deserialize(&file["eagle_config"][TAPS]).ok();
-        let taps = match (file[TAPS].is_null(), sglang_list, is_deepseek_like) {
-            (true, None, _) | (true, Some([0 | 2.., ..]), None) => None,
-            (true, Some(list @ [0 | 2.., ..]), Some(true)) => Some(list),
-            _ => Some(read.taps(usize::MAX)?),
+        let taps = if file[TAPS].is_null() {
+            sglang_list.and_then(|list| taps_of_sglang_list(list, is_deepseek_like))
+        } else {
+            Some(read.taps(usize::MAX)?)
         };
         let &DrafterConfig { norm_before_residual, norm_before_fc, fc_norm, norm_output, .. } = read;
         Ok(Self {
@@ -143,8 +148,8 @@ impl Config {
             vocabulary: read.vocab_size,
             draft_vocabulary: read.draft_vocab_size,
             norm_epsilon: read.norm_epsilon,
-            rope: Rope::new(read.rope_theta, read.rope_scaling.clone())
-                .map_err(|why| Error::read(&path, why))?,
+            rope: read.rope()?,
+            rope_scaling: read.rope_scaling.clone(),
             window: read.sliding_window,
             taps,
             sglang_list,
@@ -160,7 +165,7 @@ impl Config {
 
     /// Fails if the drafter in `folder`, which has this config, was made for another model.
     pub(super) fn check_target(&self, folder: &Path, target: &Target) -> Result<()> {
-        let cause = if (self.hidden, self.vocabulary) != (target.hidden, target.vocabulary) {
+        let cause = if self.hidden != target.hidden || self.vocabulary != target.vocabulary {
             format!(
                 "it has hidden size {} and {} tokens, and the model has {} and {}",
                 self.hidden, self.vocabulary, target.hidden, target.vocabulary
@@ -194,8 +199,8 @@ impl Config {
             "hidden_act": "silu",
             // By way of its text, since 1e-5 as an f32 is not 1e-5 as an f64.
             "rms_norm_eps": self.norm_epsilon.to_string().parse::<f64>().ok(),
-            "rope_theta": self.rope.theta,
-            "rope_scaling": self.rope.scaling,
+            "rope_theta": self.rope.theta(),
+            "rope_scaling": self.rope_scaling,
             "max_position_embeddings": self.context,
             "vocab_size": self.vocabulary,
             "draft_vocab_size": self.draft_vocabulary,
@@ -209,7 +214,8 @@ impl Config {
             "norm_output": self.variant.norm_output,
         });
         if let Some(window) = self.window {
-            (json["sliding_window"], json["layer_types"]) = (json!(window), json!(["sliding_attention"]));
+            json["sliding_window"] = json!(window);
+            json["layer_types"] = json!(["sliding_attention"]);
         }
         // vLLM reads the list at the top, and SGLang the nested one.
         if let Some(taps) = self.taps {
@@ -217,8 +223,8 @@ impl Config {
                 (None, Some(as_written)) => as_written,
                 (is_deepseek_like, _) => sglang_layer_ids(taps, is_deepseek_like == Some(true)),
             };
-            (json[TAPS], json["eagle_config"]) =
-                (json!(taps), json!({"use_aux_hidden_state": true, TAPS: blocks}));
+            json[TAPS] = json!(taps);
+            json["eagle_config"] = json!({"use_aux_hidden_state": true, TAPS: blocks});
         }
         let Origin { name, fingerprint, .. } = &self.origin;
         json[OURS] =

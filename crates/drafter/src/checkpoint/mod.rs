@@ -4,7 +4,6 @@
 
 mod config;
 mod parameter;
-mod rope;
 
 use std::{
     fs,
@@ -13,8 +12,6 @@ use std::{
 
 pub(crate) use config::{Config, sglang_layer_ids};
 pub(crate) use parameter::{Parameter, PerParameter};
-use serde::Serialize;
-use serde_json::json;
 use truetoken_engine::DrafterConfig;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -22,6 +19,7 @@ use crate::{
     Error, Target,
     error::Result,
     files,
+    target::missing_tensor,
     tensors::{self, Entry, Stored, WEIGHTS, Weights},
 };
 
@@ -44,46 +42,56 @@ impl Checkpoint {
     pub(crate) fn open(folder: &Path, target: Option<&Target>) -> Result<Self> {
         let read = DrafterConfig::read(folder)?;
         let config = Config::of(&read, folder, target)?;
-        target.map_or(Ok(()), |target| config.check_target(folder, target))?;
+        if let Some(target) = target {
+            config.check_target(folder, target)?;
+        }
         let weights = Weights::open(folder, |_| true)?;
         let checkpoint = Self { folder: folder.into(), config, vocabulary: read.vocabulary()?, weights };
-        Parameter::all(&checkpoint.config).into_iter().try_for_each(|one| checkpoint.parts(one).map(drop))?;
+        for parameter in Parameter::all(&checkpoint.config) {
+            checkpoint.parts(parameter)?;
+        }
         Ok(checkpoint)
     }
 
     fn parts(&self, parameter: Parameter) -> Result<Vec<Stored<'_>>> {
-        let part = |name: &&str| {
-            let found =
+        let mut parts = Vec::new();
+        for name in parameter.names() {
+            let part =
                 self.weights.get(name).or_else(|| self.weights.get(&name.replace("midlayer.", "layers.0.")));
-            let found =
-                found.ok_or_else(|| Error::read(&self.folder, format!("its weights have no {name}")))?;
-            found.shaped(&parameter.part_shape(&self.config))
-        };
-        parameter.names().iter().map(part).collect()
+            let part = part.ok_or_else(|| missing_tensor(&self.folder, name))?;
+            parts.push(part.shaped(&parameter.part_shape(&self.config))?);
+        }
+        Ok(parts)
     }
 
     pub(crate) fn values(&self) -> Result<PerParameter<Vec<f32>>> {
-        let read = |parameter| {
-            let parts = self.parts(parameter)?.iter().map(Stored::floats).collect::<Result<Vec<_>>>()?;
-            Ok((parameter, parts.concat()))
-        };
-        Parameter::all(&self.config).into_iter().map(read).collect()
+        let mut all = PerParameter::new();
+        for parameter in Parameter::all(&self.config) {
+            let mut values = Vec::new();
+            for part in self.parts(parameter)? {
+                values.extend(part.floats()?);
+            }
+            all.insert(parameter, values);
+        }
+        Ok(all)
     }
 
     /// Tells it from other drafters.
     pub(crate) fn digest(&self) -> Result<String> {
-        Ok(format!("{:016x}", xxh3_64(&self.parts(Parameter::Output)?[0].bytes()?)))
+        Ok(format!("{:016x}", xxh3_64(self.parts(Parameter::Output)?[0].bytes())))
     }
 }
 
 /// The named tensors of `values`, in bf16.
 pub(crate) fn entries(config: &Config, values: &PerParameter<Vec<f32>>) -> Vec<Entry> {
-    let parts = values.iter().flat_map(|(parameter, values)| {
+    let mut entries = Vec::new();
+    for (parameter, values) in values {
         let names = parameter.names();
-        let parts = names.iter().zip(values.chunks(values.len() / names.len()));
-        parts.map(|(name, values)| Entry::bf16(name, &parameter.part_shape(config), values))
-    });
-    parts.collect()
+        for (name, part) in names.iter().zip(values.chunks(values.len() / names.len())) {
+            entries.push(Entry::bf16(name, &parameter.part_shape(config), part));
+        }
+    }
+    entries
 }
 
 /// Writes a drafter into a folder whose lock the caller holds.
@@ -91,7 +99,9 @@ pub(crate) fn write(folder: &Path, config: &Config, mut entries: Vec<Entry>, ids
     // vLLM has no place for the maps of a whole vocabulary.
     if !ids.iter().copied().eq(0..config.vocabulary as u32) {
         let mut members = vec![false; config.vocabulary];
-        ids.iter().for_each(|&id| members[id as usize] = true);
+        for &id in ids {
+            members[id as usize] = true;
+        }
         let offsets = ids.iter().enumerate().map(|(index, &id)| i64::from(id) - index as i64);
         entries.extend([Entry::integers(OFFSETS, offsets), Entry::flags(MEMBERS, &members)]);
     }
@@ -133,48 +143,15 @@ pub fn convert(source: &Path, out: &Path) -> Result<(), Error> {
     for parameter in Parameter::all(config) {
         for (name, part) in parameter.names().iter().zip(checkpoint.parts(parameter)?) {
             part.floats()?;
-            entries.push(part.copy_as(name)?);
+            entries.push(Entry::copy_of(&part, name));
         }
     }
     // It may have been trained, so it is not ours to drop.
-    entries
-        .extend(checkpoint.weights.get(EMBEDDING).map(|embedding| embedding.copy_as(EMBEDDING)).transpose()?);
+    if let Some(embedding) = checkpoint.weights.get(EMBEDDING) {
+        entries.push(Entry::copy_of(&embedding, EMBEDDING));
+    }
 
     check_vacant(out)?;
     let _lock = files::lock(out)?;
     write(out, config, entries, &checkpoint.vocabulary)
-}
-
-/// The commands that serve a model with a drafter, as lists of arguments.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Launch {
-    /// For vLLM.
-    pub vllm: Vec<String>,
-    /// For SGLang, unless it lacks a setting of the drafter's.
-    pub sglang: Option<Vec<String>>,
-}
-
-impl Launch {
-    /// For a chain of three draft tokens from the drafter in `folder`.
-    pub fn new(model: &str, folder: &Path) -> Result<Self, Error> {
-        let config = DrafterConfig::read(folder)?;
-        let drafter = &folder.to_string_lossy();
-        let words = |text: &str| text.split(' ').map(String::from).collect::<Vec<_>>();
-        let speculation =
-            json!({"method": "eagle3", "model": drafter, "num_speculative_tokens": 3}).to_string();
-        let vllm = ["vllm", "serve", model, "--speculative-config", &speculation].map(String::from).into();
-        let sglang = [
-            words("python -m sglang.launch_server --model-path"),
-            vec![model.into()],
-            words("--speculative-algorithm EAGLE3 --speculative-draft-model-path"),
-            vec![drafter.to_string()],
-            words("--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"),
-            // SGLang does not read the window from the config.
-            config
-                .sliding_window
-                .map_or(Vec::new(), |size| words(&format!("--speculative-draft-window-size {size}"))),
-        ];
-        Ok(Self { vllm, sglang: (!config.norm_before_residual).then(|| sglang.concat()) })
-    }
 }

@@ -41,8 +41,12 @@ impl Parameter {
             FinalNorm,
             Head,
         ];
-        all.extend(config.variant.norm_before_fc.then_some(TapsNorm));
-        all.extend((0..3).map(TapNorm).filter(|_| config.variant.fc_norm));
+        if config.variant.norm_before_fc {
+            all.push(TapsNorm);
+        }
+        if config.variant.fc_norm {
+            all.extend((0..3).map(TapNorm));
+        }
         all
     }
 

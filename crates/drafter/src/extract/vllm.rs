@@ -86,7 +86,7 @@ fn take(path: &Path, ids: &[u32], wanted: &Wanted) -> Result<Result<Vec<f32>, St
     }
     let states = file.require(STATES)?;
     match (states.shape(), [ids.len(), SLOTS, wanted.hidden]) {
-        (found, expected) if found == expected => states.floats().map(Ok),
+        (found, expected) if found == expected => Ok(Ok(states.floats()?)),
         (found, expected) => Ok(Err(format!("they have shape {found:?}, not {expected:?}"))),
     }
 }

@@ -62,7 +62,7 @@ impl Model {
         device: &Device,
     ) -> Result<Self> {
         let positions = longest + steps;
-        let rotations = config.rope.table(positions, config.head_dim);
+        let rotations = config.rope.table(0..positions, config.head_dim);
         Ok(Self {
             rotations: Tensor::from_vec(rotations, (positions, config.head_dim), device)?,
             teacher_norm: Tensor::new(&*target.norm, device)?.to_dtype(dtype_on(device))?,

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -47,6 +47,11 @@ fn path(out: &Path) -> PathBuf {
     out.join("trainer/state.safetensors")
 }
 
+/// Reads some JSON that `file` holds.
+fn parse<T: DeserializeOwned>(file: &TensorFile, json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json).map_err(|error| file.fault(format!("it is damaged ({error})")).into())
+}
+
 impl Saved {
     pub(super) fn is_in(out: &Path) -> bool {
         path(out).exists()
@@ -58,28 +63,30 @@ impl Saved {
             return Ok(None);
         }
         let file = TensorFile::open(&path(out), REMEDY)?;
-        let damaged = |error| file.fault(format!("it is damaged ({error})"));
-        let label: Label = serde_json::from_str(file.note(LABEL).unwrap_or_default()).map_err(damaged)?;
+        let label: Label = parse(&file, file.note(LABEL).unwrap_or_default().as_bytes())?;
         if label.format_version > FORMAT_VERSION {
             return Err(Error::read(&path(out), "a later release wrote it; upgrade"));
         }
-        let saved = |name: &str| label.identity.get(name).unwrap_or(&Value::Null);
-        if let Some((name, value)) = identity.iter().find(|(name, value)| saved(name) != *value) {
-            let (out, saved, name) = (out.display(), saved(name), name.replace('_', " "));
-            return Err(Error::Refused(format!(
-                "{out} holds a run that differs in its {name}: {saved}, not {value}. To resume it, give what it \
-                 had; to build on it, {REMEDY}"
-            )));
+        for (name, value) in identity {
+            let saved = label.identity.get(name).unwrap_or(&Value::Null);
+            if saved != value {
+                return Err(Error::Refused(format!(
+                    "{} holds a run that differs in its {}: {saved}, not {value}. To resume it, give what it had; \
+                     to build on it, {REMEDY}",
+                    out.display(),
+                    name.replace('_', " ")
+                )));
+            }
         }
 
         let mut checksum = Xxh3::new();
         for name in file.names() {
-            checksum.update(&file.require(&name)?.bytes()?);
+            checksum.update(file.require(&name)?.bytes());
         }
         if checksum.digest() != label.checksum {
-            return Err(file.fault("it is damaged (its checksum is wrong)"));
+            return Err(file.fault("it is damaged (its checksum is wrong)").into());
         }
-        let points = serde_json::from_slice(&file.require(CURVE)?.bytes()?).map_err(damaged)?;
+        let points = parse(&file, file.require(CURVE)?.bytes())?;
         Ok(Some(Self { file, points }))
     }
 
@@ -88,7 +95,7 @@ impl Saved {
     }
 
     pub(super) fn scales(&self, model: &Model) -> Result<TapScales> {
-        self.file.require(SCALES)?.shaped(&[3 * model.config.hidden])?.floats().map(TapScales)
+        Ok(TapScales(self.file.require(SCALES)?.shaped(&[3 * model.config.hidden])?.floats()?))
     }
 
     pub(super) fn optimiser(&self, model: &Model) -> Result<Optimiser> {
@@ -108,7 +115,9 @@ impl Saved {
         entries.push(Entry::bytes(CURVE, serde_json::to_vec(points).expect("points are plain data")));
         entries.sort_by(|a, b| a.name.cmp(&b.name));
         let mut checksum = Xxh3::new();
-        entries.iter().for_each(|entry| checksum.update(&entry.bytes));
+        for entry in &entries {
+            checksum.update(&entry.bytes);
+        }
         let label =
             Label { format_version: FORMAT_VERSION, identity: identity.clone(), checksum: checksum.digest() };
 

@@ -4,6 +4,7 @@ mod agreement;
 mod conversion;
 mod evaluation;
 mod extraction;
+mod launch;
 mod reference;
 mod servers;
 mod support;

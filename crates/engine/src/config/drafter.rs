@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{Fields, ModelConfig, read_json, rope_theta};
-use crate::Error;
+use super::{Fields, ModelConfig, RopeSettings, read_json};
 use crate::checkpoint::Checkpoint;
+use crate::{Error, Rope};
+
+const TAPS: &str = "eagle_aux_hidden_state_layer_ids";
 
 /// What a drafter's `config.json` says, whether or not the engine can run the drafter or its model.
 #[derive(Clone, Debug, PartialEq)]
@@ -69,21 +71,21 @@ impl DrafterConfig {
         let block = if is_speculators { &file["transformer_layer_config"] } else { &file };
         refuse_other_methods(&file, block, folder)?;
 
-        let fields = |file| Fields { file, path: &path };
-        let (top, nested, ours) = (fields(&file), fields(&file["eagle_config"]), fields(&file["truetoken"]));
+        let top = Fields { file: &file, path: &path };
+        let nested = Fields { file: &file["eagle_config"], ..top };
+        let ours = Fields { file: &file["truetoken"], ..top };
+        let verifier = Fields { file: &file["speculators_config"]["verifier"], ..top };
         if let Some(version @ 2..) = ours.optional::<u64>("format_version")? {
             return Err(Error::drafter(folder, format!("its format is version {version}; update truetoken")));
         }
         let shape = ModelConfig::shape(block, &path)?;
-        let flag = |name| Ok::<_, Error>(nested.optional::<bool>(name)?.or(top.optional(name)?));
         // vLLM's list has tap numbers. SGLang's, which is nested, has the blocks that end at those taps.
-        const TAPS: &str = "eagle_aux_hidden_state_layer_ids";
         let blocks = nested.optional::<[u32; 3]>(TAPS)?.map(|blocks| blocks.map(|block| block as usize + 1));
-        let is_scaled = |rope: &&Value| {
-            [&rope["rope_type"], &rope["type"]].iter().any(|kind| !kind.is_null() && *kind != "default")
-        };
-        let slides = block["layer_types"][0] == "sliding_attention";
-        let verifier = fields(&file["speculators_config"]["verifier"]);
+        let rope = RopeSettings { file: block, path: &path };
+        let mut sliding_window = None;
+        if block["layer_types"][0] == "sliding_attention" {
+            sliding_window = Some(Fields { file: block, ..top }.size("sliding_window", None)?);
+        }
         Ok(Self {
             vocab_size: shape.vocab_size,
             draft_vocab_size: top.size("draft_vocab_size", Some(shape.vocab_size))?,
@@ -95,17 +97,14 @@ impl DrafterConfig {
             head_dim: shape.head_dim,
             context_length: shape.context_length,
             norm_epsilon: shape.norm_epsilon,
-            rope_theta: rope_theta(block, &path)?,
-            rope_scaling: [&block["rope_scaling"], &block["rope_parameters"]]
-                .into_iter()
-                .find(is_scaled)
-                .cloned(),
-            sliding_window: slides.then(|| fields(block).size("sliding_window", None)).transpose()?,
+            rope_theta: rope.theta()?,
+            rope_scaling: rope.scaling().cloned(),
+            sliding_window,
             // The defaults are vLLM's.
-            norm_before_residual: flag("norm_before_residual")?.unwrap_or(is_speculators),
-            norm_before_fc: flag("norm_before_fc")?.unwrap_or(false),
-            fc_norm: flag("fc_norm")?.unwrap_or(false),
-            norm_output: flag("norm_output")?.unwrap_or(false),
+            norm_before_residual: switch(&top, "norm_before_residual")?.unwrap_or(is_speculators),
+            norm_before_fc: switch(&top, "norm_before_fc")?.unwrap_or(false),
+            fc_norm: switch(&top, "fc_norm")?.unwrap_or(false),
+            norm_output: switch(&top, "norm_output")?.unwrap_or(false),
             target: ours.optional("target")?.or(verifier.optional("name_or_path")?),
             target_fingerprint: ours.optional("target_fingerprint")?,
             taps: top.optional(TAPS)?.or(blocks),
@@ -128,25 +127,33 @@ impl DrafterConfig {
 
     /// Reads, from the weights beside the config, the model's id for each token that the drafter can propose.
     pub fn vocabulary(&self) -> Result<Vec<u32>, Error> {
-        let read = || {
-            let checkpoint = Checkpoint::open(&self.folder)?;
-            let size = self.draft_vocab_size;
-            if size == self.vocab_size && !checkpoint.has("d2t") {
-                checkpoint.check_shape("lm_head.weight", &[size, self.hidden_size])?;
-                return Ok((0..size as u32).collect());
+        self.read_vocabulary().map_err(|error| error.of_drafter(&self.folder))
+    }
+
+    fn read_vocabulary(&self) -> Result<Vec<u32>, Error> {
+        let checkpoint = Checkpoint::open(&self.folder)?;
+        let size = self.draft_vocab_size;
+        if size == self.vocab_size && !checkpoint.has("d2t") {
+            checkpoint.find("lm_head.weight", &[size, self.hidden_size])?;
+            return Ok((0..size as u32).collect());
+        }
+        let offsets = checkpoint.find("d2t", &[size])?.integers()?;
+        let mut ids = Vec::with_capacity(size);
+        for (index, offset) in (0_i64..).zip(offsets) {
+            let id = index.saturating_add(offset);
+            if !(0..self.vocab_size as i64).contains(&id) {
+                let problem = "d2t points past the vocabulary; it must hold offsets, not ids";
+                return Err(Error::damaged(&self.folder, problem));
             }
-            let id = |(index, offset): (i64, i64)| {
-                let id = u32::try_from(index.saturating_add(offset)).ok();
-                id.filter(|&id| (id as usize) < self.vocab_size).ok_or_else(|| {
-                    Error::damaged(
-                        &self.folder,
-                        "d2t points past the vocabulary; it must hold offsets, not ids",
-                    )
-                })
-            };
-            (0..).zip(checkpoint.integers("d2t", size)?).map(id).collect()
-        };
-        read().map_err(|error: Error| error.of_drafter(&self.folder))
+            ids.push(id as u32);
+        }
+        Ok(ids)
+    }
+
+    /// Its rotary positions, if they are of a kind that truetoken has.
+    pub fn rope(&self) -> Result<Rope, Error> {
+        let block = self.block().map_err(|error| error.of_drafter(&self.folder))?;
+        Ok(block.rope)
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -167,6 +174,12 @@ impl DrafterConfig {
         );
         Error::drafter(&self.folder, problem)
     }
+}
+
+/// A setting that SGLang's layout nests, and the others have at the top.
+fn switch(top: &Fields, name: &str) -> Result<Option<bool>, Error> {
+    let nested = Fields { file: &top.file["eagle_config"], path: top.path };
+    Ok(nested.optional(name)?.or(top.optional(name)?))
 }
 
 fn refuse_other_methods(file: &Value, block: &Value, folder: &Path) -> Result<(), Error> {

@@ -1,6 +1,7 @@
 //! `config.json`: the model's shape, and whether the engine can run it.
 
 mod drafter;
+mod rope;
 
 use std::fs;
 use std::num::NonZeroU32;
@@ -11,9 +12,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use self::drafter::DrafterConfig;
-use crate::Error;
-
-const DEFAULT_ROPE_THETA: f64 = 10_000.0;
+use self::rope::RopeSettings;
+use crate::{Error, Rope};
 
 /// The shape of a model that the engine can run.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,17 +33,9 @@ pub struct ModelConfig {
     pub(crate) head_dim: usize,
     pub(crate) norm_epsilon: f32,
     pub(crate) tied_head: bool,
-    pub(crate) rope_theta: f64,
-    pub(crate) rope_scaling: RopeScaling,
+    pub(crate) rope: Rope,
     /// Only a drafter may have one.
     pub(crate) sliding_window: Option<usize>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum RopeScaling {
-    None,
-    Linear { factor: f64 },
-    Llama3 { factor: f64, low_freq_factor: f64, high_freq_factor: f64, original_context: f64 },
 }
 
 /// The file's fields, read one by one so that an error can name its field.
@@ -75,8 +67,8 @@ impl ModelConfig {
     }
 
     fn with_positions(file: &Value, path: &Path) -> Result<Self, Error> {
-        let (rope_scaling, rope_theta) = (rope_scaling(file, path)?, rope_theta(file, path)?);
-        Ok(Self { rope_theta, rope_scaling, ..Self::shape(file, path)? })
+        let rope = RopeSettings { file, path }.read()?;
+        Ok(Self { rope, ..Self::shape(file, path)? })
     }
 
     /// All but how positions are encoded. The defaults are those of `transformers`' `LlamaConfig`.
@@ -95,8 +87,7 @@ impl ModelConfig {
             head_dim: fields.size("head_dim", Some(hidden_size / heads))?,
             norm_epsilon: fields.optional("rms_norm_eps")?.unwrap_or(1e-6),
             tied_head: fields.optional("tie_word_embeddings")?.unwrap_or(false),
-            rope_theta: DEFAULT_ROPE_THETA,
-            rope_scaling: RopeScaling::None,
+            rope: Rope::plain(rope::DEFAULT_THETA),
             sliding_window: None,
         };
         let problem = if !heads.is_multiple_of(config.kv_heads) {
@@ -112,7 +103,7 @@ impl ModelConfig {
     }
 }
 
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
     let text = fs::read_to_string(path).map_err(|cause| Error::read(path, cause))?;
     serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|problem| Error::damaged(path, problem))
 }
@@ -138,44 +129,11 @@ fn refuse_other_architectures(file: &Value) -> Result<(), Error> {
 }
 
 fn refuse_other_values(file: &Value, supported: &[(&str, Value)]) -> Result<(), Error> {
-    let other = supported.iter().find(|(name, value)| !file[name].is_null() && file[name] != *value);
-    other.map_or(Ok(()), |(name, _)| Err(Error::Unsupported(format!("{name} {}", file[name]))))
-}
-
-/// `transformers` 4 writes `rope_theta` beside `rope_scaling`; version 5 puts both in `rope_parameters`.
-fn rope_setting<'a>(file: &'a Value, name: &str) -> Option<&'a Value> {
-    let places = [&file["rope_scaling"], &file["rope_parameters"], file];
-    places.iter().map(|place| &place[name]).find(|value| !value.is_null())
-}
-
-fn rope_number(file: &Value, path: &Path, name: &str) -> Result<f64, Error> {
-    let value = rope_setting(file, name).and_then(Value::as_f64).filter(|&value| value > 0.0);
-    value.ok_or_else(|| Error::damaged(path, format!("the rope setting {name} is not a positive number")))
-}
-
-fn rope_theta(file: &Value, path: &Path) -> Result<f64, Error> {
-    rope_setting(file, "rope_theta").map_or(Ok(DEFAULT_ROPE_THETA), |_| rope_number(file, path, "rope_theta"))
-}
-
-fn rope_scaling(file: &Value, path: &Path) -> Result<RopeScaling, Error> {
-    let number = |name| rope_number(file, path, name);
-    if let Some(part) = rope_setting(file, "partial_rotary_factor").filter(|part| part.as_f64() != Some(1.0))
-    {
-        return Err(Error::Unsupported(format!("partial_rotary_factor {part}")));
+    for (name, value) in supported {
+        let found = &file[name];
+        if !found.is_null() && found != value {
+            return Err(Error::Unsupported(format!("{name} {found}")));
+        }
     }
-    let places = [&file["rope_scaling"], &file["rope_parameters"]];
-    let mut kinds = places.iter().flat_map(|place| [&place["rope_type"], &place["type"]]);
-    let scaling = match kinds.find(|kind| !kind.is_null()) {
-        None => RopeScaling::None,
-        Some(kind) if kind == "default" => RopeScaling::None,
-        Some(kind) if kind == "linear" => RopeScaling::Linear { factor: number("factor")? },
-        Some(kind) if kind == "llama3" => RopeScaling::Llama3 {
-            factor: number("factor")?,
-            low_freq_factor: number("low_freq_factor")?,
-            high_freq_factor: number("high_freq_factor")?,
-            original_context: number("original_max_position_embeddings")?,
-        },
-        Some(kind) => return Err(Error::Unsupported(format!("rope_type {kind}"))),
-    };
-    Ok(scaling)
+    Ok(())
 }

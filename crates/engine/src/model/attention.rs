@@ -5,7 +5,7 @@ use std::ops::Range;
 use pulp::Arch;
 use rayon::prelude::*;
 
-use super::rope::Rotations;
+use super::rotations::Rotations;
 use crate::ModelConfig;
 use crate::cache::{KvCache, PAGE_TOKENS};
 use crate::kernels::{LINE, Line, Product, Rows, Write, exp_from_max, floats_mut};

@@ -6,7 +6,7 @@
 use super::attention::Span;
 use super::layer::{Layer, Norm, Pass, linear};
 use super::matrix::{Matrix, Padding};
-use super::rope::Rope;
+use super::rotations::Rotations;
 use super::{Model, Taps};
 use crate::cache::KvCache;
 use crate::checkpoint::Checkpoint;
@@ -26,7 +26,6 @@ pub(crate) struct Drafter {
     tap_norms: Vec<Norm>,
     fuse: Matrix,
     feature_norm: Norm,
-    rope: Rope,
     layer: Layer,
     final_norm: Norm,
     head: Matrix,
@@ -65,11 +64,10 @@ pub(crate) struct Stream<'a> {
 impl Drafter {
     pub(crate) fn load(config: &DrafterConfig, model: &Model) -> Result<Self, Error> {
         let target = &model.config;
-        let theirs = [config.vocab_size, config.target_hidden_size];
-        if theirs != [target.vocab_size, target.hidden_size] {
+        if config.vocab_size != target.vocab_size || config.target_hidden_size != target.hidden_size {
             return Err(config.mismatch(&format!(
                 "expects {} token ids and a hidden size of {}, not {} and {}",
-                theirs[0], theirs[1], target.vocab_size, target.hidden_size
+                config.vocab_size, config.target_hidden_size, target.vocab_size, target.hidden_size
             )));
         }
         if config.target_fingerprint.as_ref().is_some_and(|hash| *hash != model.final_norm.fingerprint()) {
@@ -84,29 +82,36 @@ impl Drafter {
         let prefix = if checkpoint.has("layers.0.hidden_norm.weight") { "layers.0" } else { "midlayer" };
         let (hidden, tap) = (Padding::whole(block.hidden_size), Padding::whole(target.hidden_size));
         let all_taps = Padding { count: TAPS, ..tap };
-        let norm = |name: &str, width| Norm::load(&checkpoint, name, width, block.norm_epsilon);
-        let matrix = |name, outputs, inputs| linear(&checkpoint, name, outputs, inputs);
+        let epsilon = block.norm_epsilon;
 
-        let has_embedding = checkpoint.has("embed_tokens.weight") || block.hidden_size != target.hidden_size;
-        let embedding = has_embedding
-            .then(|| matrix("embed_tokens", Padding::whole(block.vocab_size), hidden))
-            .transpose()?;
+        let mut embedding = None;
+        if checkpoint.has("embed_tokens.weight") || block.hidden_size != target.hidden_size {
+            let table = linear(&checkpoint, "embed_tokens", Padding::whole(block.vocab_size), hidden)?;
+            embedding = Some(Matrix::pack_one(table));
+        }
         let [fuse, head] = Matrix::pack([
-            matrix("fc", hidden, all_taps)?,
-            matrix("lm_head", Padding::whole(vocabulary.len()), hidden)?,
+            linear(&checkpoint, "fc", hidden, all_taps)?,
+            linear(&checkpoint, "lm_head", Padding::whole(vocabulary.len()), hidden)?,
         ]);
-        let tap_norms =
-            (0..TAPS).filter(|_| config.fc_norm).map(|index| norm(&format!("fc_norm.{index}"), tap));
+        let mut joint_tap_norm = None;
+        if config.norm_before_fc {
+            joint_tap_norm = Some(Norm::load(&checkpoint, "input_norm", all_taps, epsilon)?);
+        }
+        let mut tap_norms = Vec::new();
+        if config.fc_norm {
+            for index in 0..TAPS {
+                tap_norms.push(Norm::load(&checkpoint, &format!("fc_norm.{index}"), tap, epsilon)?);
+            }
+        }
         Ok(Self {
             taps,
-            embedding: embedding.map(Matrix::pack_one),
-            joint_tap_norm: config.norm_before_fc.then(|| norm("input_norm", all_taps)).transpose()?,
-            tap_norms: tap_norms.collect::<Result<_, _>>()?,
+            embedding,
+            joint_tap_norm,
+            tap_norms,
             fuse,
-            feature_norm: norm(&format!("{prefix}.hidden_norm"), hidden)?,
+            feature_norm: Norm::load(&checkpoint, &format!("{prefix}.hidden_norm"), hidden, epsilon)?,
             layer: Layer::load(&checkpoint, &block, prefix, target.layers, Padding { count: 2, ..hidden })?,
-            rope: Rope::new(&block),
-            final_norm: norm("norm", hidden)?,
+            final_norm: Norm::load(&checkpoint, "norm", hidden, epsilon)?,
             head,
             vocabulary,
             norm_before_residual: config.norm_before_residual,
@@ -203,11 +208,13 @@ impl Drafter {
             taps = norm.of(arch, &taps);
         }
         if !self.tap_norms.is_empty() {
-            let normed = (0..)
-                .step_by(panels)
-                .zip(&self.tap_norms)
-                .map(|(first, norm)| norm.of(arch, &taps.part(first..first + panels)));
-            taps = normed.reduce(|left, right| left.beside(&right)).unwrap_or_default();
+            let mut normed = Rows::default();
+            normed.reshape(taps.count(), 0);
+            for (index, norm) in self.tap_norms.iter().enumerate() {
+                let tap = taps.part(index * panels..(index + 1) * panels);
+                normed = normed.beside(&norm.of(arch, &tap));
+            }
+            taps = normed;
         }
         self.fuse.multiply(arch, &taps, &mut pass.hidden);
     }
@@ -221,7 +228,7 @@ impl Drafter {
         if self.norm_before_residual {
             pass.hidden = features;
         }
-        pass.rotations = self.rope.at(spans.iter().flat_map(|span| span.positions.clone()));
+        pass.rotations = Rotations::new(&self.block, spans);
         self.layer.project(arch, pass);
     }
 }

@@ -1,14 +1,13 @@
 //! One transformer block, in pieces that other networks can arrange differently.
 
-use half::bf16;
 use pulp::Arch;
 
 use super::attention::{Attention, Span};
 use super::matrix::{Matrix, Padding, Unpacked};
-use super::rope::Rotations;
+use super::rotations::Rotations;
 use crate::checkpoint::Checkpoint;
 use crate::kernels::{LINE, Line, Rows, floats, floats_mut, rms_norm};
-use crate::{Error, ModelConfig};
+use crate::{Error, ModelConfig, tensors};
 
 pub(super) struct Norm {
     weight: Vec<Line>,
@@ -31,11 +30,8 @@ impl Norm {
         Ok(Self { weight, width: width.len(), epsilon })
     }
 
-    /// FNV-1a of the weights as bf16, which is how a drafter's config names its model's final norm.
     pub(super) fn fingerprint(&self) -> String {
-        let bytes = floats(&self.weight)[..self.width].iter().flat_map(|&x| bf16::from_f32(x).to_le_bytes());
-        let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
-        format!("{:016x}", bytes.fold(0xcbf2_9ce4_8422_2325, step))
+        tensors::fingerprint(&floats(&self.weight)[..self.width])
     }
 
     pub(super) fn of(&self, arch: Arch, x: &Rows) -> Rows {

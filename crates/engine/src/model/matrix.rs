@@ -7,9 +7,9 @@ use memmap2::MmapMut;
 use pulp::Arch;
 use rayon::prelude::*;
 
-use crate::checkpoint::Values;
 use crate::kernels::{Bf16Line, LINE, Line, Product, Rows, TILE_ROWS, Write};
 use crate::memory::zeroed_pages;
+use crate::tensors::Values;
 
 /// A matrix as a checkpoint holds it, with the padding and order that it is to have.
 pub(super) struct Unpacked<'a> {

@@ -4,9 +4,10 @@ mod attention;
 mod drafter;
 mod layer;
 mod matrix;
-mod rope;
+mod rotations;
 mod taps;
 
+use std::ops::Range;
 use std::path::Path;
 
 use pulp::Arch;
@@ -16,7 +17,7 @@ pub(crate) use self::drafter::{Drafter, Drafting, Stream};
 pub(crate) use self::layer::Pass;
 use self::layer::{Layer, Norm, linear};
 use self::matrix::{Matrix, Padding};
-use self::rope::Rope;
+use self::rotations::Rotations;
 pub(crate) use self::taps::Taps;
 use crate::cache::KvCache;
 use crate::checkpoint::Checkpoint;
@@ -38,7 +39,6 @@ pub(crate) struct Model {
     pub(crate) config: ModelConfig,
     pub(crate) arch: Arch,
     embedding: Matrix,
-    rope: Rope,
     layers: Vec<Layer>,
     final_norm: Norm,
     /// `None` when the embedding serves as the head.
@@ -52,19 +52,19 @@ impl Model {
         if checkpoint.has(&surplus) {
             return Err(Error::damaged(folder, format!("{surplus} is past config.json's num_hidden_layers")));
         }
-        let (vocabulary, hidden) = (Padding::whole(config.vocab_size), Padding::whole(config.hidden_size));
-        let table = |name| linear(&checkpoint, name, vocabulary, hidden).map(Matrix::pack_one);
-        let layer =
-            |index| Layer::load(&checkpoint, &config, &format!("model.layers.{index}"), index, hidden);
-        Ok(Self {
-            arch,
-            embedding: table("model.embed_tokens")?,
-            layers: (0..config.layers).map(layer).collect::<Result<_, _>>()?,
-            rope: Rope::new(&config),
-            final_norm: Norm::load(&checkpoint, "model.norm", hidden, config.norm_epsilon)?,
-            head: (!config.tied_head).then(|| table("lm_head")).transpose()?,
-            config,
-        })
+        let vocabulary = Padding::whole(config.vocab_size);
+        let hidden = Padding::whole(config.hidden_size);
+        let embedding = Matrix::pack_one(linear(&checkpoint, "model.embed_tokens", vocabulary, hidden)?);
+        let mut layers = Vec::new();
+        for index in 0..config.layers {
+            layers.push(Layer::load(&checkpoint, &config, &format!("model.layers.{index}"), index, hidden)?);
+        }
+        let final_norm = Norm::load(&checkpoint, "model.norm", hidden, config.norm_epsilon)?;
+        let mut head = None;
+        if !config.tied_head {
+            head = Some(Matrix::pack_one(linear(&checkpoint, "lm_head", vocabulary, hidden)?));
+        }
+        Ok(Self { config, arch, embedding, layers, final_norm, head })
     }
 
     /// Reads each segment's tokens into its cache, and returns the logits that were asked for, in order.
@@ -80,17 +80,14 @@ impl Model {
                 taps.push((own_taps, rows));
             }
         }
-        let mut record = |number, hidden: &Rows| {
-            taps.iter_mut().for_each(|(taps, rows)| taps.record(number, hidden, rows.clone()));
-        };
 
         self.embedding.look_up(&tokens, &mut pass.hidden);
-        pass.rotations = self.rope.at(spans.iter().flat_map(|span| span.positions.clone()));
+        pass.rotations = Rotations::new(&self.config, &spans);
         for (number, layer) in self.layers.iter().enumerate() {
-            record(number, &pass.hidden);
+            record_taps(&mut taps, number, &pass.hidden);
             layer.run(self.arch, &self.config, &mut spans, pass);
         }
-        record(self.layers.len(), &pass.hidden);
+        record_taps(&mut taps, self.layers.len(), &pass.hidden);
 
         for (rows, span) in rows_of(&spans).into_iter().zip(spans) {
             span.cache.commit(&tokens[rows]);
@@ -111,5 +108,12 @@ impl Model {
         self.final_norm.apply(self.arch, &last, &mut pass.normed);
         self.head.as_ref().unwrap_or(&self.embedding).multiply(self.arch, &pass.normed, &mut pass.logits);
         &pass.logits
+    }
+}
+
+/// Gives tap `number` to each sequence that wants its states, from its rows of `hidden`.
+fn record_taps(wanted: &mut [(&mut Taps, Range<usize>)], number: usize, hidden: &Rows) {
+    for (taps, rows) in wanted {
+        taps.record(number, hidden, rows.clone());
     }
 }

@@ -62,6 +62,9 @@ fn drafts_are_the_references_for_every_variant() {
         json!({"norm_before_fc": true}),
         json!({"fc_norm": true, "norm_output": true}),
         json!({"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 80, "rope_theta": 500}),
+        json!({"rope_scaling": {
+            "rope_type": "yarn", "factor": 4, "beta_fast": 4, "original_max_position_embeddings": 256,
+        }}),
         json!({"layer_types": ["sliding_attention"], "sliding_window": 9}),
     ] {
         let drafter = Tiny::drafter(&some_tokens(), changes);
@@ -116,7 +119,7 @@ fn other_models_drafters_and_other_methods_are_refused_with_the_cause() {
         (json!({"truetoken": {"format_version": 2}}), "update truetoken"),
         (json!({"architectures": ["LlamaForCausalLM"], "draft_vocab_size": null}), "not that of an EAGLE-3"),
         (json!({"num_hidden_layers": 2}), "it has num_hidden_layers 2"),
-        (json!({"rope_scaling": {"rope_type": "yarn"}}), "it has rope_type \"yarn\""),
+        (json!({"rope_scaling": {"rope_type": "dynamic"}}), "it has rope_type \"dynamic\""),
         (json!({"fc_norm": true}), "fc_norm.0.weight is missing"),
         (
             json!({TAPS: [1, 2]}),

@@ -64,3 +64,10 @@ fn llama3_rope_scaling() {
         "original_max_position_embeddings": 64,
     }})));
 }
+
+#[test]
+fn yarn_rope_scaling() {
+    agrees_with_reference(&Tiny::with(json!({"rope_scaling": {
+        "rope_type": "yarn", "factor": 4, "beta_fast": 4, "original_max_position_embeddings": 256,
+    }})));
+}

@@ -60,7 +60,7 @@ fn other_architectures_are_refused_from_the_config_alone() {
         ("mlp_bias", json!({"mlp_bias": true})),
         ("sliding_window", json!({"sliding_window": 4096})),
         ("quantization_config", json!({"quantization_config": {"bits": 4}})),
-        ("yarn", json!({"rope_scaling": {"type": "yarn", "factor": 4}})),
+        ("dynamic", json!({"rope_scaling": {"type": "dynamic", "factor": 4}})),
         ("partial_rotary_factor", json!({"partial_rotary_factor": 0.5})),
     ] {
         let folder = Tiny::new().configured(changes).save();

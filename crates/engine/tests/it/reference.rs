@@ -138,11 +138,31 @@ fn rotate(model: &Tiny, mut heads: Vector, position: usize) -> Vector {
     for pair in 0..half {
         let (sin, cos) = (position as f64 * frequency(model, pair as f64 / half as f64)).sin_cos();
         for head in heads.chunks_mut(2 * half) {
-            let (a, b) = (head[pair], head[pair + half]);
-            (head[pair], head[pair + half]) = (a * cos - b * sin, b * cos + a * sin);
+            let a = head[pair] * amplitude(model);
+            let b = head[pair + half] * amplitude(model);
+            head[pair] = a * cos - b * sin;
+            head[pair + half] = b * cos + a * sin;
         }
     }
     heads
+}
+
+fn amplitude(model: &Tiny) -> f64 {
+    let scaling = &model.config["rope_scaling"];
+    if scaling["rope_type"] == "yarn" { 1.0 + scaling["factor"].as_f64().unwrap().ln() / 10.0 } else { 1.0 }
+}
+
+/// How much of a wave YaRN stretches, found by counting the waves that are fast and those that are not slow.
+fn yarn_ramp(model: &Tiny, exponent: f64) -> f64 {
+    let scaling = &model.config["rope_scaling"];
+    let half = (model.size("head_dim") / 2) as f64;
+    let theta = model.config["rope_theta"].as_f64().unwrap();
+    let context = scaling["original_max_position_embeddings"].as_f64().unwrap();
+    let turns: Vec<f64> = (0..100).map(|pair| context * theta.powf(-f64::from(pair) / half) / TAU).collect();
+    let first =
+        turns.iter().rposition(|&turns| turns >= scaling["beta_fast"].as_f64().unwrap()).unwrap() as f64;
+    let last = turns.iter().position(|&turns| turns <= 1.0).unwrap() as f64;
+    ((exponent * half - first) / (last - first)).clamp(0.0, 1.0)
 }
 
 fn frequency(model: &Tiny, exponent: f64) -> f64 {
@@ -152,6 +172,10 @@ fn frequency(model: &Tiny, exponent: f64) -> f64 {
     match scaling["rope_type"].as_str() {
         None => plain,
         Some("linear") => plain / setting("factor"),
+        Some("yarn") => {
+            let ramp = yarn_ramp(model, exponent);
+            ramp * plain / setting("factor") + (1.0 - ramp) * plain
+        }
         Some(_) => {
             let (low, high) = (setting("low_freq_factor"), setting("high_freq_factor"));
             let (context, wavelength) = (setting("original_max_position_embeddings"), TAU / plain);

@@ -8,6 +8,7 @@ use std::{
 use anyhow::Result;
 use serde_json::json;
 use truetoken_drafter::Launch;
+use truetoken_engine::DrafterConfig;
 
 use super::launch;
 use crate::terminal::{print_json, printable};
@@ -32,10 +33,12 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<()> {
     truetoken_drafter::convert(&args.drafter, &args.out)?;
-    let (launch, name) = (Launch::new("MODEL", &args.out)?, args.out.to_string_lossy());
+    let model = DrafterConfig::read(&args.out)?.target;
+    let launch = Launch::new(model.as_deref().unwrap_or("MODEL"), &args.out)?;
+    let name = args.out.to_string_lossy();
     if args.json {
         return print_json(&json!({"out": name, "launch": launch}));
     }
     writeln!(io::stdout(), "Wrote {}", printable(&name))?;
-    Ok(launch::print(&mut io::stdout(), &launch)?)
+    launch::print(&mut io::stdout(), &launch)
 }

@@ -32,7 +32,7 @@ pub(super) struct Args {
 
     /// The model that wrote the run: a Hugging Face id or a folder
     #[arg(long)]
-    pub(super) model: String,
+    model: String,
 
     #[command(flatten)]
     revision: hub::RevisionFlag,

@@ -12,11 +12,12 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
-use truetoken_drafter::{Device, Launch, Options, Plan, Report, Training, Validation};
+use truetoken_drafter::{Device, Launch, LaunchTarget, Options, Plan, Report, Training, Validation};
 
 use super::{extract, launch, status};
 use crate::{
     generate::within,
+    hub,
     progress::Progress,
     terminal::{count, counted, print_json, printable},
 };
@@ -98,6 +99,8 @@ impl Args {
 
 pub(super) async fn run(args: Args) -> Result<()> {
     let (target, codec) = args.states.open_model().await?;
+    let model = args.states.pinned_model();
+    let launch_target = LaunchTarget::of(&target, hub::split_revision(&model).1, codec.family());
     let training = Training::prepare(&args.states.run, target, &codec, &args.out, &args.options())?;
     args.states.extract(training.corpus(), &codec).await?;
 
@@ -110,7 +113,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
         "interrupted, and saved at step {step}. The same command goes on from here"
     );
 
-    let (launch, name) = (Launch::new(&args.states.model, &args.out)?, args.out.to_string_lossy());
+    let (launch, name) = (Launch::for_target(&launch_target, &args.out)?, args.out.to_string_lossy());
     if args.states.json {
         let Report { before, after, .. } = report;
         return print_json(
@@ -121,9 +124,11 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let held_out = counted(plan.validation_rows, "held-out row");
     writeln!(out, "{} is trained, after {}. On {held_out}:", printable(&name), counted(plan.steps, "step"))?;
     for (when, results) in [("before", &report.before), ("after", &report.after)] {
-        results.iter().try_for_each(|results| writeln!(out, "  {when:<6}  {}", describe(results)))?;
+        if let Some(results) = results {
+            writeln!(out, "  {when:<6}  {}", describe(results))?;
+        }
     }
-    Ok(launch::print(out, &launch)?)
+    launch::print(out, &launch)
 }
 
 fn announce(plan: &Plan) {
@@ -156,10 +161,8 @@ fn train_until_signalled(training: Training, plan: &Plan) -> Result<Report> {
             progress.suspend(|| tracing::info!("step {}: {}", count(point.step), describe(results)));
         }
         let mut context = Context::from_waker(Waker::noop());
-        match signals.iter_mut().any(|signal| signal.poll_recv(&mut context).is_ready()) {
-            true => ControlFlow::Break(()),
-            false => ControlFlow::Continue(()),
-        }
+        let is_signalled = signals.iter_mut().any(|signal| signal.poll_recv(&mut context).is_ready());
+        if is_signalled { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     Ok(report?)
 }
