@@ -21,7 +21,8 @@ const LEARNING_RATE: f64 = 0.01;
 fn main() -> Result<()> {
     let mut args = env::args().skip(1).filter(|arg| arg != "--bench");
     let python = args.next().context("name a Python that has torch, transformers and safetensors")?;
-    let (size, device) = (args.next().unwrap_or("smol".into()), args.next().unwrap_or("cpu".into()));
+    let size = args.next().unwrap_or("smol".into());
+    let device = args.next().unwrap_or("cpu".into());
 
     let case = tempfile::tempdir()?;
     let mut reference = Command::new(python)

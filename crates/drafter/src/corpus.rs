@@ -89,8 +89,9 @@ impl Corpus {
         let documents = select(&run, &target, &store, selection)?;
 
         let tokenizer = codec.tokenizer()?;
-        let is_marker = |id: &u32| tokenizer.is_marker(*id) || codec.end_ids().contains(id);
-        let markers = (0..target.vocabulary as u32).filter(is_marker).collect();
+        let markers = (0..target.vocabulary as u32)
+            .filter(|id| tokenizer.is_marker(*id) || codec.end_ids().contains(id))
+            .collect();
         Ok(Self { target, documents, store, markers })
     }
 
@@ -108,7 +109,9 @@ impl Corpus {
 fn select(run: &Run, target: &Target, store: &Store, selection: &Selection) -> Result<Vec<Document>> {
     let mut documents: Vec<Document> = Vec::new();
     let mut conversations: HashMap<u64, Vec<usize>> = HashMap::new();
-    let (mut bytes, mut short, mut defective) = (0, 0, 0);
+    let mut bytes = 0;
+    let mut short = 0;
+    let mut defective = 0;
     for (row, stored) in run.rows().enumerate() {
         let stored = stored?;
         // As in an export. One runaway can have more tokens than a hundred sound rows.
@@ -125,7 +128,8 @@ fn select(run: &Run, target: &Target, store: &Store, selection: &Selection) -> R
             shared: None,
         };
         if let Some(id) = document.ids.iter().find(|&&id| id as usize >= target.vocabulary) {
-            let (row, model) = (stored.id, &target.name);
+            let row = stored.id;
+            let model = &target.name;
             return Err(Error::Refused(format!(
                 "row {row:?} has the token id {id}, which {model} lacks; give the model that wrote the run"
             )));
@@ -150,17 +154,23 @@ fn select(run: &Run, target: &Target, store: &Store, selection: &Selection) -> R
         documents.push(document);
     }
 
-    let too_short = format!("fewer than two generated tokens within --max-length {}", selection.max_length);
-    let counts = [(defective, "defects"), (short, &too_short)].into_iter().filter(|&(count, _)| count > 0);
-    let left_out =
-        counts.map(|(count, reason)| format!("{count} with {reason}")).collect::<Vec<_>>().join(", and ");
-    match (documents.is_empty(), left_out.is_empty()) {
-        (true, true) => return Err(Error::read(run.path(), "it has no rows yet")),
-        (true, false) => {
-            return Err(Error::Refused(format!("there is nothing to learn from; rows left out: {left_out}")));
-        }
-        (false, false) => tracing::warn!("rows left out: {left_out}"),
-        (false, true) => {}
+    let mut left_out = Vec::new();
+    if defective > 0 {
+        left_out.push(format!("{defective} with defects"));
+    }
+    if short > 0 {
+        let limit = selection.max_length;
+        left_out.push(format!("{short} with fewer than two generated tokens within --max-length {limit}"));
+    }
+    let left_out = left_out.join(", and ");
+    if documents.is_empty() && left_out.is_empty() {
+        return Err(Error::read(run.path(), "it has no rows yet"));
+    }
+    if documents.is_empty() {
+        return Err(Error::Refused(format!("there is nothing to learn from; rows left out: {left_out}")));
+    }
+    if !left_out.is_empty() {
+        tracing::warn!("rows left out: {left_out}");
     }
     Ok(documents)
 }

@@ -27,14 +27,22 @@ pub(crate) fn replace(
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<()> {
     let draft = path.with_added_extension("partial");
-    let write = || {
-        let file = OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
-        let mut writer = BufWriter::new(file);
-        fill(&mut writer)?;
-        writer.into_inner()?.sync_all()?;
-        fs::rename(&draft, path)
-    };
-    write().inspect_err(|_| _ = fs::remove_file(&draft)).map_err(Error::writing(path))
+    let outcome = write_synced(&draft, mode, fill).and_then(|()| fs::rename(&draft, path));
+    if outcome.is_err() {
+        _ = fs::remove_file(&draft);
+    }
+    outcome.map_err(Error::writing(path))
+}
+
+fn write_synced(
+    path: &Path,
+    mode: u32,
+    fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    let file = OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(path)?;
+    let mut writer = BufWriter::new(file);
+    fill(&mut writer)?;
+    writer.into_inner()?.sync_all()
 }
 
 /// Creates a folder if need be, and keeps other jobs from writing there while the result lives.
@@ -58,7 +66,8 @@ pub(crate) fn check_room(folder: &Path, bytes: u64, advice: &str) -> Result<()> 
     if bytes <= free {
         return Ok(());
     }
-    let [needed, free] = [bytes, free].map(|bytes| bytes as f64 / 1e9);
+    let needed = bytes as f64 / 1e9;
+    let free = free as f64 / 1e9;
     let folder = folder.display();
     Err(Error::Refused(format!(
         "{folder} needs {needed:.2} GB, and its disk has {free:.2} GB free; {advice}"

@@ -32,21 +32,26 @@ impl Workbench {
         let target = Target::open("target", &case.join("target"))?;
         let drafter = Checkpoint::open(&case.join("drafter"), Some(&target))?;
         let file = TensorFile::open(&case.join("batch.safetensors"), "write the case again")?;
-        let (mut documents, mut states) = (Vec::new(), Vec::new());
+        let mut documents = Vec::new();
+        let mut states = Vec::new();
         for row in 0..file.names().len() / 3 {
-            let tensor = |name: &str| file.require(&format!("{name}.{row}"));
-            let ids = tensor("ids")?.integers()?.into_iter().map(|id| id as u32).collect();
-            let generated = tensor("mask")?.integers()?.into_iter().map(|bit| bit == 1).collect();
+            let ids =
+                file.require(&format!("ids.{row}"))?.integers()?.into_iter().map(|id| id as u32).collect();
+            let generated =
+                file.require(&format!("mask.{row}"))?.integers()?.into_iter().map(|bit| bit == 1).collect();
             documents.push(Document { row, conversation: 0, ids, generated, shared: None });
-            states.push(tensor("states")?.floats()?.into_iter().map(bf16::from_f32).collect());
+            states.push(
+                file.require(&format!("states.{row}"))?.floats()?.into_iter().map(bf16::from_f32).collect(),
+            );
         }
         let batch = Batch::pack(&documents.iter().zip(states).collect::<Vec<_>>(), &target)?;
-        let sizes = [STEPS, documents.iter().map(|document| document.ids.len()).max().unwrap_or(0)];
+        let longest = documents.iter().map(|document| document.ids.len()).max().unwrap_or(0);
         let model = Model::new(
             drafter.config.clone(),
             drafter.vocabulary.clone(),
             &target,
-            sizes,
+            STEPS,
+            longest,
             &open_device(device)?,
         )?;
         Ok(Self { optimiser: Optimiser::new(&model, drafter.values()?)?, model, batch })
@@ -54,7 +59,8 @@ impl Workbench {
 
     /// The loss's gradients, by the tensors' names in a checkpoint.
     pub fn gradients(&self) -> Result<BTreeMap<&'static str, Vec<f32>>, Error> {
-        let (weights, mut named) = (self.optimiser.weights()?, BTreeMap::new());
+        let weights = self.optimiser.weights()?;
+        let mut named = BTreeMap::new();
         for (parameter, gradient) in self.model.score(&weights, &self.batch)?.1.backward()? {
             let parts = gradient.to_dtype(DType::F32)?.reshape((parameter.names().len(), ()))?.to_vec2()?;
             named.extend(parameter.names().iter().copied().zip(parts));

@@ -41,7 +41,9 @@ fn main() -> Result<()> {
     };
     let engine = Engine::load(env::var("MODEL").context("set MODEL")?.as_ref(), Options::default())?;
     let questions = questions()?;
-    let (mut compared, mut equal_answers, mut gaps) = (0, 0, Vec::new());
+    let mut compared = 0;
+    let mut equal_answers = 0;
+    let mut gaps = Vec::new();
     for question in &questions {
         let mut context = prompt_ids(&server, question)?;
         let request = json!({"prompt": context, "n_predict": TOKENS, "temperature": 0, "n_probs": 5});

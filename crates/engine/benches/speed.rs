@@ -120,7 +120,8 @@ fn report(cases: &[Case]) {
 }
 
 fn cells(case: &Case, figure: fn(&Speed) -> f64) -> String {
-    let (ours, theirs) = (summarise(&case.ours, figure), summarise(&case.theirs, figure));
+    let ours = summarise(&case.ours, figure);
+    let theirs = summarise(&case.theirs, figure);
     let show = |[median, best]: [f64; 2]| format!("{median:.0} ({best:.0})");
     let cells =
         [ours.map(show), theirs.map(show), ours.zip(theirs).map(|(ours, theirs)| ratio(ours, theirs))];

@@ -31,7 +31,8 @@ struct Layout {
 impl PagePool {
     /// A pool whose pages hold the layers of these networks, one network after the other.
     pub(crate) fn new<'a>(networks: impl Iterator<Item = &'a ModelConfig>, max_bytes: usize) -> Arc<Self> {
-        let (mut layers, mut lines) = (Vec::new(), 0);
+        let mut layers = Vec::new();
+        let mut lines = 0;
         for config in networks.flat_map(|config| repeat_n(config, config.layers)) {
             let head_lines = config.head_dim.div_ceil(LINE);
             layers.push(Layout { start: lines, head_lines });
@@ -155,8 +156,8 @@ impl KvCache {
     ) {
         let page =
             Arc::get_mut(&mut self.pages[position / PAGE_TOKENS]).expect("reserved pages are not shared");
-        let (lines, slot): (&mut [Line], _) =
-            (bytemuck::cast_slice_mut(&mut page.memory), position % PAGE_TOKENS);
+        let lines: &mut [Line] = bytemuck::cast_slice_mut(&mut page.memory);
+        let slot = position % PAGE_TOKENS;
         for (line, &number) in lines[self.pool.keys(layer, kv_head)].iter_mut().zip(floats(key)) {
             line.0[slot] = number;
         }

@@ -57,7 +57,7 @@ impl Default for Options {
 pub struct Engine {
     config: ModelConfig,
     context_length: usize,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     // Fields drop in order: closing this channel is what ends the thread that the next field waits for.
     arrivals: mpsc::Sender<Sequence>,
     scheduler: JoinOnDrop,
@@ -74,9 +74,12 @@ impl Engine {
                 Options::MAX_DRAFT_TOKENS
             )));
         }
-        let arch = options.simd.map_or(Ok(Arch::new()), |simd| {
-            simd.arch().ok_or_else(|| Error::Start(format!("this CPU lacks {simd:?}; leave simd unset")))
-        })?;
+        let arch = match options.simd {
+            Some(simd) => simd
+                .arch()
+                .ok_or_else(|| Error::Start(format!("this CPU lacks {simd:?}; leave simd unset")))?,
+            None => Arch::new(),
+        };
         let threads = options.threads.or(thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
         let workers = rayon::ThreadPoolBuilder::new()
             .num_threads(threads)
@@ -104,8 +107,8 @@ impl Engine {
             .name("engine".into())
             .spawn(move || workers.install(|| scheduler.run(receiver)))
             .map_err(|cause| Error::Start(cause.to_string()))?;
-        let places = Arc::new(Semaphore::new(options.max_requests.min(Semaphore::MAX_PERMITS)));
-        Ok(Self { config, context_length, places, arrivals, scheduler: JoinOnDrop(Some(scheduler)) })
+        let permits = Arc::new(Semaphore::new(options.max_requests.min(Semaphore::MAX_PERMITS)));
+        Ok(Self { config, context_length, permits, arrivals, scheduler: JoinOnDrop(Some(scheduler)) })
     }
 
     /// The most tokens in a prompt and its completion together: the model's limit, or the cache's if lower.
@@ -122,7 +125,7 @@ impl Engine {
     pub fn generate(&self, request: Request) -> Result<Generation, Error> {
         request.check(self.config.vocab_size, self.context_length)?;
         let (sender, events) = unbounded_channel();
-        let completion = Completion::new(&request, self.context_length, sender, self.take_place()?);
+        let completion = Completion::new(&request, self.context_length, sender, self.take_permit()?);
         self.arrivals.send(Sequence::completing(request.prompt, completion)).map_err(|_| Error::Stopped)?;
         Ok(Generation { events })
     }
@@ -138,13 +141,13 @@ impl Engine {
             return Err(Error::BadRequest(format!("there is no tap {tap}; this model has 0 to {layers}")));
         }
         let (reply, states) = oneshot::channel();
-        let sequence = Sequence::reading(ids, Taps::new(taps, hidden_size), reply, self.take_place()?);
+        let sequence = Sequence::for_states(ids, Taps::new(taps, hidden_size), reply, self.take_permit()?);
         self.arrivals.send(sequence).map_err(|_| Error::Stopped)?;
         states.await.map_err(|_| Error::Stopped)
     }
 
-    fn take_place(&self) -> Result<OwnedSemaphorePermit, Error> {
-        Arc::clone(&self.places).try_acquire_owned().map_err(|_| Error::Overloaded)
+    fn take_permit(&self) -> Result<OwnedSemaphorePermit, Error> {
+        Arc::clone(&self.permits).try_acquire_owned().map_err(|_| Error::Overloaded)
     }
 }
 

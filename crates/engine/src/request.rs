@@ -112,7 +112,12 @@ impl Request {
             (sampling.top_k != Some(0), "top_k must be at least 1"),
             ((0.0..=1.0).contains(&sampling.top_p), "top_p must be from 0 to 1"),
         ];
-        rules.iter().find(|(holds, _)| !holds).map_or(Ok(()), |&(_, rule)| refuse(rule.into()))
+        for (holds, rule) in rules {
+            if !holds {
+                return refuse(rule.into());
+            }
+        }
+        Ok(())
     }
 }
 
@@ -131,9 +136,12 @@ pub(crate) fn check_prompt(prompt: &[u32], vocab_size: usize, context_length: us
 }
 
 fn check_ids(field: &str, mut ids: impl Iterator<Item = u32>, vocab_size: usize) -> Result<(), Error> {
-    ids.find(|&id| id as usize >= vocab_size).map_or(Ok(()), |id| {
-        refuse(format!("{field} has the token id {id}, but the model's ids are below {vocab_size}"))
-    })
+    match ids.find(|&id| id as usize >= vocab_size) {
+        Some(id) => {
+            refuse(format!("{field} has the token id {id}, but the model's ids are below {vocab_size}"))
+        }
+        None => Ok(()),
+    }
 }
 
 fn refuse(reason: String) -> Result<(), Error> {

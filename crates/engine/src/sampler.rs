@@ -47,7 +47,7 @@ impl Sampler {
         let token = token.min(vocab_size - 1) as u32;
 
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
-        if (repetition_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0) {
+        if repetition_penalty != 1.0 || presence_penalty != 0.0 || frequency_penalty != 0.0 {
             *self.seen.entry(token).or_default() += 1;
         }
         token
@@ -56,7 +56,6 @@ impl Sampler {
     /// Applies the biases and penalties. The results stay finite, however large those are.
     fn adjust(&self, logits: &mut [f32]) {
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
-        let finite = |value: f32| value.clamp(f32::MIN, f32::MAX);
         for &(token, bias) in &self.settings.logit_bias {
             logits[token as usize] = finite(logits[token as usize] + bias);
         }
@@ -76,7 +75,6 @@ impl Sampler {
         if min_p == 0.0 && top_k.is_none() && top_p == 1.0 {
             return;
         }
-        let mass = |tokens: &[(usize, f32)]| tokens.iter().map(|&(_, weight)| f64::from(weight)).sum::<f64>();
 
         // Nearly all of a vocabulary is too unlikely to matter, so lower a floor until enough is above it.
         let peaks: Vec<f32> = weights.iter().map(peak).collect();
@@ -111,19 +109,30 @@ impl Sampler {
     }
 }
 
+fn finite(value: f32) -> f32 {
+    value.clamp(f32::MIN, f32::MAX)
+}
+
+/// The sum of some tokens' weights.
+fn mass(tokens: &[(usize, f32)]) -> f64 {
+    tokens.iter().map(|&(_, weight)| f64::from(weight)).sum()
+}
+
 fn peak(line: &Line) -> f32 {
     line.reduce(|a, b| if a > b { a } else { b })
 }
 
 /// The place of the largest logit, and the first among equals.
 pub(crate) fn likeliest(logits: &[Line]) -> usize {
-    let mut best = (0, f32::NEG_INFINITY);
+    let mut best = f32::NEG_INFINITY;
+    let mut line_start = 0;
     for (index, peak) in logits.iter().map(peak).enumerate() {
-        if peak > best.1 {
-            best = (index * LINE, peak);
+        if peak > best {
+            best = peak;
+            line_start = index * LINE;
         }
     }
-    best.0 + floats(logits)[best.0..].iter().position(|&logit| logit == best.1).unwrap_or(0)
+    line_start + floats(logits)[line_start..].iter().position(|&logit| logit == best).unwrap_or(0)
 }
 
 /// The token at `point`, from 0 to 1, of the cumulative weights.

@@ -13,17 +13,21 @@ use truetoken_dataset::inspect::Providers;
 pub(crate) fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
-        match character.is_control() {
-            true => shown.extend(character.escape_default()),
-            false => shown.push(character),
+        if character.is_control() {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
         }
     }
     shown
 }
 
 pub(crate) fn has_colour() -> bool {
-    let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty() && value != "0");
     !is_set("NO_COLOR") && (io::stdout().is_terminal() || is_set("CLICOLOR_FORCE"))
+}
+
+fn is_set(variable: &str) -> bool {
+    env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
 }
 
 pub(crate) fn count(number: usize) -> String {
@@ -37,6 +41,10 @@ pub(crate) fn counted(number: usize, noun: &str) -> String {
 
 pub(crate) fn share(part: usize, whole: usize) -> String {
     format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
+pub(crate) fn share_or_dash(part: usize, whole: usize) -> String {
+    if whole == 0 { "-".into() } else { share(part, whole) }
 }
 
 pub(crate) fn dollars(amount: f64) -> String {
@@ -55,11 +63,17 @@ pub(crate) fn table<const N: usize>(
 ) -> io::Result<()> {
     let body = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
     let rows: Vec<_> = [head.map(String::from)].into_iter().chain(body).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
+    let mut widths = [0; N];
+    for row in &rows {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().max(*width);
+        }
+    }
     for row in &rows {
         write!(out, "{:<1$}", row[0], widths[0])?;
-        row.iter().zip(widths).skip(1).try_for_each(|(cell, width)| write!(out, "  {cell:>width$}"))?;
+        for (cell, width) in row.iter().zip(widths).skip(1) {
+            write!(out, "  {cell:>width$}")?;
+        }
         writeln!(out)?;
     }
     Ok(())
@@ -73,14 +87,15 @@ pub(crate) fn provider_table(out: &mut impl Write, providers: &Providers) -> io:
     let rows = providers.iter().map(|(name, agreement)| {
         let differences = &agreement.completion_differences;
         let counted = agreement.rows - agreement.uncounted;
-        let of_counted = |part| if counted == 0 { "-".into() } else { share(part, counted) };
+        let same_prompts = counted - agreement.prompt_differs;
+        let same_outputs = differences.get(&0).copied().unwrap_or(0);
         let commonest =
             differences.iter().filter(|(difference, _)| **difference != 0).max_by_key(|(_, rows)| **rows);
         [
             name.clone(),
             count(agreement.rows),
-            of_counted(counted - agreement.prompt_differs),
-            of_counted(differences.get(&0).copied().unwrap_or(0)),
+            share_or_dash(same_prompts, counted),
+            share_or_dash(same_outputs, counted),
             commonest.map_or("-".into(), |(difference, rows)| format!("{difference:+} in {}", count(*rows))),
         ]
     });

@@ -67,7 +67,8 @@ struct Origin {
 
 impl Origin {
     fn of(target: &Target) -> Self {
-        let (name, fingerprint) = (Some(target.name.clone()), Some(target.fingerprint.clone()));
+        let name = Some(target.name.clone());
+        let fingerprint = Some(target.fingerprint.clone());
         Self { name, fingerprint, is_deepseek_like: Some(names_deepseek(&target.config["architectures"])) }
     }
 }
@@ -92,7 +93,10 @@ impl Config {
         let head_dim = target.size("head_dim").or(target.size("v_head_dim")).unwrap_or(target.hidden / heads);
         let kv_heads =
             target.size("num_key_value_heads").filter(|kv_heads| kv_heads * head_dim >= MIN_GROUPED_WIDTH);
-        if head_dim == 0 || head_dim % 2 == 1 || kv_heads.is_some_and(|kv_heads| heads % kv_heads != 0) {
+        if head_dim == 0
+            || head_dim % 2 == 1
+            || kv_heads.is_some_and(|kv_heads| !heads.is_multiple_of(kv_heads))
+        {
             return Err(Error::Refused(format!(
                 "the attention heads in the {NAME} of {} do not fit",
                 target.name

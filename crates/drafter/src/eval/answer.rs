@@ -9,7 +9,7 @@ pub(super) struct Trial<'a> {
     pub(super) source: &'a str,
     pub(super) answers: Vec<Answer<'a>>,
     pub(super) tally: Tally,
-    pub(super) races: Vec<Race>,
+    pub(super) races: Vec<TimedPair>,
 }
 
 pub(super) struct Answer<'a> {
@@ -66,7 +66,7 @@ impl Tally {
 }
 
 /// One question, answered with the drafter and without.
-pub(super) struct Race {
+pub(super) struct TimedPair {
     pub(super) drafted: Timing,
     pub(super) plain: Timing,
     pub(super) is_identical: bool,
@@ -80,4 +80,20 @@ pub(super) struct Timing {
     pub(super) decoding: Duration,
     /// The tokens after the first.
     pub(super) tokens: usize,
+}
+
+impl Timing {
+    pub(super) fn add(&mut self, other: Self) {
+        self.prompt += other.prompt;
+        self.decoding += other.decoding;
+        self.tokens += other.tokens;
+    }
+
+    pub(super) fn total(self) -> Duration {
+        self.prompt + self.decoding
+    }
+
+    pub(super) fn tokens_per_second(self) -> f64 {
+        self.tokens as f64 / self.decoding.as_secs_f64()
+    }
 }

@@ -6,7 +6,7 @@ use truetoken_engine::{Engine, Event, Options, Request, Sampling};
 
 use super::{
     Evaluation, Question, Report,
-    answer::{Answer, Origin, Race, Tally, Timing, Trial},
+    answer::{Answer, Origin, Tally, TimedPair, Timing, Trial},
 };
 use crate::error::Result;
 
@@ -16,7 +16,8 @@ impl Evaluation {
     /// It blocks, and must not be called from async code.
     pub fn on_engine(&self, folder: &Path, mut progress: impl FnMut()) -> Result<Report> {
         let plain = Options { threads: self.settings.threads, ..Default::default() };
-        let (drafter, draft_tokens) = (Some(self.folder.clone()), self.settings.draft_tokens);
+        let drafter = Some(self.folder.clone());
+        let draft_tokens = self.settings.draft_tokens;
         let drafting = Engine::load(folder, Options { drafter, draft_tokens, ..plain.clone() })?;
         // An engine of its own, so that the baseline pays nothing for the drafter.
         let plain = (self.settings.timed > 0).then(|| Engine::load(folder, plain)).transpose()?;
@@ -26,15 +27,13 @@ impl Evaluation {
             let tally = Tally::for_chains_of(draft_tokens);
             let mut trial = Trial { source, answers: Vec::new(), tally, races: Vec::new() };
             for (index, question) in self.fitting(questions, drafting.context_length()).enumerate() {
-                let rival = plain.as_ref().filter(|_| index < self.settings.timed);
-                let run_rival =
-                    || rival.map(|plain| self.ask(plain, question, &mut Tally::default())).transpose();
+                let baseline = plain.as_ref().filter(|_| index < self.settings.timed);
                 // They take turns to go first, so that a change in the machine's load falls on both.
-                let early = if index % 2 == 0 { run_rival()? } else { None };
+                let before = self.ask_baseline(baseline.filter(|_| index % 2 == 0), question)?;
                 let (answer, drafted) = self.ask(&drafting, question, &mut trial.tally)?;
-                let late = if index % 2 == 1 { run_rival()? } else { None };
-                if let Some((other, plain)) = early.or(late) {
-                    trial.races.push(Race { drafted, plain, is_identical: other.ids == answer.ids });
+                let after = self.ask_baseline(baseline.filter(|_| index % 2 == 1), question)?;
+                if let Some((other, plain)) = before.or(after) {
+                    trial.races.push(TimedPair { drafted, plain, is_identical: other.ids == answer.ids });
                 }
                 trial.answers.push(answer);
                 progress();
@@ -44,13 +43,23 @@ impl Evaluation {
         self.report(None, &trials)
     }
 
+    fn ask_baseline<'a>(
+        &self,
+        engine: Option<&Engine>,
+        question: &'a Question,
+    ) -> Result<Option<(Answer<'a>, Timing)>> {
+        let Some(engine) = engine else { return Ok(None) };
+        self.ask(engine, question, &mut Tally::default()).map(Some)
+    }
+
     fn ask<'a>(
         &self,
         engine: &Engine,
         question: &'a Question,
         tally: &mut Tally,
     ) -> Result<(Answer<'a>, Timing)> {
-        let (temperature, seed) = (self.settings.temperature as f32, question.seed.into());
+        let temperature = self.settings.temperature as f32;
+        let seed = question.seed.into();
         let request = Request {
             prompt: question.ids.clone(),
             max_tokens: self.settings.max_tokens,
@@ -59,7 +68,9 @@ impl Evaluation {
             report_drafts: true,
             ..Default::default()
         };
-        let (mut ids, mut origins, mut first_token) = (Vec::new(), Vec::new(), None);
+        let mut ids = Vec::new();
+        let mut origins = Vec::new();
+        let mut first_token = None;
         let started = Instant::now();
         let mut generation = engine.generate(request)?;
         loop {

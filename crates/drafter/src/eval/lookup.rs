@@ -1,6 +1,6 @@
 //! The baseline that learns nothing: draft whatever followed the last tokens when they last occurred.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Range};
 
 use super::answer::Tally;
 
@@ -13,9 +13,9 @@ const LONGEST_MATCH: usize = 4;
 /// A pass with nothing to draft counts too.
 pub(super) fn replay(prompt: &[u32], answer: &[u32], drafts: usize, tally: &mut Tally) {
     let tokens = [prompt, answer].concat();
-    let endings = |end: usize| (1..=LONGEST_MATCH.min(end)).rev().map(move |length| end - length..end);
     let mut last_seen: HashMap<&[u32], usize> = HashMap::new();
-    let (mut indexed, mut known) = (0, prompt.len() + 1);
+    let mut indexed = 0;
+    let mut known = prompt.len() + 1;
     while known < tokens.len() {
         for end in indexed..known {
             last_seen.extend(endings(end).map(|ending| (&tokens[ending], end)));
@@ -30,4 +30,9 @@ pub(super) fn replay(prompt: &[u32], answer: &[u32], drafts: usize, tally: &mut 
         tally.count(1, accepted);
         known += accepted + 1;
     }
+}
+
+/// The runs of tokens that stop at `end`, longest first.
+fn endings(end: usize) -> impl Iterator<Item = Range<usize>> {
+    (1..=LONGEST_MATCH.min(end)).rev().map(move |length| end - length..end)
 }

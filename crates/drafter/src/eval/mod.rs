@@ -1,6 +1,7 @@
 //! Measures a drafter where it will work: in decoding, on the embedded engine or on a server.
 
 mod answer;
+mod charts;
 mod embedded;
 mod html;
 mod lookup;
@@ -94,7 +95,8 @@ impl Evaluation {
         settings: Settings,
     ) -> Result<Self> {
         let config = DrafterConfig::read(folder)?;
-        let (theirs, ours) = (config.vocab_size, codec.tokenizer()?.len());
+        let theirs = config.vocab_size;
+        let ours = codec.tokenizer()?.len();
         if theirs < ours {
             return Err(Error::Refused(format!(
                 "the drafter in {} is for another model: it expects {theirs} token ids, and {model} has {ours}",

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{
     Evaluation, Segment,
-    answer::{Answer, Origin, Race, Tally, Timing, Trial},
+    answer::{Answer, Origin, Tally, TimedPair, Timing, Trial},
     html::Sample,
     lookup, segments,
 };
@@ -121,7 +121,7 @@ impl Evaluation {
         }
         let positions = trials.iter().map(|trial| trial.tally.by_position.len()).max();
         let draft_tokens = positions.filter(|&count| count > 0).unwrap_or(self.settings.draft_tokens);
-        let answers = || trials.iter().flat_map(|trial| &trial.answers);
+        let answers = trials.iter().flat_map(|trial| &trial.answers);
         let samples = trials.iter().flat_map(|trial| {
             let traced = trial.answers.iter().filter(|answer| !answer.origins.is_empty());
             traced.take(SAMPLES_PER_SOURCE).map(|answer| Sample::new(trial.source, answer, &self.codec))
@@ -135,9 +135,9 @@ impl Evaluation {
             temperature: self.settings.temperature,
             total: self.figures(&trials, draft_tokens),
             sources: sources.collect(),
-            segments: self.segment_figures(answers())?,
+            segments: self.segment_figures(answers.clone())?,
             draft_vocabulary: self.vocabulary.len(),
-            missing_markers: self.missing_markers(answers())?,
+            missing_markers: self.missing_markers(answers)?,
             warnings: Vec::new(),
             curve: self.curve.clone(),
             samples: samples.collect::<Result<_>>()?,
@@ -151,9 +151,14 @@ impl Evaluation {
     }
 
     fn figures(&self, trials: &[&Trial], draft_tokens: usize) -> Figures {
-        let (mut drafter, mut copied) = (Tally::default(), Tally::for_chains_of(draft_tokens));
-        let (mut prompts, mut tokens, mut covered) = (0, 0, 0);
-        trials.iter().for_each(|trial| drafter.add(&trial.tally));
+        let mut drafter = Tally::default();
+        let mut copied = Tally::for_chains_of(draft_tokens);
+        let mut prompts = 0;
+        let mut tokens = 0;
+        let mut covered = 0;
+        for trial in trials {
+            drafter.add(&trial.tally);
+        }
         for Answer { question, ids, .. } in trials.iter().flat_map(|trial| &trial.answers) {
             lookup::replay(&question.ids, ids, draft_tokens, &mut copied);
             prompts += 1;
@@ -191,7 +196,8 @@ impl Evaluation {
 
     /// Vocabularies reserve hundreds of markers that are never written, and those are no loss.
     fn missing_markers<'a>(&self, answers: impl Iterator<Item = &'a Answer<'a>>) -> Result<Vec<String>> {
-        let (tokenizer, ends) = (self.codec.tokenizer()?, self.codec.end_ids());
+        let tokenizer = self.codec.tokenizer()?;
+        let ends = self.codec.end_ids();
         let written = answers
             .flat_map(|answer| &answer.ids)
             .filter(|id| tokenizer.is_marker(**id) || ends.contains(id));
@@ -245,24 +251,23 @@ impl Acceptance {
 }
 
 impl Speed {
-    fn of(races: &[&Race]) -> Option<Self> {
-        let total = |timing: fn(&Race) -> Timing| {
-            races.iter().map(|race| timing(race)).fold(Timing::default(), |sum, more| Timing {
-                prompt: sum.prompt + more.prompt,
-                decoding: sum.decoding + more.decoding,
-                tokens: sum.tokens + more.tokens,
-            })
-        };
-        let (drafted, plain) = (total(|race| race.drafted), total(|race| race.plain));
-        let pace = |timing: Timing| timing.tokens as f64 / timing.decoding.as_secs_f64();
-        (drafted.tokens > 0).then(|| Self {
-            prompts: races.len(),
-            tokens_per_second: pace(drafted),
-            plain_tokens_per_second: pace(plain),
-            speed_up: pace(drafted) / pace(plain),
-            speed_up_with_prompts: (plain.prompt + plain.decoding)
-                .div_duration_f64(drafted.prompt + drafted.decoding),
-            identical: races.iter().all(|race| race.is_identical),
+    fn of(pairs: &[&TimedPair]) -> Option<Self> {
+        let mut drafted = Timing::default();
+        let mut plain = Timing::default();
+        for pair in pairs {
+            drafted.add(pair.drafted);
+            plain.add(pair.plain);
+        }
+        if drafted.tokens == 0 {
+            return None;
+        }
+        Some(Self {
+            prompts: pairs.len(),
+            tokens_per_second: drafted.tokens_per_second(),
+            plain_tokens_per_second: plain.tokens_per_second(),
+            speed_up: drafted.tokens_per_second() / plain.tokens_per_second(),
+            speed_up_with_prompts: plain.total().div_duration_f64(drafted.total()),
+            identical: pairs.iter().all(|pair| pair.is_identical),
         })
     }
 }

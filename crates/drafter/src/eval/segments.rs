@@ -33,28 +33,46 @@ impl Segment {
     }
 }
 
+/// How much a parser has read of each part.
+struct Sizes {
+    reasoning: usize,
+    content: usize,
+    calls: usize,
+}
+
+impl Sizes {
+    fn of(parser: &Parser) -> Self {
+        let reading = parser.reading();
+        Self {
+            reasoning: reading.reasoning.len(),
+            content: reading.content.len(),
+            calls: reading.calls.len(),
+        }
+    }
+}
+
 /// The segment of each of the answer's ids, by what the parser makes of it.
 pub(super) fn of(answer: &Answer, codec: &Codec) -> Result<Vec<Segment>> {
     let tokenizer = codec.tokenizer()?;
     let mut parser = Parser::new(codec.family(), answer.question.start, &answer.question.conversation.tools);
-    let sizes = |parser: &Parser| {
-        let reading = parser.reading();
-        [reading.reasoning.len(), reading.content.len(), reading.calls.len()]
-    };
     // The parser holds back whitespace, half a character or a call's name, until a later token shows what it was.
-    let (mut segments, mut latest) = (Vec::new(), Segment::Content);
+    let mut segments = Vec::new();
+    let mut latest = Segment::Content;
     for (place, &id) in answer.ids.iter().enumerate() {
-        let before = sizes(&parser);
+        let before = Sizes::of(&parser);
         // A model's head may be wider than its vocabulary.
         if tokenizer.bytes(id).is_some() {
             parser.push_ids(&[id], tokenizer)?;
         }
-        let [reasoning, content, calls] = sizes(&parser);
-        latest = match () {
-            () if parser.open_call().is_some() || calls > before[2] => Segment::ToolCalls,
-            () if reasoning > before[0] => Segment::Reasoning,
-            () if content > before[1] => Segment::Content,
-            () => continue,
+        let after = Sizes::of(&parser);
+        latest = if parser.open_call().is_some() || after.calls > before.calls {
+            Segment::ToolCalls
+        } else if after.reasoning > before.reasoning {
+            Segment::Reasoning
+        } else if after.content > before.content {
+            Segment::Content
+        } else {
+            continue;
         };
         segments.resize(place + 1, latest);
     }

@@ -25,10 +25,13 @@ pub(crate) struct Update {
 
 /// Updates `state`, which stacks three f32 tensors: the weights and their two moments.
 pub(crate) fn adamw(state: &Tensor, gradient: &Tensor, update: Update) -> Result<()> {
-    let ([beta1, beta2], clip) = (BETAS, update.gradient_scale);
+    let [beta1, beta2] = BETAS;
+    let clip = update.gradient_scale;
     let [bias1, bias2] = BETAS.map(|beta| 1.0 - beta.powf(update.step as f32));
-    let (rate, kept) = (update.learning_rate / bias1, 1.0 - update.learning_rate * update.weight_decay);
-    let (length, unbias) = (gradient.elem_count(), bias2.sqrt().recip());
+    let rate = update.learning_rate / bias1;
+    let kept = 1.0 - update.learning_rate * update.weight_decay;
+    let length = gradient.elem_count();
+    let unbias = bias2.sqrt().recip();
     if state.device().is_cuda() {
         let blocks = length.div_ceil(CHUNK);
         return launch!(adamw[blocks](

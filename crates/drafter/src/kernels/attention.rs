@@ -9,7 +9,8 @@ use super::{
 
 /// Turns the first `heads` of each row of `x` by the angles at `positions[row]` in `table`, or back by them.
 pub(crate) fn rotate(x: &Tensor, heads: usize, table: &Tensor, positions: &Tensor, back: bool) -> Result<()> {
-    let ((rows, width), head_dim) = (x.dims2()?, table.dim(1)?);
+    let (rows, width) = x.dims2()?;
+    let head_dim = table.dim(1)?;
     let sign = if back { -1.0f32 } else { 1.0 };
     if x.device().is_cuda() {
         return launch!(rotate[rows](x, table, positions, width, heads, head_dim, sign));
@@ -24,7 +25,9 @@ pub(crate) fn rotate(x: &Tensor, heads: usize, table: &Tensor, positions: &Tenso
             for head in x.chunks_mut(head_dim).take(heads) {
                 let (low, high) = head.split_at_mut(head_dim / 2);
                 for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines)) {
-                    (*low, *high) = (*low * cos - *high * sin * sign, *high * cos + *low * sin * sign);
+                    let turned_low = *low * cos - *high * sin * sign;
+                    *high = *high * cos + *low * sin * sign;
+                    *low = turned_low;
                 }
             }
         },
@@ -41,7 +44,9 @@ pub(crate) struct Heads {
 
 /// Some `rows` of a matrix, as `[heads.count, rows, heads.width]`.
 pub(crate) fn gather_heads(matrix: &Tensor, rows: &Tensor, heads: Heads) -> Result<Tensor> {
-    let (Heads { start, count, width }, length, stride) = (heads, rows.dim(0)?, matrix.dim(1)?);
+    let Heads { start, count, width } = heads;
+    let length = rows.dim(0)?;
+    let stride = matrix.dim(1)?;
     let out = Tensor::zeros((count, length, width), matrix.dtype(), matrix.device())?;
     if out.device().is_cuda() {
         return launch!(gather_heads[length](&out, matrix, rows, stride, start, count, width)).and(Ok(out));
@@ -57,7 +62,9 @@ pub(crate) fn gather_heads(matrix: &Tensor, rows: &Tensor, heads: Heads) -> Resu
 
 /// Adds `values` to the places that [`gather_heads`] would take them from. No row may be named twice.
 pub(crate) fn scatter_heads(matrix: &Tensor, rows: &Tensor, heads: Heads, values: &Tensor) -> Result<()> {
-    let (Heads { start, count, width }, length, stride) = (heads, rows.dim(0)?, matrix.dim(1)?);
+    let Heads { start, count, width } = heads;
+    let length = rows.dim(0)?;
+    let stride = matrix.dim(1)?;
     if matrix.device().is_cuda() {
         return launch!(scatter_heads[length](matrix, values, rows, stride, start, count, width));
     }
@@ -90,7 +97,8 @@ pub(crate) struct Mask<'a> {
 /// Replaces `scores`, `[key heads, queries × query heads for each, keys]`, by the softmax of `scale` times them.
 pub(crate) fn masked_softmax(scores: &Tensor, mask: &Mask, scale: f32) -> Result<()> {
     let &Mask { positions, context, step, window } = mask;
-    let ((heads, rows, width), queries) = (scores.dims3()?, positions.dim(0)?);
+    let (heads, rows, width) = scores.dims3()?;
+    let queries = positions.dim(0)?;
     let group = rows / queries;
     if scores.device().is_cuda() {
         return launch!(masked_softmax[heads * rows](

@@ -9,7 +9,8 @@ use super::{
 
 /// Adds `term` to as many of the first rows of `sum` as it has.
 pub(crate) fn add_into(sum: &Tensor, term: &Tensor) -> Result<()> {
-    let (sum, width) = (&sum.narrow(0, 0, term.dim(0)?)?, term.dim(D::Minus1)?);
+    let sum = &sum.narrow(0, 0, term.dim(0)?)?;
+    let width = term.dim(D::Minus1)?;
     if sum.device().is_cuda() {
         return launch!(add_into[term.elem_count() / width](sum, term, width));
     }
@@ -33,7 +34,8 @@ fn sigmoid(x: f32) -> f32 {
 
 /// `silu(gate) * up`, where each row of `gate_up` holds the one and then the other.
 pub(crate) fn swiglu(gate_up: &Tensor) -> Result<Tensor> {
-    let (rows, width) = (gate_up.dim(0)?, gate_up.dim(1)? / 2);
+    let rows = gate_up.dim(0)?;
+    let width = gate_up.dim(1)? / 2;
     let out = Tensor::zeros((rows, width), gate_up.dtype(), gate_up.device())?;
     if out.device().is_cuda() {
         return launch!(swiglu[rows](&out, gate_up, width)).and(Ok(out));
@@ -68,7 +70,9 @@ pub(crate) fn swiglu_backward(gate_up: &Tensor, dy: &Tensor) -> Result<()> {
             let (gate, up) = gate_up.split_at_mut(width);
             for ((gate, up), dy) in gate.iter_mut().zip(up).zip(row_of(dy, row, width)) {
                 let open = sigmoid(*gate);
-                (*gate, *up) = (dy * *up * open * (1.0 + *gate * (1.0 - open)), dy * *gate * open);
+                let d_gate = dy * *up * open * (1.0 + *gate * (1.0 - open));
+                *up = dy * *gate * open;
+                *gate = d_gate;
             }
         },
     )

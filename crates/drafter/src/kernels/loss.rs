@@ -49,7 +49,8 @@ pub(crate) fn cross_entropy(
                 if reach[row] as usize <= step {
                     return logits.fill(0.0);
                 }
-                let (teacher, greatest) = (row_of(teacher, row, width), max(logits));
+                let teacher = row_of(teacher, row, width);
+                let greatest = max(logits);
                 results[1] = logits.iter().position(|&logit| logit == greatest).unwrap_or(0) as f32;
                 let expected = dot(teacher, logits);
                 results[0] = softmax_in_place(logits, 1.0) - expected;

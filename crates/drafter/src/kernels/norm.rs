@@ -41,7 +41,8 @@ pub(crate) struct Normed {
 impl Normed {
     pub(crate) fn new(x: &Tensor, weight: &Tensor, epsilon: f32) -> Result<Self> {
         let (rows, width) = x.dims2()?;
-        let (out, squares) = (x.zeros_like()?, mean_squares(x)?);
+        let out = x.zeros_like()?;
+        let squares = mean_squares(x)?;
         if x.device().is_cuda() {
             launch!(rms_norm[rows](&out, x, weight, &squares, width, epsilon))?;
         } else {
@@ -64,7 +65,8 @@ impl Normed {
     /// The input's gradient, given the output's.
     pub(crate) fn input_gradient(&self, dy: &Tensor) -> Result<Tensor> {
         let Self { input: x, weight, mean_squares: squares, epsilon, .. } = self;
-        let ((rows, width), dx) = (x.dims2()?, x.zeros_like()?);
+        let (rows, width) = x.dims2()?;
+        let dx = x.zeros_like()?;
         if x.device().is_cuda() {
             return launch!(rms_norm_dx[rows](&dx, dy, x, weight, squares, width, *epsilon)).and(Ok(dx));
         }
@@ -74,7 +76,8 @@ impl Normed {
             width,
             #[inline(always)]
             |row, dx| {
-                let (x, scale) = (row_of(x, row, width), (squares[row] + epsilon).sqrt().recip());
+                let x = row_of(x, row, width);
+                let scale = (squares[row] + epsilon).sqrt().recip();
                 for ((dx, dy), weight) in dx.iter_mut().zip(row_of(dy, row, width)).zip(weight) {
                     *dx = dy * weight * scale;
                 }
@@ -90,7 +93,8 @@ impl Normed {
     /// The weight's gradient, given the output's.
     pub(crate) fn weight_gradient(&self, dy: &Tensor) -> Result<Tensor> {
         let Self { input: x, mean_squares: squares, epsilon, .. } = self;
-        let ((rows, width), dw) = (x.dims2()?, self.weight.zeros_like()?);
+        let (rows, width) = x.dims2()?;
+        let dw = self.weight.zeros_like()?;
         if x.device().is_cuda() {
             let blocks = width.div_ceil(THREADS);
             return launch!(rms_norm_dw[blocks](&dw, dy, x, squares, rows, width, *epsilon)).and(Ok(dw));

@@ -4,6 +4,8 @@
 //! score is computed across documents, and few above the diagonal. The backward pass computes a block's weights
 //! again, so memory does not grow with the square of the length.
 
+use std::ops::Range;
+
 use candle_core::{Result, Tensor};
 
 use super::{Batch, Model};
@@ -41,7 +43,9 @@ struct Operands {
 
 impl<'a> Attention<'a> {
     pub(super) fn new(model: &'a Model, batch: &Batch, steps: usize) -> Result<Self> {
-        let (rows, drafting, device) = (batch.positions.len(), batch.reach.len(), &model.device);
+        let rows = batch.positions.len();
+        let drafting = batch.reach.len();
+        let device = &model.device;
         let positions = Tensor::new(&*batch.positions, device)?;
         let size = if device.is_cuda() { GPU_BLOCK } else { CPU_BLOCK };
         let mut blocks = Vec::new();
@@ -50,12 +54,16 @@ impl<'a> Attention<'a> {
             let size = all.len().div_ceil(all.len().div_ceil(size));
             for block in all.clone().step_by(size).map(|start| start..all.end.min(start + size)) {
                 let context = batch.positions[block.end - 1] as usize + 1;
-                let at = |offset: usize| block.clone().map(move |row| (offset + row) as u32);
-                let own = (0..steps - 1).flat_map(|later| at(rows + later * drafting));
+                let queries = block.start as u32..block.end as u32;
+                let mut keys = document.rows[..context].to_vec();
+                for later in 0..steps - 1 {
+                    let offset = (rows + later * drafting) as u32;
+                    keys.extend(queries.clone().map(|row| offset + row));
+                }
                 blocks.push(Block {
-                    queries: Tensor::from_iter(at(0), device)?,
+                    queries: Tensor::from_iter(queries, device)?,
                     positions: positions.narrow(0, block.start, block.len())?,
-                    keys: Tensor::from_iter(document.rows[..context].iter().copied().chain(own), device)?,
+                    keys: Tensor::from_iter(keys, device)?,
                     context,
                 });
             }
@@ -68,11 +76,11 @@ impl<'a> Attention<'a> {
     /// Rotates `queries` and `keys_values` in place, keeps the latter for later steps, and attends.
     pub(super) fn forward(&self, step: usize, queries: &Tensor, keys_values: &Tensor) -> Result<Tensor> {
         self.rotate(step, queries, keys_values, false)?;
-        self.cache.slice_set(keys_values, 0, self.cache_rows(step).0)?;
-        let (out, [query_heads, ..]) = (queries.zeros_like()?, self.heads());
+        self.cache.slice_set(keys_values, 0, self.cache_rows(step).start)?;
+        let out = queries.zeros_like()?;
         for block in &self.blocks {
             let Operands { weights, values, .. } = self.operands(block, step, queries)?;
-            scatter_heads(&out, &block.queries, query_heads, &weights.matmul(&values)?)?;
+            scatter_heads(&out, &block.queries, self.query_heads(), &weights.matmul(&values)?)?;
         }
         Ok(out)
     }
@@ -91,31 +99,31 @@ impl<'a> Attention<'a> {
         dy: &Tensor,
         d_cache: &Tensor,
     ) -> Result<[Tensor; 2]> {
-        let (d_queries, [query_heads, key_heads, value_heads]) = (queries.zeros_like()?, self.heads());
+        let d_queries = queries.zeros_like()?;
         for block in &self.blocks {
             let Operands { key_rows, queries, keys, values, weights } =
                 self.operands(block, step, queries)?;
-            let dy = gather_heads(dy, &block.queries, query_heads)?.reshape(queries.shape())?;
-            scatter_heads(d_cache, &key_rows, value_heads, &weights.t()?.matmul(&dy)?)?;
+            let dy = gather_heads(dy, &block.queries, self.query_heads())?.reshape(queries.shape())?;
+            scatter_heads(d_cache, &key_rows, self.value_heads(), &weights.t()?.matmul(&dy)?)?;
             let d_scores = dy.matmul(&values.t()?)?;
             softmax_backward(&d_scores, &weights, self.scale())?;
-            scatter_heads(d_cache, &key_rows, key_heads, &d_scores.t()?.matmul(&queries)?)?;
-            scatter_heads(&d_queries, &block.queries, query_heads, &d_scores.matmul(&keys)?)?;
+            scatter_heads(d_cache, &key_rows, self.key_heads(), &d_scores.t()?.matmul(&queries)?)?;
+            scatter_heads(&d_queries, &block.queries, self.query_heads(), &d_scores.matmul(&keys)?)?;
         }
-        let (start, rows) = self.cache_rows(step);
-        let d_keys_values = d_cache.narrow(0, start, rows)?;
+        let rows = self.cache_rows(step);
+        let d_keys_values = d_cache.narrow(0, rows.start, rows.len())?;
         self.rotate(step, &d_queries, &d_keys_values, true)?;
         Ok([d_queries, d_keys_values])
     }
 
     fn operands(&self, block: &Block, step: usize, queries: &Tensor) -> Result<Operands> {
-        let ([query_heads, key_heads, value_heads], config) = (self.heads(), &self.model.config);
+        let config = &self.model.config;
         let key_rows = block.keys.narrow(0, 0, block.context + step * block.queries.dim(0)?)?;
         // The query heads that share a key head become rows of one matrix.
-        let queries = gather_heads(queries, &block.queries, query_heads)?;
+        let queries = gather_heads(queries, &block.queries, self.query_heads())?;
         let queries = queries.reshape((config.kv_heads, (), config.head_dim))?;
-        let keys = gather_heads(&self.cache, &key_rows, key_heads)?;
-        let values = gather_heads(&self.cache, &key_rows, value_heads)?;
+        let keys = gather_heads(&self.cache, &key_rows, self.key_heads())?;
+        let values = gather_heads(&self.cache, &key_rows, self.value_heads())?;
         let weights = queries.matmul(&keys.t()?)?;
         let window = config.window.unwrap_or(usize::MAX);
         let mask = Mask { positions: &block.positions, context: block.context, step, window };
@@ -131,18 +139,30 @@ impl<'a> Attention<'a> {
         rotate(keys_values, config.kv_heads, &table, &self.positions, back)
     }
 
-    /// The start and the count of a step's rows in the cache.
-    fn cache_rows(&self, step: usize) -> (usize, usize) {
+    /// A step's rows in the cache.
+    fn cache_rows(&self, step: usize) -> Range<usize> {
         let rows = self.positions.elem_count();
-        step.checked_sub(1).map_or((0, rows), |later| (rows + later * self.drafting, self.drafting))
+        if step == 0 {
+            return 0..rows;
+        }
+        let start = rows + (step - 1) * self.drafting;
+        start..start + self.drafting
     }
 
-    /// The columns of the queries, the keys and the values, grouped by key head.
-    fn heads(&self) -> [Heads; 3] {
+    /// The queries' columns, grouped by key head.
+    fn query_heads(&self) -> Heads {
         let config = &self.model.config;
-        let keys = Heads { start: 0, count: config.kv_heads, width: config.head_dim };
-        let queries = Heads { width: config.heads / config.kv_heads * config.head_dim, ..keys };
-        [queries, keys, Heads { start: keys.count * keys.width, ..keys }]
+        Heads { start: 0, count: config.kv_heads, width: config.heads / config.kv_heads * config.head_dim }
+    }
+
+    fn key_heads(&self) -> Heads {
+        let config = &self.model.config;
+        Heads { start: 0, count: config.kv_heads, width: config.head_dim }
+    }
+
+    fn value_heads(&self) -> Heads {
+        let keys = self.key_heads();
+        Heads { start: keys.count * keys.width, ..keys }
     }
 
     fn scale(&self) -> f32 {

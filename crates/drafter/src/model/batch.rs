@@ -33,48 +33,82 @@ pub(super) struct Packed {
     pub(super) rows: Vec<u32>,
 }
 
+/// A document with its `[T, 4, H]` states.
+type Source<'a> = (&'a Document, Vec<bf16>);
+
+/// Stands for a position's row until it has one.
+const UNPLACED: u32 = u32::MAX;
+
+/// A position in one of a batch's documents.
+#[derive(Clone, Copy, PartialEq)]
+struct Place {
+    source: usize,
+    position: usize,
+}
+
+impl Place {
+    fn ahead(self, tokens: usize) -> Self {
+        Self { position: self.position + tokens, ..self }
+    }
+
+    fn token(self, sources: &[Source]) -> u32 {
+        let (document, _) = &sources[self.source];
+        document.ids[self.position]
+    }
+
+    fn states<'a>(self, sources: &'a [Source], slots: Range<usize>, hidden: usize) -> &'a [bf16] {
+        let (_, states) = &sources[self.source];
+        let first_slot = self.position * SLOTS;
+        &states[(first_slot + slots.start) * hidden..(first_slot + slots.end) * hidden]
+    }
+}
+
 impl Batch {
-    /// Packs documents, each with its `[T, 4, H]` states.
-    pub(crate) fn pack(sources: &[(&Document, Vec<bf16>)], target: &Target) -> Result<Self> {
-        // Each row, as its document's index and its position.
-        let mut places: Vec<(usize, usize)> = Vec::new();
+    pub(crate) fn pack(sources: &[Source], target: &Target) -> Result<Self> {
+        let mut places: Vec<Place> = Vec::new();
         let mut documents = Vec::new();
-        for (index, (document, _)) in sources.iter().enumerate() {
+        for (source, (document, _)) in sources.iter().enumerate() {
             let start = places.len();
-            places.extend(document.draft_positions().map(|t| (index, t)));
-            let rows = vec![u32::MAX; places.last().map_or(0, |&(_, t)| t + 1)];
+            places.extend(document.draft_positions().map(|position| Place { source, position }));
+            let rows = vec![UNPLACED; places.last().map_or(0, |place| place.position + 1)];
             documents.push(Packed { drafting: start..places.len(), rows });
         }
         let drafting = places.len();
-        for (index, packed) in documents.iter_mut().enumerate() {
-            packed.drafting.clone().for_each(|row| packed.rows[places[row].1] = row as u32);
-            for (t, row) in packed.rows.iter_mut().enumerate().filter(|(_, row)| **row == u32::MAX) {
-                *row = places.len() as u32;
-                places.push((index, t));
+        for (source, packed) in documents.iter_mut().enumerate() {
+            for row in packed.drafting.clone() {
+                packed.rows[places[row].position] = row as u32;
+            }
+            for (position, row) in packed.rows.iter_mut().enumerate() {
+                if *row == UNPLACED {
+                    *row = places.len() as u32;
+                    places.push(Place { source, position });
+                }
             }
         }
 
         let mut reach = vec![1; drafting];
         for row in (1..drafting).rev() {
-            if places[row] == (places[row - 1].0, places[row - 1].1 + 1) {
+            if places[row] == places[row - 1].ahead(1) {
                 reach[row - 1] += reach[row];
             }
         }
-        let tokens = |places: &[(usize, usize)], ahead: usize| -> Vec<u32> {
-            places.iter().map(|&(index, t)| sources[index].0.ids[t + ahead]).collect()
-        };
-        let states = |places: &[(usize, usize)], ahead: usize, slots: Range<usize>| -> Vec<bf16> {
-            let at = |t: usize, slot: usize| ((t + ahead) * SLOTS + slot) * target.hidden;
-            let rows =
-                places.iter().map(|&(index, t)| &sources[index].1[at(t, slots.start)..at(t, slots.end)]);
-            rows.collect::<Vec<_>>().concat()
-        };
+
+        let hidden = target.hidden;
+        let mut taps = Vec::with_capacity(places.len() * (SLOTS - 1) * hidden);
+        for place in &places {
+            taps.extend_from_slice(place.states(sources, 0..SLOTS - 1, hidden));
+        }
+        let mut finals = Vec::with_capacity(drafting * hidden);
+        for place in &places[..drafting] {
+            finals.extend_from_slice(place.ahead(1).states(sources, SLOTS - 1..SLOTS, hidden));
+        }
+        let tokens: Vec<u32> = places.iter().map(|place| place.ahead(1).token(sources)).collect();
         Ok(Self {
-            positions: places.iter().map(|&(_, t)| t as u32).collect(),
-            taps: states(&places, 0, 0..SLOTS - 1),
-            embeddings: target.embed(&tokens(&places, 1))?,
-            finals: states(&places[..drafting], 1, SLOTS - 1..SLOTS),
-            labels: tokens(&places[..drafting], 2),
+            positions: places.iter().map(|place| place.position as u32).collect(),
+            taps,
+            embeddings: target.embed(&tokens)?,
+            finals,
+            labels: places[..drafting].iter().map(|place| place.ahead(2).token(sources)).collect(),
             reach,
             documents,
         })

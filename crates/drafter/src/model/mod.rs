@@ -58,7 +58,8 @@ impl Model {
         config: Config,
         vocabulary: Vec<u32>,
         target: &Target,
-        [steps, longest]: [usize; 2],
+        steps: usize,
+        longest: usize,
         device: &Device,
     ) -> Result<Self> {
         let positions = longest + steps;
@@ -76,8 +77,8 @@ impl Model {
     }
 
     pub(crate) fn on_cpu(&self, target: &Target) -> Result<Self> {
-        let sizes = [self.steps, self.rotations.dim(0)?];
-        Self::new(self.config.clone(), self.vocabulary.clone(), target, sizes, &Device::Cpu)
+        let longest = self.rotations.dim(0)?;
+        Self::new(self.config.clone(), self.vocabulary.clone(), target, self.steps, longest, &Device::Cpu)
     }
 
     pub(crate) fn dtype(&self) -> DType {
@@ -104,8 +105,10 @@ impl Model {
         batch: &Batch,
     ) -> Result<(Outcome, Unrolled<'a>)> {
         let pass = Unrolled::new(self, weights, batch, self.steps)?;
-        let (teacher, reach) = (self.teacher(batch)?, Tensor::new(&*batch.reach, &self.device)?);
-        let (rows, mut outcome) = (batch.reach.len(), Outcome { loss: 0.0, guesses: Vec::new() });
+        let teacher = self.teacher(batch)?;
+        let reach = Tensor::new(&*batch.reach, &self.device)?;
+        let rows = batch.reach.len();
+        let mut outcome = Outcome { loss: 0.0, guesses: Vec::new() };
         for (step, logits) in pass.logits().enumerate() {
             let weight = STEP_DECAY.powi(step as i32) / rows as f32;
             let results = cross_entropy(logits, &teacher.narrow(0, step, rows)?, &reach, step, weight)?;
@@ -140,14 +143,14 @@ fn dtype_on(device: &Device) -> DType {
 }
 
 fn upload(values: &[bf16], width: usize, zero_rows: usize, device: &Device) -> candle_core::Result<Tensor> {
-    let shape = (values.len() / width + zero_rows, width);
+    let rows = values.len() / width + zero_rows;
     if device.is_cuda() {
         return Tensor::from_slice(values, ((), width), device)?.pad_with_zeros(0, 0, zero_rows);
     }
-    let mut wide = Vec::with_capacity(shape.0 * width);
+    let mut wide = Vec::with_capacity(rows * width);
     wide.extend(values.iter().copied().map(widen));
-    wide.resize(shape.0 * width, 0.0);
-    Tensor::from_vec(wide, shape, device)
+    wide.resize(rows * width, 0.0);
+    Tensor::from_vec(wide, (rows, width), device)
 }
 
 /// The logits that the trainer computes with the drafter in `folder`, for checking another implementation.
@@ -163,7 +166,7 @@ pub fn unroll(
 ) -> Result<Vec<Vec<Vec<f32>>>, Error> {
     let fits = states.len() == ids.len() * SLOTS * target.hidden
         && ids.iter().all(|&id| (id as usize) < target.vocabulary);
-    if !fits || steps == 0 || ids.len() - steps.min(ids.len()) < 2 {
+    if !fits || steps == 0 || ids.len().saturating_sub(steps) < 2 {
         return Err(Error::Refused(
             "give two more of the model's ids than steps, and four states for each".into(),
         ));
@@ -173,7 +176,8 @@ pub fn unroll(
         checkpoint.config.clone(),
         checkpoint.vocabulary.clone(),
         target,
-        [steps, ids.len()],
+        steps,
+        ids.len(),
         &Device::Cpu,
     )?;
     let document =
@@ -181,7 +185,10 @@ pub fn unroll(
     let batch = Batch::pack(&[(&document, states.iter().copied().map(bf16::from_f32).collect())], target)?;
     let weights = model.weights(&checkpoint.values()?)?;
     let pass = Unrolled::new(&model, &weights, &batch, steps)?;
-    let within_reach =
-        |(step, logits): (usize, &Tensor)| Ok(logits.narrow(0, 0, ids.len() - 2 - step)?.to_vec2()?);
-    pass.logits().enumerate().map(within_reach).collect()
+    let mut logits_by_step = Vec::new();
+    for (step, logits) in pass.logits().enumerate() {
+        let rows_within_reach = ids.len() - 2 - step;
+        logits_by_step.push(logits.narrow(0, 0, rows_within_reach)?.to_vec2()?);
+    }
+    Ok(logits_by_step)
 }

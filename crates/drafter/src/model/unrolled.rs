@@ -76,6 +76,10 @@ impl<'a> Unrolled<'a> {
         self.steps.iter().map(|step| &step.logits)
     }
 
+    fn drafting_rows(&self, x: &Tensor) -> Result<Tensor> {
+        x.narrow(0, 0, self.drafting)
+    }
+
     fn linear(&self, matrix: Parameter, x: &Tensor) -> Result<Tensor> {
         x.matmul(&self.weights[&matrix].t()?)
     }
@@ -100,18 +104,15 @@ impl<'a> Unrolled<'a> {
     /// Runs the layer and the head, and gives the next step's feature. Only drafting rows go past the keys.
     fn step(&mut self, raw_feature: &Tensor, embedding: &Tensor) -> Result<Tensor> {
         let variant = self.model.config.variant;
-        let drafting = |x: &Tensor| x.narrow(0, 0, self.drafting);
-        let (embedding, feature) =
-            (self.norm(EmbeddingNorm, embedding)?, self.norm(FeatureNorm, raw_feature)?);
+        let embedding = self.norm(EmbeddingNorm, embedding)?;
+        let feature = self.norm(FeatureNorm, raw_feature)?;
         let joined = Tensor::cat(&[&embedding.output, &feature.output], 1)?;
-        let queries = self.linear(Query, &drafting(&joined)?)?;
+        let queries = self.linear(Query, &self.drafting_rows(&joined)?)?;
         let attended =
             self.attention.forward(self.steps.len(), &queries, &self.linear(KeyValue, &joined)?)?;
         let stream = self.linear(Output, &attended)?;
-        add_into(
-            &stream,
-            &drafting(if variant.norm_before_residual { &feature.output } else { raw_feature })?,
-        )?;
+        let residual = if variant.norm_before_residual { &feature.output } else { raw_feature };
+        add_into(&stream, &self.drafting_rows(residual)?)?;
 
         let mlp_input = self.norm(MlpNorm, &stream)?;
         let gate_up = self.linear(GateUp, &mlp_input.output)?;
@@ -140,7 +141,8 @@ impl<'a> Unrolled<'a> {
 
     /// The parameters' gradients, once the loss has replaced the [`Self::logits`] by theirs.
     pub(crate) fn backward(mut self) -> Result<PerParameter<Tensor>> {
-        let (mut gradients, d_cache) = (Gradients::new(self.weights), self.attention.cache_gradient()?);
+        let mut gradients = Gradients::new(self.weights);
+        let d_cache = self.attention.cache_gradient()?;
         let mut d_feature = None;
         while let Some(step) = self.steps.pop() {
             d_feature = Some(self.step_backward(step, d_feature, &d_cache, &mut gradients)?);
@@ -166,13 +168,18 @@ impl<'a> Unrolled<'a> {
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
         let variant = self.model.config.variant;
-        let add_if = |applies: bool, sum: &Tensor, term: Option<&Tensor>| {
-            term.filter(|_| applies).map_or(Ok(()), |term| add_into(sum, term))
-        };
         let d_output = gradients.through_linear(Head, &step.output.output, &step.logits)?;
-        add_if(variant.norm_output, &d_output, d_next.as_ref())?;
+        if variant.norm_output
+            && let Some(d_next) = &d_next
+        {
+            add_into(&d_output, d_next)?;
+        }
         let d_raw_output = gradients.through_norm(FinalNorm, &step.output, &d_output)?;
-        add_if(!variant.norm_output, &d_raw_output, d_next.as_ref())?;
+        if !variant.norm_output
+            && let Some(d_next) = &d_next
+        {
+            add_into(&d_raw_output, d_next)?;
+        }
 
         swiglu_backward(&step.gate_up, &gradients.through_linear(Down, &step.activated, &d_raw_output)?)?;
         let d_mlp_input = gradients.through_linear(GateUp, &step.mlp_input.output, &step.gate_up)?;
@@ -183,14 +190,18 @@ impl<'a> Unrolled<'a> {
         let [d_queries, d_keys_values] =
             self.attention.backward(self.steps.len(), &step.queries, &d_attended, d_cache)?;
         let d_joined = gradients.through_linear(KeyValue, &step.joined, &d_keys_values)?;
-        let drafting = step.joined.narrow(0, 0, self.drafting)?;
+        let drafting = self.drafting_rows(&step.joined)?;
         add_into(&d_joined, &gradients.through_linear(Query, &drafting, &d_queries)?)?;
 
         gradients.note_norm(EmbeddingNorm, &step.embedding, &columns(&d_joined, 0, 2)?)?;
         let d_feature = columns(&d_joined, 1, 2)?;
-        add_if(variant.norm_before_residual, &d_feature, Some(&d_stream))?;
+        if variant.norm_before_residual {
+            add_into(&d_feature, &d_stream)?;
+        }
         let d_raw_feature = gradients.through_norm(FeatureNorm, &step.feature, &d_feature)?;
-        add_if(!variant.norm_before_residual, &d_raw_feature, Some(&d_stream))?;
+        if !variant.norm_before_residual {
+            add_into(&d_raw_feature, &d_stream)?;
+        }
         Ok(d_raw_feature)
     }
 }

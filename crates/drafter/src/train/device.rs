@@ -1,6 +1,6 @@
 //! Opens the device, and makes a GPU prove its kernels against the CPU's before it trains.
 
-use candle_core::{DType, Device};
+use candle_core::{DType, Device, Tensor};
 
 use crate::{
     Error, Target,
@@ -30,15 +30,12 @@ pub(super) fn check_against_cpu(
     values: &PerParameter<Vec<f32>>,
     batch: &Batch,
 ) -> Result<()> {
-    let gradients = |model: &Model| -> Result<_> {
-        let weights = model.weights(values)?;
-        Ok(model.score(&weights, batch)?.1.backward()?)
-    };
-    let (found, expected) = (gradients(model)?, gradients(&model.on_cpu(target)?)?);
-    for ((parameter, found), expected) in found.iter().zip(expected.values()) {
-        let (found, expected) = (found.to_dtype(DType::F32)?, expected.to_device(&model.device)?);
-        let [error, size] = [(found - &expected)?, expected].map(|x| x.sqr()?.sum_all()?.to_scalar::<f32>());
-        let share = (error? / size?.max(f32::MIN_POSITIVE)).sqrt();
+    let on_device = gradients(model, values, batch)?;
+    let on_cpu = gradients(&model.on_cpu(target)?, values, batch)?;
+    for ((parameter, found), expected) in on_device.iter().zip(on_cpu.values()) {
+        let expected = expected.to_device(&model.device)?;
+        let error = (found.to_dtype(DType::F32)? - &expected)?;
+        let share = (sum_of_squares(&error)? / sum_of_squares(&expected)?.max(f32::MIN_POSITIVE)).sqrt();
         if share.is_nan() || share > TOLERANCE {
             return Err(Error::Refused(format!(
                 "the GPU's gradient of {} is {:.0}% off the CPU's; please report this, and use --device cpu",
@@ -48,4 +45,14 @@ pub(super) fn check_against_cpu(
         }
     }
     Ok(())
+}
+
+fn gradients(model: &Model, values: &PerParameter<Vec<f32>>, batch: &Batch) -> Result<PerParameter<Tensor>> {
+    let weights = model.weights(values)?;
+    let (_, pass) = model.score(&weights, batch)?;
+    Ok(pass.backward()?)
+}
+
+fn sum_of_squares(x: &Tensor) -> Result<f32> {
+    Ok(x.sqr()?.sum_all()?.to_scalar()?)
 }

@@ -22,7 +22,7 @@ pub use curve::{Curve, Point};
 pub(crate) use device::open as open_device;
 pub(crate) use optimiser::Optimiser;
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 pub use settings::{Device, Options, Settings};
 use truetoken_codec::Codec;
 pub use validation::Validation;
@@ -107,7 +107,8 @@ impl Training {
             selection.taps = init.config.taps;
         }
         let corpus = Corpus::open(run, target, codec, &selection)?;
-        let (target, [training, validation]) = (&corpus.target, schedule::split(&corpus.documents)?);
+        let target = &corpus.target;
+        let schedule::Split { training, validation } = schedule::split(&corpus.documents)?;
 
         let (config, vocabulary) = match &init {
             Some(init) => (init.config.clone(), init.vocabulary.clone()),
@@ -119,8 +120,9 @@ impl Training {
         };
         let training_tokens = training.iter().map(|document| document.draft_positions().count()).sum();
         let settings = Settings::new(options, target.hidden, training_tokens, vocabulary.len())?;
-        let epoch_steps =
-            |epoch| schedule::epoch(&training, settings.batch_tokens, settings.seed, epoch).len();
+        let steps = (0..settings.epochs)
+            .map(|epoch| schedule::epoch(&training, settings.batch_tokens, settings.seed, epoch).len())
+            .sum();
         let sizes =
             Parameter::all(&config).into_iter().map(|one| one.shape(&config).iter().product::<usize>());
         let mut plan = Plan {
@@ -128,12 +130,12 @@ impl Training {
             training_rows: training.len(),
             training_tokens,
             validation_rows: validation.len(),
-            steps: (0..settings.epochs).map(epoch_steps).sum(),
+            steps,
             resumed_steps: 0,
             settings,
         };
         let longest = corpus.documents.iter().map(|document| document.ids.len()).max().unwrap_or(0);
-        let model = Model::new(config, vocabulary, target, [plan.settings.draft_steps, longest], &device)?;
+        let model = Model::new(config, vocabulary, target, plan.settings.draft_steps, longest, &device)?;
 
         let identity = identify(&corpus, init.as_ref(), &plan.settings)?;
         if !Saved::is_in(out) {
@@ -173,17 +175,13 @@ fn identify(corpus: &Corpus, init: Option<&Checkpoint>, settings: &Settings) -> 
             ids.iter().zip(generated).flat_map(|(&id, &chosen)| (id << 1 | u32::from(chosen)).to_le_bytes());
         rows.update(&tokens.chain(conversation.to_le_bytes()).collect::<Vec<_>>());
     }
-    let facts = json!({
-        "model": corpus.target.fingerprint,
-        "rows": format!("{} with hash {:016x}", corpus.rows(), rows.digest()),
-        "taps": corpus.store.taps,
-        "starting_drafter": init.map(Checkpoint::digest).transpose()?,
-    });
-    let parts = [facts, json!(settings)];
-    Ok(parts
-        .iter()
-        .filter_map(|part| part.as_object())
-        .flatten()
-        .map(|(k, v)| (k.clone(), v.clone()))
-        .collect())
+    let mut identity = Identity::new();
+    identity.insert("model".into(), json!(corpus.target.fingerprint));
+    identity.insert("rows".into(), json!(format!("{} with hash {:016x}", corpus.rows(), rows.digest())));
+    identity.insert("taps".into(), json!(corpus.store.taps));
+    identity.insert("starting_drafter".into(), json!(init.map(Checkpoint::digest).transpose()?));
+    if let Value::Object(settings) = json!(settings) {
+        identity.extend(settings);
+    }
+    Ok(identity)
 }

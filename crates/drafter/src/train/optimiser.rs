@@ -43,10 +43,11 @@ impl Optimiser {
     }
 
     pub(super) fn entries(&self) -> Result<Vec<Entry>> {
-        let entry = |(parameter, state): (&Parameter, &Tensor)| {
-            Ok(Entry::f32(parameter.names()[0], state.dims(), &state.flatten_all()?.to_vec1()?))
-        };
-        self.states.iter().map(entry).collect()
+        let mut entries = Vec::new();
+        for (parameter, state) in &self.states {
+            entries.push(Entry::f32(parameter.names()[0], state.dims(), &state.flatten_all()?.to_vec1()?));
+        }
+        Ok(entries)
     }
 
     /// The weights for a pass. On the CPU these are the master weights themselves, not a copy.
@@ -69,7 +70,8 @@ impl Optimiser {
         let weights = self.weights()?;
         let (outcome, pass) = model.score(&weights, batch)?;
         let gradients = &pass.backward()?;
-        let (norm, step) = (overall_norm(gradients)?, self.step + 1);
+        let norm = overall_norm(gradients)?;
+        let step = self.step + 1;
         if !(norm.is_finite() && outcome.loss.is_finite()) {
             return Err(Error::Diverged { step });
         }

@@ -16,9 +16,14 @@ const TOKENS_PER_GENERATED_TOKEN: usize = 8;
 
 pub(super) type Group<'a> = Vec<&'a Document>;
 
+pub(super) struct Split<'a> {
+    pub(super) training: Group<'a>,
+    pub(super) validation: Group<'a>,
+}
+
 /// The documents to train on and those to validate on. A conversation's rows repeat each other's text, so they
 /// stay together, unless the run has no other.
-pub(super) fn split(documents: &[Document]) -> Result<[Group<'_>; 2]> {
+pub(super) fn split(documents: &[Document]) -> Result<Split<'_>> {
     if documents.len() < 2 {
         return Err(Error::Refused(
             "training needs two rows or more, as some are held out; generate more".into(),
@@ -27,25 +32,29 @@ pub(super) fn split(documents: &[Document]) -> Result<[Group<'_>; 2]> {
     let is_single = documents.iter().all(|document| document.conversation == documents[0].conversation);
     let mut groups = BTreeMap::<u64, Group>::new();
     for document in documents {
-        groups
-            .entry(if is_single { document.row as u64 } else { document.conversation })
-            .or_default()
-            .push(document);
+        let key = if is_single { document.row as u64 } else { document.conversation };
+        groups.entry(key).or_default().push(document);
     }
     let wanted = documents.len().div_ceil(HELD_OUT_ONE_IN).min(MAX_HELD_OUT);
-    let (mut training, mut validation) = (Vec::new(), Vec::new());
+    let mut training = Vec::new();
+    let mut validation = Vec::new();
     // The longest conversation is always learnt from, as it may be most of the run.
     let greatest = groups.iter().max_by_key(|(_, group)| group.len()).map(|(&key, _)| key);
     for (key, group) in groups {
         let is_held_out = validation.len() < wanted && Some(key) != greatest;
-        if is_held_out { &mut validation } else { &mut training }.extend(group);
+        if is_held_out {
+            validation.extend(group);
+        } else {
+            training.extend(group);
+        }
     }
-    Ok([training, validation])
+    Ok(Split { training, validation })
 }
 
 /// Packs whole documents, in order, into batches of as near `batch_tokens` generated tokens as they come.
 pub(super) fn pack<'a>(documents: &[&'a Document], batch_tokens: usize) -> Vec<Group<'a>> {
-    let (mut batches, mut filled) = (Vec::<Group>::new(), 0);
+    let mut batches = Vec::<Group>::new();
+    let mut filled = 0;
     for &document in documents {
         let size = document.draft_positions().count().max(document.ids.len() / TOKENS_PER_GENERATED_TOKEN);
         match batches.last_mut() {

@@ -15,7 +15,14 @@ use super::{
     start::{self, TapScales},
     validation::Tally,
 };
-use crate::{Error, checkpoint, corpus::Document, error::Result, model::Batch, tensors::all_finite};
+use crate::{
+    Error,
+    checkpoint::{self, PerParameter},
+    corpus::Document,
+    error::Result,
+    model::Batch,
+    tensors::all_finite,
+};
 
 const VALIDATIONS: usize = 10;
 /// A checkpoint is written at each validation, and at least this often.
@@ -36,30 +43,32 @@ pub(super) struct Session<'a> {
     points: Vec<Point>,
 }
 
-/// A batch, and how many passes over the rows are done after it.
-type Scheduled = (Batch, f64);
+struct Scheduled {
+    batch: Batch,
+    /// How many passes over the rows are done after it.
+    epoch: f64,
+}
 
 impl<'a> Session<'a> {
     pub(super) fn open(job: &'a Training) -> Result<Self> {
         let Training { corpus, model, .. } = job;
-        let [training, validation] = schedule::split(&corpus.documents)?;
-        let (scales, optimiser, points) = match &job.saved {
-            Some(saved) => (saved.scales(model)?, saved.optimiser(model)?, saved.points.clone()),
+        let schedule::Split { training, validation } = schedule::split(&corpus.documents)?;
+        let session = match &job.saved {
+            Some(saved) => Self {
+                job,
+                training,
+                validation,
+                scales: saved.scales(model)?,
+                optimiser: saved.optimiser(model)?,
+                points: saved.points.clone(),
+            },
             None => {
                 let sample = training.iter().take(SAMPLE_ROWS).map(|&document| load(job, &[document], None));
                 let scales = TapScales::measure(&model.config, sample)?;
-                let values = match &job.init {
-                    Some(init) => {
-                        let mut values = init.values()?;
-                        scales.unfold(&mut values);
-                        values
-                    }
-                    None => start::fresh(model, &corpus.target, job.plan.settings.seed)?,
-                };
-                (scales, Optimiser::new(model, values)?, Vec::new())
+                let optimiser = Optimiser::new(model, first_weights(job, &scales)?)?;
+                Self { job, training, validation, scales, optimiser, points: Vec::new() }
             }
         };
-        let session = Self { job, training, validation, scales, optimiser, points };
         session.check()?;
         Ok(session)
     }
@@ -101,8 +110,10 @@ impl<'a> Session<'a> {
             });
             _ = observe(&self.points[0]);
         }
-        let (job, done) = (self.job, self.optimiser.step);
-        let (training, scales) = (self.training.clone(), TapScales(self.scales.0.clone()));
+        let job = self.job;
+        let done = self.optimiser.step;
+        let training = self.training.clone();
+        let scales = TapScales(self.scales.0.clone());
         thread::scope(|scope| {
             // Reading runs ahead of training, and ends when the receiver is dropped.
             let (sender, batches) = mpsc::sync_channel(2);
@@ -112,7 +123,8 @@ impl<'a> Session<'a> {
             let mut saved = Instant::now();
             for batch in batches {
                 let point = self.learn(batch?)?;
-                let (flow, is_validated) = (observe(&point), point.validation.is_some());
+                let flow = observe(&point);
+                let is_validated = point.validation.is_some();
                 self.points.push(point);
                 if flow.is_break() || self.optimiser.step == job.plan.steps {
                     break;
@@ -134,7 +146,7 @@ impl<'a> Session<'a> {
         })
     }
 
-    fn learn(&mut self, (batch, epoch): Scheduled) -> Result<Point> {
+    fn learn(&mut self, Scheduled { batch, epoch }: Scheduled) -> Result<Point> {
         let Training { model, plan, .. } = self.job;
         let step = self.optimiser.step + 1;
         let learning_rate = plan.settings.learning_rate_at(step, plan.steps);
@@ -151,7 +163,8 @@ impl<'a> Session<'a> {
     }
 
     fn validate(&self) -> Result<Validation> {
-        let (weights, mut tally) = (self.optimiser.weights()?, Tally::default());
+        let weights = self.optimiser.weights()?;
+        let mut tally = Tally::default();
         for documents in schedule::pack(&self.validation, self.job.plan.settings.batch_tokens) {
             let batch = load(self.job, &documents, Some(&self.scales))?;
             tally.add(&batch, &self.job.model.score(&weights, &batch)?.0);
@@ -179,6 +192,15 @@ impl<'a> Session<'a> {
     }
 }
 
+fn first_weights(job: &Training, scales: &TapScales) -> Result<PerParameter<Vec<f32>>> {
+    let Some(init) = &job.init else {
+        return start::fresh(&job.model, &job.corpus.target, job.plan.settings.seed);
+    };
+    let mut values = init.values()?;
+    scales.unfold(&mut values);
+    Ok(values)
+}
+
 /// The batches that are left after `done` updates.
 fn batches_after<'a>(
     job: &'a Training,
@@ -195,7 +217,7 @@ fn batches_after<'a>(
             .zip(1..)
             .map(move |(group, place)| (group, epoch as f64 + f64::from(place) / count))
     });
-    groups.skip(done).map(|(group, epoch)| Ok((load(job, &group, Some(scales))?, epoch)))
+    groups.skip(done).map(|(group, epoch)| Ok(Scheduled { batch: load(job, &group, Some(scales))?, epoch }))
 }
 
 fn load(job: &Training, documents: &[&Document], scales: Option<&TapScales>) -> Result<Batch> {

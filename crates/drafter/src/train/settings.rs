@@ -9,9 +9,10 @@ use crate::{Error, Selection, error::Result};
 /// From this hidden size on, a model gets the defaults of published recipes.
 const LARGE: usize = 2048;
 const MAX_STEPS: usize = 16;
-/// A small run is repeated until it gives about this many updates, within [`EPOCHS`].
+/// A small run is repeated until it gives about this many updates, within the two limits below.
 const ENOUGH_UPDATES: usize = 1200;
-const EPOCHS: (usize, usize) = (3, 20);
+const MIN_EPOCHS: usize = 3;
+const MAX_EPOCHS: usize = 20;
 /// The share of the updates over which the learning rate rises, and that over which it falls to zero.
 const WARM_UP: f64 = 0.03;
 const DECAY: f64 = 0.5;
@@ -77,9 +78,8 @@ impl Settings {
         tokens: usize,
         draft_vocabulary: usize,
     ) -> Result<Self> {
-        let chosen = |option: Option<NonZeroUsize>, default| option.map_or(default, NonZeroUsize::get);
         let batch_tokens = chosen(options.batch_tokens, if hidden < LARGE { 512 } else { 8192 });
-        let epochs = ENOUGH_UPDATES.div_ceil(tokens.div_ceil(batch_tokens)).clamp(EPOCHS.0, EPOCHS.1);
+        let epochs = ENOUGH_UPDATES.div_ceil(tokens.div_ceil(batch_tokens)).clamp(MIN_EPOCHS, MAX_EPOCHS);
         // Under Adam, a layer's output moves in proportion to its width. A trained drafter needs less change.
         let learning_rate = if options.init.is_some() { 0.25 } else { 1.0 } / hidden.max(256) as f64;
         let settings = Self {
@@ -105,4 +105,8 @@ impl Settings {
         let fall = (steps + 1 - step) as f64 / (DECAY * steps as f64);
         self.learning_rate * rise.min(fall).min(1.0)
     }
+}
+
+fn chosen(option: Option<NonZeroUsize>, default: usize) -> usize {
+    option.map_or(default, NonZeroUsize::get)
 }

@@ -17,16 +17,15 @@ const SELF_ATTENTION_GAIN: f32 = 2.0;
 
 /// A fresh drafter. Its head and final norm are the target's, so that it starts by knowing which tokens are alike.
 pub(super) fn fresh(model: &Model, target: &Target, seed: u64) -> Result<PerParameter<Vec<f32>>> {
-    let (config, mut random) = (&model.config, Pcg64Mcg::seed_from_u64(seed));
+    let config = &model.config;
+    let mut random = Pcg64Mcg::seed_from_u64(seed);
     let mut values = PerParameter::new();
     for parameter in Parameter::all(config) {
         let initial = match (parameter, &parameter.shape(config)[..]) {
             (Parameter::Head, _) => target.head_rows(&model.vocabulary)?.into_iter().map(widen).collect(),
             (Parameter::FinalNorm, _) => target.norm.clone(),
             (_, &[outputs, inputs]) => {
-                let mut uniform =
-                    || random.next_u32() as i32 as f32 / i32::MAX as f32 / (inputs as f32).sqrt();
-                (0..outputs * inputs).map(|_| uniform()).collect()
+                (0..outputs * inputs).map(|_| uniform(&mut random) / (inputs as f32).sqrt()).collect()
             }
             (_, shape) => vec![1.0; shape[0]],
         };
@@ -36,12 +35,18 @@ pub(super) fn fresh(model: &Model, target: &Target, seed: u64) -> Result<PerPara
     Ok(values)
 }
 
+/// From -1 to 1.
+fn uniform(random: &mut Pcg64Mcg) -> f32 {
+    random.next_u32().cast_signed() as f32 / i32::MAX as f32
+}
+
 /// Makes the queries of half the heads equal to their keys, so that a row attends mostly to itself there.
 ///
 /// The token that a row reads is not on its residual path, and reaches its output only in that way. From random
 /// queries, finding that out takes a good part of a short run.
 fn attend_to_self(config: &Config, values: &mut PerParameter<Vec<f32>>) {
-    let (head, group) = (config.head_dim * 2 * config.hidden, config.heads / config.kv_heads);
+    let head = config.head_dim * 2 * config.hidden;
+    let group = config.heads / config.kv_heads;
     let keys =
         &mut values.get_mut(&Parameter::KeyValue).expect("it has keys")[..config.kv_heads.div_ceil(2) * head];
     keys.iter_mut().for_each(|weight| *weight *= SELF_ATTENTION_GAIN);
@@ -65,16 +70,15 @@ impl TapScales {
         if config.variant.norm_before_fc || config.variant.fc_norm {
             return Ok(Self(vec![1.0; width]));
         }
-        let (mut sums, mut rows) = (vec![0.0; width], 0.0);
+        let mut sums = vec![0.0; width];
+        let mut rows = 0.0;
         for batch in batches {
             for row in batch?.drafting_taps().chunks(width) {
                 sums.iter_mut().zip(row).for_each(|(sum, &tap)| *sum += f64::from(widen(tap)).powi(2));
                 rows += 1.0;
             }
         }
-        let exponent =
-            |sum: f64| if sum > 0.0 { (-0.5 * (sum / rows).log2()).round().clamp(-20.0, 12.0) } else { 0.0 };
-        Ok(Self(sums.into_iter().map(|sum| 2f32.powi(exponent(sum) as i32)).collect()))
+        Ok(Self(sums.into_iter().map(|sum| scale_to_unit_size(sum / rows)).collect()))
     }
 
     /// Turns weights for scaled taps into weights for raw ones.
@@ -91,5 +95,14 @@ impl TapScales {
         fc.iter_mut()
             .zip(self.0.iter().cycle())
             .for_each(|(weight, &scale)| *weight = change(*weight, scale));
+    }
+}
+
+fn scale_to_unit_size(mean_square: f64) -> f32 {
+    if mean_square > 0.0 {
+        let exponent = (-0.5 * mean_square.log2()).round().clamp(-20.0, 12.0);
+        2f32.powi(exponent as i32)
+    } else {
+        1.0
     }
 }

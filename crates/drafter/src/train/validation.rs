@@ -22,31 +22,35 @@ pub struct Validation {
 pub(super) struct Tally {
     loss: f64,
     rows: usize,
-    /// For each step, its right guesses and all its guesses.
-    steps: Vec<[usize; 2]>,
+    steps: Vec<Guesses>,
     passes: usize,
     accepted: usize,
 }
 
+/// Those of one draft step.
+#[derive(Clone, Copy, Default)]
+struct Guesses {
+    right: usize,
+    all: usize,
+}
+
 impl Tally {
     pub(super) fn add(&mut self, batch: &Batch, outcome: &Outcome) {
-        let (rows, steps) = (batch.reach.len(), outcome.guesses.len());
+        let rows = batch.reach.len();
         self.loss += outcome.loss * rows as f64;
         self.rows += rows;
-        let reach = |row: usize| steps.min(batch.reach[row] as usize);
-        let is_right = |row: usize, step: usize| outcome.guesses[step][row] == batch.labels[row + step];
 
-        self.steps.resize(steps, [0, 0]);
+        self.steps.resize(outcome.guesses.len(), Guesses::default());
         for row in 0..rows {
-            for (step, [right, all]) in self.steps.iter_mut().enumerate().take(reach(row)) {
-                *right += usize::from(is_right(row, step));
-                *all += 1;
+            for (guesses, is_right) in self.steps.iter_mut().zip(verdicts(batch, outcome, row)) {
+                guesses.right += usize::from(is_right);
+                guesses.all += 1;
             }
         }
         // A server drafts again just after each miss, where guessing is harder than on average, so walk as it does.
         let mut row = 0;
         while row < rows {
-            let accepted = (0..reach(row)).take_while(|&step| is_right(row, step)).count();
+            let accepted = verdicts(batch, outcome, row).take_while(|&is_right| is_right).count();
             self.passes += 1;
             self.accepted += accepted;
             row += (accepted + 1).min(batch.reach[row] as usize);
@@ -54,11 +58,20 @@ impl Tally {
     }
 
     pub(super) fn finish(self) -> Validation {
-        let share = |part: usize, whole: usize| part as f64 / whole.max(1) as f64;
         Validation {
             loss: self.loss / self.rows as f64,
-            accuracy: self.steps.iter().map(|&[right, all]| share(right, all)).collect(),
+            accuracy: self.steps.iter().map(|guesses| share(guesses.right, guesses.all)).collect(),
             acceptance_length: 1.0 + share(self.accepted, self.passes),
         }
     }
+}
+
+/// Whether each step's guess from `row` was right, as far as the row reaches.
+fn verdicts(batch: &Batch, outcome: &Outcome, row: usize) -> impl Iterator<Item = bool> {
+    let steps = outcome.guesses.len().min(batch.reach[row] as usize);
+    (0..steps).map(move |step| outcome.guesses[step][row] == batch.labels[row + step])
+}
+
+fn share(part: usize, whole: usize) -> f64 {
+    part as f64 / whole.max(1) as f64
 }

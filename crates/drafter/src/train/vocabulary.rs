@@ -15,22 +15,20 @@ const GRAIN: usize = 256;
 pub(super) fn choose(corpus: &Corpus, documents: &[&Document], size: Option<usize>) -> Result<Vec<u32>> {
     let mut counts = vec![0u64; corpus.target.vocabulary];
     for document in documents {
-        let generated = document.ids.iter().zip(&document.generated).filter(|(_, generated)| **generated);
-        generated.for_each(|(&id, _)| counts[id as usize] += 1);
+        for (&id, &is_generated) in document.ids.iter().zip(&document.generated) {
+            counts[id as usize] += u64::from(is_generated);
+        }
     }
-    let is_marker = |id: u32| corpus.markers.binary_search(&id).is_ok();
     // Among tokens that never occur, a low id is the commoner one in a BPE vocabulary.
     let mut ranked: Vec<u32> = (0..counts.len() as u32).collect();
-    ranked.sort_by_cached_key(|&id| (!is_marker(id), Reverse(counts[id as usize])));
+    ranked.sort_by_cached_key(|&id| {
+        let is_marker = corpus.markers.binary_search(&id).is_ok();
+        (Reverse(is_marker), Reverse(counts[id as usize]))
+    });
 
     let markers = corpus.markers.len();
     let size = size.unwrap_or_else(|| {
-        let mut uncovered = (COVERAGE * counts.iter().sum::<u64>() as f64).ceil() as u64;
-        let last = ranked.iter().position(|&id| {
-            uncovered = uncovered.saturating_sub(counts[id as usize]);
-            uncovered == 0
-        });
-        last.map_or(0, |last| last + 1).min(MAX_DEFAULT_SIZE).max(markers + 1).next_multiple_of(GRAIN)
+        size_that_covers(&ranked, &counts).min(MAX_DEFAULT_SIZE).max(markers + 1).next_multiple_of(GRAIN)
     });
     if size <= markers {
         return Err(Error::Refused(format!(
@@ -40,4 +38,17 @@ pub(super) fn choose(corpus: &Corpus, documents: &[&Document], size: Option<usiz
     ranked.truncate(size);
     ranked.sort_unstable();
     Ok(ranked)
+}
+
+/// How many of the `ranked` ids it takes to reach [`COVERAGE`].
+fn size_that_covers(ranked: &[u32], counts: &[u64]) -> usize {
+    let wanted = (COVERAGE * counts.iter().sum::<u64>() as f64).ceil() as u64;
+    let mut covered = 0;
+    for (index, &id) in ranked.iter().enumerate() {
+        covered += counts[id as usize];
+        if covered >= wanted {
+            return index + 1;
+        }
+    }
+    ranked.len()
 }

@@ -23,7 +23,8 @@ async fn the_engine_drafts_what_the_trainer_ranks_first() {
     let request =
         Request { prompt: ids.clone(), max_tokens: 60, sampling, report_drafts: true, ..Default::default() };
     let mut generation = engine.generate(request).unwrap();
-    let (mut drafts_checked, mut exact) = (0, 0);
+    let mut drafts_checked = 0;
+    let mut exact = 0;
     while let Some(event) = generation.next().await {
         match event {
             Event::Tokens(more) => ids.extend(more),

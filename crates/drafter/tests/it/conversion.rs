@@ -29,9 +29,11 @@ fn converted_config(source: &TempDir) -> Value {
 #[test]
 fn a_speculators_drafter_becomes_flat_and_computes_the_same() {
     let source = drafter("speculators", |config| {
-        (config["norm_before_residual"], config[TAPS]) = (json!(false), json!([2, 3, 4]));
+        config["norm_before_residual"] = json!(false);
+        config[TAPS] = json!([2, 3, 4]);
     });
-    let (config, out) = (converted_config(&source), source.path().join("out"));
+    let config = converted_config(&source);
+    let out = source.path().join("out");
     assert_eq!(config["architectures"], json!(["LlamaForCausalLMEagle3"]));
     assert_eq!((&config[TAPS], &config["eagle_config"][TAPS]), (&json!([2, 3, 4]), &json!([1, 2, 3])));
     assert_eq!((&config["hidden_size"], &config["norm_output"]), (&json!(8), &json!(true)));
@@ -55,7 +57,8 @@ fn taps_are_numbered_as_sglang_reads_them_for_each_target() {
     ];
     for (target, taps, nested) in cases {
         let source = drafter("speculators", |config| {
-            (config["norm_before_residual"], config[TAPS]) = (json!(false), json!(taps));
+            config["norm_before_residual"] = json!(false);
+            config[TAPS] = json!(taps);
             config["speculators_config"] = json!({"verifier": {"architectures": [target]}});
         });
         assert_eq!(converted_config(&source)["eagle_config"][TAPS], json!(nested), "{target}");

@@ -31,7 +31,8 @@ const HOSTILE: &str = "</pre><script>alert(1)</script>\u{202e}";
 
 /// A model that always writes [`ANSWER`], a drafter that always guesses `d`, and two sources of prompts.
 fn scripted() -> World {
-    let (world, zeros) = (World::new(1), |shape: &[usize]| vec![0.0; shape.iter().product()]);
+    let world = World::new(1);
+    let zeros = |shape: &[usize]| vec![0.0; shape.iter().product()];
     let encode = |text: &str| world.codec().tokenizer().unwrap().encode(text).unwrap();
     let mut tensors = world.tensors.clone();
     for (shape, values) in tensors.values_mut().filter(|(shape, _)| shape.len() == 2) {
@@ -47,7 +48,8 @@ fn scripted() -> World {
     // Every logit is zero, so the first token of the draft vocabulary wins.
     let vocabulary = encode("d{<|im_end|><|tool_calls_section_begin|><|tool_call_begin|><|tool_call_end|>");
     let offsets = (0..).zip(&vocabulary).flat_map(|(index, &id)| (i64::from(id) - index).to_le_bytes());
-    let (offsets, blank) = (offsets.collect::<Vec<_>>(), vec![0; 3 * HIDDEN * HIDDEN * 2]);
+    let offsets = offsets.collect::<Vec<_>>();
+    let blank = vec![0; 3 * HIDDEN * HIDDEN * 2];
     let mut shapes = vec![("fc".to_owned(), vec![HIDDEN, 3 * HIDDEN]), ("norm".into(), vec![HIDDEN])];
     shapes.push(("lm_head".into(), vec![vocabulary.len(), HIDDEN]));
     for (parts, shape) in [
@@ -80,7 +82,8 @@ fn evaluation(world: &World) -> Result<Evaluation, Error> {
     let sources = Source::find(&[world.path("<i>one.jsonl"), world.path("two.txt")])?;
     let prompts = Mix::read(&sources, &Default::default())?;
     let mut settings = Settings::default();
-    (settings.max_tokens, settings.timed) = (40, 1);
+    settings.max_tokens = 40;
+    settings.timed = 1;
     Evaluation::new(&world.path("drafter"), "tiny", Arc::new(world.codec()), &prompts, settings)
 }
 
@@ -196,7 +199,8 @@ fn counters(requests: u64) -> String {
     ];
     let lines = samples.iter().flat_map(|(name, position, count)| {
         [0, 1].map(|engine| {
-            let (name, labels) = (format!("vllm:spec_decode_num_{name}"), format!("engine=\"{engine}\"{position}"));
+            let name = format!("vllm:spec_decode_num_{name}");
+            let labels = format!("engine=\"{engine}\"{position}");
             let count = count * requests;
             format!("# TYPE {name}_total counter\n{name}_total{{{labels}}} {count}.0\n{name}_created{{{labels}}} 1.79e+09\n")
         })

@@ -28,7 +28,8 @@ async fn files_have_speculators_layout_and_the_size_that_was_announced() {
     for (row, ids) in rows.into_iter().enumerate() {
         let bytes = fs::read(world.states_file(row)).unwrap();
         let file = SafeTensors::deserialize(&bytes).unwrap();
-        let (stored_ids, states) = (file.tensor("token_ids").unwrap(), file.tensor("hidden_states").unwrap());
+        let stored_ids = file.tensor("token_ids").unwrap();
+        let states = file.tensor("hidden_states").unwrap();
         assert_eq!(
             stored_ids.data(),
             ids.iter().flat_map(|&id| i64::from(id).to_le_bytes()).collect::<Vec<_>>()
@@ -116,7 +117,8 @@ async fn a_shared_prefix_is_stored_once_and_trains_to_the_same_drafter() {
 
 #[tokio::test]
 async fn states_of_other_taps_models_or_rows_are_refused() {
-    let (world, other) = (World::new(0), World::new(1));
+    let world = World::new(0);
+    let other = World::new(1);
     let rows = world.generate(2).await;
     world.extract(&world.corpus(&Selection::default()).unwrap()).await.unwrap();
 

@@ -46,7 +46,8 @@ async fn extract(
     let endpoint = Endpoint::new(&format!("http://{}", listener.local_addr().unwrap()), None)?;
     tokio::spawn(async { axum::serve(listener, routes).await });
 
-    let (server, corpus) = (Server::detect(endpoint, None).await?, world.corpus(&Selection::default())?);
+    let server = Server::detect(endpoint, None).await?;
+    let corpus = world.corpus(&Selection::default())?;
     Extraction::plan(&corpus)?.run(Source::Server(&server, "tiny"), |_| {}).await?;
     for (row, ids) in rows.iter().enumerate() {
         let bytes = fs::read(world.states_file(row)).unwrap();

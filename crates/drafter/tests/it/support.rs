@@ -218,6 +218,7 @@ impl World {
 
 pub(crate) fn options(epochs: usize) -> Options {
     let mut options = Options::default();
-    (options.epochs, options.batch_tokens) = (NonZeroUsize::new(epochs), NonZeroUsize::new(100));
+    options.epochs = NonZeroUsize::new(epochs);
+    options.batch_tokens = NonZeroUsize::new(100);
     options
 }

@@ -39,12 +39,14 @@ async fn a_drafter_learns_and_its_checkpoint_guesses_as_well_as_validation_said(
     let curve = Curve::read(&world.path("out")).unwrap();
     assert!(curve.iter().map(|point| point.step).eq(1..=curve.len()));
     assert_eq!(curve.iter().filter(|point| point.validation.is_some()).count(), 10);
-    let (first, last) = (&curve[0], curve.last().unwrap());
+    let first = &curve[0];
+    let last = curve.last().unwrap();
     assert_eq!((last.epoch, last.tokens, last.validation.as_ref()), (15.0, 15 * 57 * 23, Some(&after)));
     assert!(first.learning_rate.max(last.learning_rate) < curve[curve.len() / 3].learning_rate / 4.0);
 
     // From the exported files alone, on raw states.
-    let (vocabulary, mut right) = (draft_ids(&world.path("out")), 0);
+    let vocabulary = draft_ids(&world.path("out"));
+    let mut right = 0;
     for ids in &rows[..10] {
         let states = world.engine.hidden_states(ids.clone(), &SLOTS).await.unwrap();
         let logits = unroll(&world.path("out"), &world.target(), ids, &states, 1).unwrap().remove(0);
@@ -163,14 +165,16 @@ async fn a_full_disk_or_a_diverged_loss_leaves_the_last_checkpoint() {
 
 #[tokio::test]
 async fn init_starts_where_a_drafter_is_and_only_for_its_own_model() {
-    let (world, other) = (World::new(0), World::new(1));
+    let world = World::new(0);
+    let other = World::new(1);
     world.generate(40).await;
     let first = with(options(4), |options| options.selection.taps = Some([1, 3, 5]));
     let left_off = world.train("first", &first).await.unwrap().after.unwrap();
     let further = with(options(8), |options| options.init = Some(world.path("first")));
     let report = world.train("second", &further).await.unwrap();
 
-    let (before, after) = (report.before.unwrap(), report.after.unwrap());
+    let before = report.before.unwrap();
+    let after = report.after.unwrap();
     assert!((before.loss / left_off.loss - 1.0).abs() < 0.01, "{before:?} is not {left_off:?}");
     assert!(after.loss < before.loss);
     assert_eq!(read_json(&world.path("second/config.json"))[TAPS], json!([1, 3, 5]));

@@ -69,7 +69,8 @@ impl WithSimd for ExpFromMax<'_> {
                 max = simd.max_f32s(max, x);
             }
         }
-        let (max, scale) = (simd.splat_f32s(simd.reduce_max_f32s(max)), simd.splat_f32s(self.scale));
+        let max = simd.splat_f32s(simd.reduce_max_f32s(max));
+        let scale = simd.splat_f32s(self.scale);
         let mut sums = Line::ZERO;
         for line in self.rows.row_mut(self.row) {
             for (sum, x) in sums.vectors_mut::<S>().iter_mut().zip(line.vectors_mut::<S>()) {

@@ -153,7 +153,8 @@ impl<W: Weights> Product<'_, W> {
                     for pair in 0..P {
                         let weights = weights[i].load(simd, stripe * P + pair);
                         for row in 0..R {
-                            let (x, held) = (simd.splat_f32s(x[row].0[i]), &mut held[row][pair]);
+                            let x = simd.splat_f32s(x[row].0[i]);
+                            let held = &mut held[row][pair];
                             held[0] = simd.mul_add_e_f32s(x, weights[0], held[0]);
                             held[1] = simd.mul_add_e_f32s(x, weights[1], held[1]);
                         }
@@ -204,7 +205,8 @@ impl<W: Weights> WithSimd for Product<'_, W> {
                 0 => Fetch::Ahead,
                 _ => Fetch::Upcoming { share: tile - 1, of: tiles - 1 },
             };
-            let (first, end) = (rows * tile / tiles, rows * (tile + 1) / tiles);
+            let first = rows * tile / tiles;
+            let end = rows * (tile + 1) / tiles;
             match end - first {
                 1 => self.tile::<S, 1>(simd, first, fetch, &mut sums),
                 2 => self.tile::<S, 2>(simd, first, fetch, &mut sums),

@@ -60,7 +60,8 @@ impl Rows {
     /// Makes this `count` rows of `panels` lines each, with unspecified contents.
     pub(crate) fn reshape(&mut self, count: usize, panels: usize) {
         self.storage.resize(self.storage.len().max(count * panels), Line::ZERO);
-        (self.count, self.panels) = (count, panels);
+        self.count = count;
+        self.panels = panels;
     }
 
     pub(crate) fn count(&self) -> usize {

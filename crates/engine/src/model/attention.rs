@@ -24,11 +24,14 @@ pub(super) struct Span<'a> {
 
 /// The rows of the pass that each span has.
 pub(super) fn rows_of(spans: &[Span]) -> Vec<Range<usize>> {
-    let rows = spans.iter().scan(0, |end, span| {
-        *end += span.positions.len();
-        Some(*end - span.positions.len()..*end)
-    });
-    rows.collect()
+    let mut rows = Vec::with_capacity(spans.len());
+    let mut start = 0;
+    for span in spans {
+        let end = start + span.positions.len();
+        rows.push(start..end);
+        start = end;
+    }
+    rows
 }
 
 /// One layer's attention in one pass.
@@ -70,9 +73,9 @@ impl Attention<'_> {
             }
         }
         let batches = tasks.par_iter().enumerate().with_max_len(TASKS_PER_BATCH);
-        let attend =
-            |scores: &mut Rows, (index, task): (usize, _)| self.attend(task, tasks.get(index + 1), scores);
-        let results: Vec<Rows> = batches.map_init(Rows::default, attend).collect();
+        let results: Vec<Rows> = batches
+            .map_init(Rows::default, |scores, (index, task)| self.attend(task, tasks.get(index + 1), scores))
+            .collect();
 
         out.reshape(self.qkv.count(), self.config.heads * self.head_lines());
         for (task, result) in tasks.iter().zip(&results) {
@@ -86,7 +89,8 @@ impl Attention<'_> {
 
     fn store_span(&self, Span { cache, positions }: &mut Span, rows: Range<usize>) {
         let &ModelConfig { heads, kv_heads, .. } = self.config;
-        let (mut key, mut value) = (vec![Line::ZERO; self.head_lines()], vec![Line::ZERO; self.head_lines()]);
+        let mut key = vec![Line::ZERO; self.head_lines()];
+        let mut value = vec![Line::ZERO; self.head_lines()];
         for kv_head in 0..kv_heads {
             for (row, position) in rows.clone().zip(positions.clone()) {
                 self.copy_head(row, heads + kv_head, &mut key);
@@ -111,39 +115,24 @@ impl Attention<'_> {
 
         let positions = task.first_position + task.rows.len();
         let pages = positions.div_ceil(PAGE_TOKENS);
-        let keys = |page| task.cache.keys(page, self.layer, task.kv_head);
-        let values = |page, line| task.cache.values(page, self.layer, task.kv_head, line);
 
         scores.reshape(count, pages);
         for (page, out) in scores.lines_mut().chunks_mut(count).enumerate() {
-            let upcoming = if page + 1 < pages { keys(page + 1) } else { values(0, 0) };
-            let (x, weights) = (heads.lines(), keys(page));
+            let upcoming = if page + 1 < pages { self.keys(task, page + 1) } else { self.values(task, 0, 0) };
+            let x = heads.lines();
+            let weights = self.keys(task, page);
             Product { x, x_rows: count, weights, upcoming, out, write: Write::Replace }.run(self.arch);
         }
 
-        // A later position gets a weight of exactly zero, so it leaves no trace in any sum.
-        let scale = (self.config.head_dim as f32).sqrt().recip();
-        let softmax = |index: usize| {
-            let visible = task.first_position + index / self.group() + 1;
-            for page in visible / PAGE_TOKENS..pages {
-                scores.line_mut(index, page).0[visible.saturating_sub(page * PAGE_TOKENS)..]
-                    .fill(f32::NEG_INFINITY);
-            }
-            let forgotten = self.config.sliding_window.map_or(0, |window| visible.saturating_sub(window));
-            for page in 0..forgotten.div_ceil(PAGE_TOKENS) {
-                scores.line_mut(index, page).0[..PAGE_TOKENS.min(forgotten - page * PAGE_TOKENS)]
-                    .fill(f32::NEG_INFINITY);
-            }
-            exp_from_max(self.arch, scores, index, scale)
-        };
-        let totals: Vec<f32> = (0..count).map(softmax).collect();
+        let totals: Vec<f32> = (0..count).map(|query| self.masked_softmax(task, query, scores)).collect();
 
         heads.lines_mut().fill(Line::ZERO);
         for (line, out) in heads.lines_mut().chunks_mut(count).enumerate() {
             for (page, x) in scores.lines().chunks(count).enumerate() {
-                let weights = &values(page, line)[..PAGE_TOKENS.min(positions - page * PAGE_TOKENS)];
-                let after = next.map_or(weights, |next| next.cache.keys(0, self.layer, next.kv_head));
-                let upcoming = if page + 1 < pages { values(page + 1, line) } else { after };
+                let weights =
+                    &self.values(task, page, line)[..PAGE_TOKENS.min(positions - page * PAGE_TOKENS)];
+                let after = next.map_or(weights, |next| self.keys(next, 0));
+                let upcoming = if page + 1 < pages { self.values(task, page + 1, line) } else { after };
                 Product { x, x_rows: count, weights, upcoming, out, write: Write::Add }.run(self.arch);
             }
             for (line, total) in out.iter_mut().zip(&totals) {
@@ -152,6 +141,32 @@ impl Attention<'_> {
             }
         }
         heads
+    }
+
+    /// Turns one query's scores into weights that are not yet divided by their sum, which it returns.
+    ///
+    /// A position that the query may not see gets exactly zero, so it leaves no trace in any sum.
+    fn masked_softmax(&self, task: &Task, query: usize, scores: &mut Rows) -> f32 {
+        let visible = task.first_position + query / self.group() + 1;
+        for page in visible / PAGE_TOKENS..scores.panels() {
+            let first_hidden = visible.saturating_sub(page * PAGE_TOKENS);
+            scores.line_mut(query, page).0[first_hidden..].fill(f32::NEG_INFINITY);
+        }
+        let forgotten = self.config.sliding_window.map_or(0, |window| visible.saturating_sub(window));
+        for page in 0..forgotten.div_ceil(PAGE_TOKENS) {
+            let hidden = PAGE_TOKENS.min(forgotten - page * PAGE_TOKENS);
+            scores.line_mut(query, page).0[..hidden].fill(f32::NEG_INFINITY);
+        }
+        let scale = (self.config.head_dim as f32).sqrt().recip();
+        exp_from_max(self.arch, scores, query, scale)
+    }
+
+    fn keys<'c>(&self, task: &Task<'c>, page: usize) -> &'c [Line] {
+        task.cache.keys(page, self.layer, task.kv_head)
+    }
+
+    fn values<'c>(&self, task: &Task<'c>, page: usize, line: usize) -> &'c [Line] {
+        task.cache.values(page, self.layer, task.kv_head, line)
     }
 
     /// The row and head of each query in a task.

@@ -77,10 +77,13 @@ impl Drafter {
     }
 
     fn read(config: &DrafterConfig, target: &ModelConfig) -> Result<Self, Error> {
-        let (block, taps, vocabulary) = (config.block()?, config.taps(target.layers)?, config.vocabulary()?);
+        let block = config.block()?;
+        let taps = config.taps(target.layers)?;
+        let vocabulary = config.vocabulary()?;
         let checkpoint = Checkpoint::open(config.folder())?;
         let prefix = if checkpoint.has("layers.0.hidden_norm.weight") { "layers.0" } else { "midlayer" };
-        let (hidden, tap) = (Padding::whole(block.hidden_size), Padding::whole(target.hidden_size));
+        let hidden = Padding::whole(block.hidden_size);
+        let tap = Padding::whole(target.hidden_size);
         let all_taps = Padding { count: TAPS, ..tap };
         let epsilon = block.norm_epsilon;
 
@@ -137,7 +140,8 @@ impl Drafter {
         }
         self.fuse_taps(model, &streams, pass);
 
-        let (mut spans, mut tokens) = (Vec::new(), Vec::new());
+        let mut spans = Vec::new();
+        let mut tokens = Vec::new();
         for Stream { cache, tokens: all, drafting } in streams {
             tokens.extend(&all[drafting.rows + 1..=cache.len()]);
             let positions = drafting.rows..cache.len();
@@ -152,14 +156,16 @@ impl Drafter {
 
     /// Guesses a chain of tokens for each stream, as long as its number says. Its cache must have room.
     pub(crate) fn draft(&self, model: &Model, mut streams: Vec<(Stream, usize)>, pass: &mut Pass) {
-        let (arch, mut logits) = (model.arch, Vec::new());
+        let arch = model.arch;
+        let mut logits = Vec::new();
         for step in 0.. {
             streams.retain(|&(_, wanted)| step < wanted);
             if streams.is_empty() {
                 return;
             }
             pass.hidden.reshape(streams.len(), self.block.hidden_size.div_ceil(LINE));
-            let (mut spans, mut tokens) = (Vec::new(), Vec::new());
+            let mut spans = Vec::new();
+            let mut tokens = Vec::new();
             for (row, (Stream { cache, tokens: all, drafting }, _)) in streams.iter_mut().enumerate() {
                 pass.hidden.set_row(row, &drafting.feature);
                 tokens.push(*drafting.drafts.last().unwrap_or(&all[cache.len()]));
@@ -188,14 +194,16 @@ impl Drafter {
 
     /// Turns the streams' new taps into features, in `pass.hidden`.
     fn fuse_taps(&self, model: &Model, streams: &[Stream], pass: &mut Pass) {
-        let (arch, width) = (model.arch, model.config.hidden_size);
+        let arch = model.arch;
+        let width = model.config.hidden_size;
         let panels = width.div_ceil(LINE);
         // The states of rejected drafts come last, and are left out.
         let kept = streams.iter().flat_map(|Stream { cache, drafting, .. }| {
             drafting.taps.states.chunks(TAPS * width).take(cache.len() - drafting.rows)
         });
         let kept: Vec<&[f32]> = kept.collect();
-        let (mut taps, mut padded) = (Rows::default(), vec![Line::ZERO; TAPS * panels]);
+        let mut taps = Rows::default();
+        let mut padded = vec![Line::ZERO; TAPS * panels];
         taps.reshape(kept.len(), padded.len());
         for (row, states) in kept.into_iter().enumerate() {
             for (lines, state) in padded.chunks_mut(panels).zip(states.chunks(width)) {
@@ -221,7 +229,8 @@ impl Drafter {
 
     /// Computes the queries, keys and values of `tokens` and the features in `pass.hidden`.
     fn project(&self, model: &Model, tokens: &[u32], spans: &[Span], pass: &mut Pass) {
-        let (arch, mut embedded) = (model.arch, Rows::default());
+        let arch = model.arch;
+        let mut embedded = Rows::default();
         self.embedding.as_ref().unwrap_or(&model.embedding).look_up(tokens, &mut embedded);
         let features = self.feature_norm.of(arch, &pass.hidden);
         pass.normed = self.layer.input_norm.of(arch, &embedded).beside(&features);

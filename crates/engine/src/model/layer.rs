@@ -88,22 +88,25 @@ impl Layer {
         index: usize,
         inputs: Padding,
     ) -> Result<Self, Error> {
-        let name = |part: &str| format!("{prefix}.{part}");
-        let read = |part: &str, outputs, inputs| linear(checkpoint, &name(part), outputs, inputs);
-        let (hidden, inner) = (Padding::whole(config.hidden_size), Padding::whole(config.intermediate_size));
+        let hidden = Padding::whole(config.hidden_size);
+        let inner = Padding::whole(config.intermediate_size);
         let heads = Padding { count: config.heads, size: config.head_dim };
         let kv_heads = Padding { count: config.kv_heads, ..heads };
 
-        let [qkv, attention_out, gate_up, down] = Matrix::pack([
-            read("self_attn.q_proj", heads, inputs)?
-                .chain(read("self_attn.k_proj", kv_heads, inputs)?)
-                .chain(read("self_attn.v_proj", kv_heads, inputs)?),
-            read("self_attn.o_proj", hidden, heads)?,
-            read("mlp.gate_proj", inner, hidden)?.interleave(read("mlp.up_proj", inner, hidden)?),
-            read("mlp.down_proj", hidden, inner)?,
-        ]);
-        let norm = |part| Norm::load(checkpoint, &name(part), hidden, config.norm_epsilon);
-        let (input_norm, mlp_norm) = (norm("input_layernorm")?, norm("post_attention_layernorm")?);
+        let queries = linear(checkpoint, &format!("{prefix}.self_attn.q_proj"), heads, inputs)?;
+        let keys = linear(checkpoint, &format!("{prefix}.self_attn.k_proj"), kv_heads, inputs)?;
+        let values = linear(checkpoint, &format!("{prefix}.self_attn.v_proj"), kv_heads, inputs)?;
+        let attention_out = linear(checkpoint, &format!("{prefix}.self_attn.o_proj"), hidden, heads)?;
+        let gate = linear(checkpoint, &format!("{prefix}.mlp.gate_proj"), inner, hidden)?;
+        let up = linear(checkpoint, &format!("{prefix}.mlp.up_proj"), inner, hidden)?;
+        let down = linear(checkpoint, &format!("{prefix}.mlp.down_proj"), hidden, inner)?;
+        let [qkv, attention_out, gate_up, down] =
+            Matrix::pack([queries.chain(keys).chain(values), attention_out, gate.interleave(up), down]);
+
+        let epsilon = config.norm_epsilon;
+        let input_norm = Norm::load(checkpoint, &format!("{prefix}.input_layernorm"), hidden, epsilon)?;
+        let mlp_norm =
+            Norm::load(checkpoint, &format!("{prefix}.post_attention_layernorm"), hidden, epsilon)?;
         Ok(Self { index, input_norm, qkv, attention_out, mlp_norm, gate_up, down })
     }
 

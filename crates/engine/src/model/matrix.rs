@@ -41,11 +41,14 @@ impl Padding {
 
 impl<'a> Unpacked<'a> {
     pub(super) fn new(tensor: Values<'a>, outputs: Padding, inputs: Padding) -> Self {
-        let output = |place: usize| {
-            let (group, index) = (place / outputs.padded_size(), place % outputs.padded_size());
-            (index < outputs.size).then(|| tensor.row(group * outputs.size + index, inputs.len()))
-        };
-        Self { outputs: (0..outputs.count * outputs.padded_size()).map(output).collect(), inputs }
+        let mut rows = Vec::new();
+        for group in 0..outputs.count {
+            for index in 0..outputs.size {
+                rows.push(Some(tensor.row(group * outputs.size + index, inputs.len())));
+            }
+            rows.resize((group + 1) * outputs.padded_size(), None);
+        }
+        Self { outputs: rows, inputs }
     }
 
     /// The outputs of `self`, then those of `other`.
@@ -142,26 +145,30 @@ impl Matrix {
         assert_eq!(x.panels() * LINE, self.inputs);
         assert_eq!((out.count(), out.panels() * writes.len()), (x.count(), self.panels()));
         let rows = x.count();
-        let compute = |start: usize, out: &mut [Line]| {
-            for (panel, &write) in (start / rows * writes.len()..).zip(writes) {
-                let (weights, upcoming) = (self.panel(panel), self.panel((panel + 1).min(self.panels() - 1)));
-                Product { x: &x.lines()[start % rows..], x_rows: rows, weights, upcoming, out, write }
-                    .run(arch);
-            }
-        };
 
         // Panels are too few to come out even among threads, so a share may start inside one. That reads its
         // weights twice, which pays only when there are rows enough to be bound by arithmetic.
         let grain = if rows > TILE_ROWS { 1 } else { rows };
         let share = out.lines().len().div_ceil(rayon::current_num_threads()).next_multiple_of(grain);
         out.lines_mut().par_chunks_mut(share).enumerate().for_each(|(index, out)| {
-            let (start, aligned) = (index * share, (index * share).next_multiple_of(rows));
+            let start = index * share;
+            let aligned = (index * share).next_multiple_of(rows);
             let (partial, rest) = out.split_at_mut(out.len().min(aligned - start));
-            compute(start, partial);
+            self.compute(arch, x, writes, start, partial);
             // A thread that is done can still take single panels from one that the system has paused.
             let panels = rest.par_chunks_mut(rows).with_max_len(1).enumerate();
-            panels.for_each(|(index, out)| compute(aligned + index * rows, out));
+            panels.for_each(|(index, out)| self.compute(arch, x, writes, aligned + index * rows, out));
         });
+    }
+
+    /// Fills `out`, which lies within one panel of the whole output and starts at its line `start`.
+    fn compute(&self, arch: Arch, x: &Rows, writes: &[Write], start: usize, out: &mut [Line]) {
+        let rows = x.count();
+        for (panel, &write) in (start / rows * writes.len()..).zip(writes) {
+            let weights = self.panel(panel);
+            let upcoming = self.panel((panel + 1).min(self.panels() - 1));
+            Product { x: &x.lines()[start % rows..], x_rows: rows, weights, upcoming, out, write }.run(arch);
+        }
     }
 
     fn panels(&self) -> usize {

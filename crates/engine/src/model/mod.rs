@@ -69,7 +69,10 @@ impl Model {
 
     /// Reads each segment's tokens into its cache, and returns the logits that were asked for, in order.
     pub(crate) fn forward<'a>(&self, segments: Vec<Segment>, pass: &'a mut Pass) -> &'a Rows {
-        let (mut spans, mut taps, mut tokens, mut wanted) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut spans = Vec::new();
+        let mut taps = Vec::new();
+        let mut tokens = Vec::new();
+        let mut wanted = Vec::new();
         for Segment { cache, tokens: own, logits, taps: own_taps } in segments {
             let rows = tokens.len()..tokens.len() + own.len();
             tokens.extend(own);

@@ -21,7 +21,7 @@ pub(crate) struct Completion {
     report_drafts: bool,
     events: UnboundedSender<Event>,
     /// The sequence's place in the queue, given up when it finishes.
-    place: Option<OwnedSemaphorePermit>,
+    permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Completion {
@@ -29,7 +29,7 @@ impl Completion {
         request: &Request,
         context_length: usize,
         events: UnboundedSender<Event>,
-        place: OwnedSemaphorePermit,
+        permit: OwnedSemaphorePermit,
     ) -> Self {
         let mut completion = Self {
             limit: request.prompt.len().saturating_add(request.max_tokens).min(context_length),
@@ -39,7 +39,7 @@ impl Completion {
             bar_stop_until: request.bar_stop_until.clone(),
             report_drafts: request.report_drafts,
             events,
-            place: Some(place),
+            permit: Some(permit),
         };
         if request.max_tokens == 0 {
             completion.finish(Finish::Length);
@@ -53,7 +53,7 @@ impl Completion {
 
     /// Whether it has finished or been cancelled.
     pub(super) fn is_over(&self) -> bool {
-        self.place.is_none() || self.events.is_closed()
+        self.permit.is_none() || self.events.is_closed()
     }
 
     /// Samples and delivers the next token, and one more for as long as the last was the draft in its place.
@@ -69,7 +69,8 @@ impl Completion {
         buffer: &mut Rows,
         logits: impl Fn(usize, &mut Rows),
     ) {
-        let (start, mut accepted) = (tokens.len(), 0);
+        let start = tokens.len();
+        let mut accepted = 0;
         let end = loop {
             logits(accepted, buffer);
             let barred = if self.bar_stop_until.is_some() { &self.stop_ids[..] } else { &[] };
@@ -96,7 +97,7 @@ impl Completion {
     }
 
     fn finish(&mut self, reason: Finish) {
-        self.place = None;
+        self.permit = None;
         self.send(Event::Finished { reason, cached_tokens: self.cached_tokens.unwrap_or(0) });
     }
 

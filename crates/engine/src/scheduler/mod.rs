@@ -47,8 +47,15 @@ impl Scheduler {
         pool: Arc<PagePool>,
     ) -> Self {
         let prefixes = Prefixes::new(pool, usize::from(drafter.is_some()));
-        let (pass, waiting, running) = Default::default();
-        Self { model, drafter, draft_tokens, pass, prefixes, waiting, running }
+        Self {
+            model,
+            drafter,
+            draft_tokens,
+            pass: Pass::default(),
+            prefixes,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+        }
     }
 
     /// Serves what arrives until the sender is dropped, and sleeps when there is nothing to do.
@@ -82,7 +89,8 @@ impl Scheduler {
     /// Makes room for every running sequence's unread tokens. When memory runs out the youngest go back to
     /// wait, which costs time but changes none of their tokens. Returns whether all could stay.
     fn grow_caches(&mut self) -> bool {
-        let (mut index, count) = (0, self.running.len());
+        let mut index = 0;
+        let count = self.running.len();
         while let Some(Running { sequence, cache, .. }) = self.running.get_mut(index) {
             if self.prefixes.reserve(cache, sequence.tokens.len(), 0) {
                 index += 1;
@@ -100,7 +108,8 @@ impl Scheduler {
     fn admit(&mut self) {
         let mut index = 0;
         while self.running.len() < MAX_RUNNING && index < self.waiting.len().min(MAX_RUNNING) {
-            let (tokens, reusable) = (&self.waiting[index].tokens, self.waiting[index].reusable());
+            let tokens = &self.waiting[index].tokens;
+            let reusable = self.waiting[index].reusable();
             // Agents that start together share a long system prompt, and only the first should read it.
             if self.running.iter().any(|running| running.will_read_for(reusable)) {
                 index += 1;
@@ -133,7 +142,9 @@ impl Scheduler {
         let counts = share_rows(&self.running.iter().map(Running::unread).collect::<Vec<_>>());
         self.draft(counts.iter().sum());
 
-        let (mut segments, mut first_logits, mut next) = (Vec::new(), Vec::new(), 0);
+        let mut segments = Vec::new();
+        let mut first_logits = Vec::new();
+        let mut next = 0;
         for (running, count) in self.running.iter_mut().zip(counts) {
             first_logits.push(next);
             if count > 0 {

@@ -43,11 +43,10 @@ impl Prefixes {
     ) -> KvCache {
         let matches =
             self.kept.iter().chain(running).map(|cache| (cache, common_length(cache.tokens(), tokens)));
-        let best = matches.max_by_key(|&(_, length)| length);
-        best.map_or_else(
-            || KvCache::new(&self.pool),
-            |(cache, length)| cache.fork(length.saturating_sub(self.lookahead)),
-        )
+        match matches.max_by_key(|&(_, length)| length) {
+            Some((cache, length)) => cache.fork(length.saturating_sub(self.lookahead)),
+            None => KvCache::new(&self.pool),
+        }
     }
 
     /// Lets `cache` grow to `length` tokens and leaves `spare` pages free, forgetting the oldest prefixes as

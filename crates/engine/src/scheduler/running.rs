@@ -46,7 +46,7 @@ impl Running {
         let is_last = count == self.unread();
         let mut tokens = self.sequence.tokens[self.cache.len()..][..count].to_vec();
         let (logits, taps) = match (&mut self.sequence.job, &mut self.drafting) {
-            (Job::Read(reading), _) => (0, Some(&mut reading.taps)),
+            (Job::HiddenStates(request), _) => (0, Some(&mut request.taps)),
             (Job::Complete(_), None) => (usize::from(is_last), None),
             (Job::Complete(_), Some(Drafting { taps, drafts, .. })) => {
                 tokens.extend(&*drafts);
@@ -64,7 +64,7 @@ impl Running {
             return;
         }
         match &mut self.sequence.job {
-            Job::Read(reading) => reading.finish(),
+            Job::HiddenStates(request) => request.finish(),
             Job::Complete(completion) => {
                 let drafts = self.drafting.as_mut().map(|drafting| std::mem::take(&mut drafting.drafts));
                 completion.advance(model, tokens, drafts.unwrap_or_default(), buffer, logits);

@@ -15,20 +15,20 @@ pub(crate) struct Sequence {
 
 pub(super) enum Job {
     Complete(Box<Completion>),
-    Read(Reading),
+    HiddenStates(StatesRequest),
 }
 
 /// A request for the hidden states of its tokens.
-pub(super) struct Reading {
+pub(super) struct StatesRequest {
     pub(super) taps: Taps,
     /// With the sequence's place in the queue. Both are given up when it finishes.
     reply: Option<(OwnedSemaphorePermit, oneshot::Sender<Vec<f32>>)>,
 }
 
-impl Reading {
+impl StatesRequest {
     pub(super) fn finish(&mut self) {
-        if let Some((place, reply)) = self.reply.take() {
-            drop(place);
+        if let Some((permit, reply)) = self.reply.take() {
+            drop(permit);
             // This fails only when the caller has left.
             let _ = reply.send(mem::take(&mut self.taps.states));
         }
@@ -40,16 +40,16 @@ impl Sequence {
         Self { tokens: prompt, job: Job::Complete(Box::new(completion)) }
     }
 
-    pub(crate) fn reading(
+    pub(crate) fn for_states(
         tokens: Vec<u32>,
         taps: Taps,
         reply: oneshot::Sender<Vec<f32>>,
-        place: OwnedSemaphorePermit,
+        permit: OwnedSemaphorePermit,
     ) -> Self {
-        Self { tokens, job: Job::Read(Reading { taps, reply: Some((place, reply)) }) }
+        Self { tokens, job: Job::HiddenStates(StatesRequest { taps, reply: Some((permit, reply)) }) }
     }
 
-    /// Whether others may start from its cache. A reading's lacks the drafter's rows.
+    /// Whether others may start from its cache. That of a request for states lacks the drafter's rows.
     pub(super) fn shares_cache(&self) -> bool {
         matches!(self.job, Job::Complete(_))
     }
@@ -59,7 +59,7 @@ impl Sequence {
         match self.job {
             // The last token is always read again, for its logits.
             Job::Complete(_) => &self.tokens[..self.tokens.len() - 1],
-            Job::Read(_) => &[],
+            Job::HiddenStates(_) => &[],
         }
     }
 
@@ -67,7 +67,7 @@ impl Sequence {
     pub(super) fn admit(&mut self, cached: usize) {
         match &mut self.job {
             Job::Complete(completion) => completion.admit(cached),
-            Job::Read(reading) => reading.taps.states.clear(),
+            Job::HiddenStates(request) => request.taps.states.clear(),
         }
     }
 
@@ -75,7 +75,7 @@ impl Sequence {
     pub(super) fn is_over(&self) -> bool {
         match &self.job {
             Job::Complete(completion) => completion.is_over(),
-            Job::Read(reading) => reading.reply.as_ref().is_none_or(|(_, reply)| reply.is_closed()),
+            Job::HiddenStates(request) => request.reply.as_ref().is_none_or(|(_, reply)| reply.is_closed()),
         }
     }
 }

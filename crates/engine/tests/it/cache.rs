@@ -11,7 +11,9 @@ fn pages(count: usize) -> Options {
 
 #[test]
 fn an_agents_next_turn_reads_only_what_is_new() {
-    let (engine, mut history, mut read) = (Tiny::new().engine(threads(1)), Vec::new(), 0);
+    let engine = Tiny::new().engine(threads(1));
+    let mut history = Vec::new();
+    let mut read = 0;
     for turn in 0..4 {
         history.extend(prompt(turn, 50));
         let answer = complete(&engine, greedy(&history, 20));

@@ -21,7 +21,8 @@ fn agrees_with_reference(model: &Tiny) {
         let engine = model.engine(Options { simd: Some(simd), ..threads(2) });
         assert_eq!(complete(&engine, greedy(&start, 12)).tokens, winners[PROMPT - 1..][..12], "{simd:?}");
         for length in [1, 2, 63, 64, 65, 97, 128, 129, tokens.len()] {
-            let (logits, winner) = (&logits[length - 1], winners[length - 1]);
+            let logits = &logits[length - 1];
+            let winner = winners[length - 1];
             for rival in reference::ranked(logits).into_iter().skip(1).step_by(37) {
                 let gap = logits[winner as usize] - logits[rival];
                 for (bias, expected) in [(gap - TOLERANCE, winner), (gap + TOLERANCE, rival as u32)] {

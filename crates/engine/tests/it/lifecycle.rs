@@ -117,7 +117,8 @@ fn a_panic_in_the_scheduler_ends_requests_instead_of_hanging_them() {
 #[test]
 fn a_bad_request_is_refused_by_the_name_of_its_field() {
     let engine = Tiny::new().engine(threads(1));
-    let (plain, unknown) = (Sampling::default, VOCAB as u32);
+    let plain = Sampling::default;
+    let unknown = VOCAB as u32;
     let sampling = |sampling| Request { sampling, ..greedy(&[1], 1) };
     for (expected, request) in [
         ("prompt is empty", greedy(&[], 1)),

@@ -26,7 +26,8 @@ struct Completion {
 }
 
 fn finish(mut generation: Generation) -> Completion {
-    let (mut tokens, mut passes) = (Vec::new(), Vec::new());
+    let mut tokens = Vec::new();
+    let mut passes = Vec::new();
     loop {
         match generation.blocking_next().expect("a generation ends with Finished") {
             Event::Tokens(more) => tokens.extend(more),

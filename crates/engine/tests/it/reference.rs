@@ -177,8 +177,10 @@ fn frequency(model: &Tiny, exponent: f64) -> f64 {
             ramp * plain / setting("factor") + (1.0 - ramp) * plain
         }
         Some(_) => {
-            let (low, high) = (setting("low_freq_factor"), setting("high_freq_factor"));
-            let (context, wavelength) = (setting("original_max_position_embeddings"), TAU / plain);
+            let low = setting("low_freq_factor");
+            let high = setting("high_freq_factor");
+            let context = setting("original_max_position_embeddings");
+            let wavelength = TAU / plain;
             if wavelength < context / high {
                 plain
             } else if wavelength > context / low {

@@ -67,7 +67,8 @@ fn tokens_read_as_a_prompt_leave_the_state_that_generating_them_did() {
 #[test]
 fn reusing_a_prefix_changes_nothing() {
     let model = Tiny::bit_sensitive();
-    let (engine, first) = (model.engine(threads(2)), (0..150).collect::<Vec<u32>>());
+    let engine = model.engine(threads(2));
+    let first = (0..150).collect::<Vec<u32>>();
     let expected = complete(&engine, greedy(&first, 10)).tokens;
     for shared in [1, 30, 63, 64, 65, 128, 140] {
         let request = greedy(&[&first[..shared], &[0; 40]].concat(), 10);
@@ -82,7 +83,8 @@ fn reusing_a_prefix_changes_nothing() {
 #[test]
 fn simd_levels_agree_with_each_other_to_the_bit_but_not_with_portable_code() {
     let model = Tiny::bit_sensitive();
-    let (best, portable) = (alone(&model, None), alone(&model, Some(Simd::Portable)));
+    let best = alone(&model, None);
+    let portable = alone(&model, Some(Simd::Portable));
     for simd in Simd::available().into_iter().filter(|&simd| simd != Simd::Portable) {
         let tokens = alone(&model, Some(simd));
         assert_eq!(tokens, best, "{simd:?}");

@@ -11,7 +11,8 @@ const PROMPT: [u32; 2] = [3, 4];
 /// The chances that the settings give each token, by sorting the whole vocabulary.
 fn chances(logits: &[f64], settings: &Sampling) -> Vec<f64> {
     let scaled: Vec<f64> = logits.iter().map(|logit| logit / f64::from(settings.temperature)).collect();
-    let (all, mut kept) = (softmax(&scaled), ranked(logits));
+    let all = softmax(&scaled);
+    let mut kept = ranked(logits);
     let mass = |tokens: &[usize]| tokens.iter().map(|&token| all[token]).sum::<f64>();
     let floor = all[kept[0]] * f64::from(settings.min_p);
     kept.retain(|&token| all[token] >= floor);
@@ -25,7 +26,8 @@ fn chances(logits: &[f64], settings: &Sampling) -> Vec<f64> {
 fn tokens_are_drawn_as_often_as_the_settings_say() {
     const DRAWS: u64 = 4000;
     let model = Tiny::new();
-    let (engine, logits) = (model.engine(threads(1)), reference::logits(&model, &PROMPT).remove(1));
+    let engine = model.engine(threads(1));
+    let logits = reference::logits(&model, &PROMPT).remove(1);
     let plain = Sampling::default;
     for settings in [
         plain(),
@@ -66,7 +68,8 @@ fn a_seed_gives_its_own_tokens_alone_and_in_a_batch() {
 #[test]
 fn penalties_move_the_logits_as_documented() {
     let model = Tiny::new();
-    let (engine, start) = (model.engine(threads(1)), prompt(2, 20));
+    let engine = model.engine(threads(1));
+    let start = prompt(2, 20);
     let unpenalised = complete(&engine, greedy(&start, 60)).tokens;
     for (repetition, presence, frequency) in
         [(1.5, 0.0, 0.0), (1.0, 1.0, 0.0), (1.0, 0.0, -0.5), (0.8, 2.0, -1.0)]

@@ -83,7 +83,8 @@ fn a_seed_gives_the_same_tokens_under_every_setting() {
 fn whole_answers_are_drawn_as_often_as_the_model_says() {
     const DRAWS: u64 = 3000;
     const LENGTH: usize = 5;
-    let (model, start) = (Tiny::new(), prompt(4, 3));
+    let model = Tiny::new();
+    let start = prompt(4, 3);
     let engine = model.speculating(&drafter(), threads(1));
     let completions: Vec<_> =
         (0..DRAWS).map(|seed| complete(&engine, sampled(seed, &start, LENGTH))).collect();
@@ -163,7 +164,8 @@ fn a_crowded_engine_drafts_nothing() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_reused_prefix_gives_the_drafts_that_reading_it_would() {
     let all: Vec<u32> = (0..VOCAB as u32).collect();
-    let (model, drafter) = (Tiny::new(), Tiny::drafter(&all, json!({})));
+    let model = Tiny::new();
+    let drafter = Tiny::drafter(&all, json!({}));
     let engine = model.speculating(&drafter, threads(2));
     // What this reads has no rows of the drafter's, and so must not be reused.
     engine.hidden_states(all.clone(), &[1]).await.unwrap();

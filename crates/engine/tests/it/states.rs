@@ -8,7 +8,9 @@ use crate::{reference, threads};
 
 #[tokio::test]
 async fn every_tap_is_the_stream_that_enters_its_block() {
-    let (model, tokens, taps) = (Tiny::new(), prompt(3, 150), [2, 0, 1, 2]);
+    let model = Tiny::new();
+    let tokens = prompt(3, 150);
+    let taps = [2, 0, 1, 2];
     let states = model.engine(threads(2)).hidden_states(tokens.clone(), &taps).await.unwrap();
     let streams = reference::streams(&model, &tokens);
     let expected: Vec<f64> =
@@ -22,8 +24,8 @@ async fn every_tap_is_the_stream_that_enters_its_block() {
 #[tokio::test]
 async fn states_are_whole_whatever_else_is_running_or_cached() {
     let model = Tiny::new();
-    let (alone, crowded) =
-        (model.engine(threads(1)), model.engine(Options { cache_bytes: 5 * PAGE_BYTES, ..threads(2) }));
+    let alone = model.engine(threads(1));
+    let crowded = model.engine(Options { cache_bytes: 5 * PAGE_BYTES, ..threads(2) });
     let prompts = [1, 64, 130, 200, 130, 7].map(|length| prompt(1, length));
     let _generations = prompts.each_ref().map(|prompt| crowded.generate(crate::greedy(prompt, 100)).unwrap());
     let together = try_join_all(prompts.iter().map(|prompt| crowded.hidden_states(prompt.clone(), &[1, 2])));

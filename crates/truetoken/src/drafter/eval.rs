@@ -4,7 +4,7 @@ use std::{
     fs::File,
     io::{self, Write},
     num::NonZeroUsize,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
@@ -22,7 +22,7 @@ use crate::{
     generate::{find_sources, warn_of_bad_rows, within},
     hub::{self, Need},
     progress::Progress,
-    terminal::{count, counted, print_json, printable, share, table},
+    terminal::{count, counted, print_json, printable, share_or_dash, table},
 };
 
 const DEFAULT_CAP: usize = 50;
@@ -142,13 +142,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let endpoint = args.server.upstream.as_deref().map(connect::endpoint).transpose()?;
     DrafterConfig::read(&args.drafter).map_err(truetoken_drafter::Error::from)?;
     let prompts = args.read_prompts().await?;
-    let page = args.html.as_ref().map(|path| {
-        let cannot_write = format!("cannot write {}", path.display());
-        // An earlier page stays whole until there is a new one.
-        let file = File::options().create(true).append(true).open(path).context(cannot_write.clone())?;
-        anyhow::Ok((file, cannot_write))
-    });
-    let page = page.transpose()?;
+    let page = args.html.as_deref().map(Page::open).transpose()?;
 
     let model = args.revision.pin(&args.model);
     let files = hub::model_folder(&model, Need::Codec).await?;
@@ -170,26 +164,51 @@ pub(super) async fn run(args: Args) -> Result<()> {
         tokio::task::block_in_place(|| evaluation.on_engine(&weights, count_one))?
     };
 
-    report.warnings.iter().for_each(|warning| tracing::warn!("{}", printable(warning)));
-    match args.json {
-        true => print_json(&report)?,
-        false => print_report(&mut io::stdout(), &report)?,
+    for warning in &report.warnings {
+        tracing::warn!("{}", printable(warning));
     }
-    if let Some((mut file, cannot_write)) = page {
-        file.set_len(0).and_then(|()| file.write_all(report.to_html().as_bytes())).context(cannot_write)?;
+    if args.json {
+        print_json(&report)?;
+    } else {
+        print_report(&mut io::stdout(), &report)?;
+    }
+    if let Some(page) = page {
+        page.write(&report)?;
     }
     let is_identical = report.total.speed.is_none_or(|speed| speed.identical);
     ensure!(is_identical, "the drafter changed an answer, which is a bug in truetoken; please report it");
     Ok(())
 }
 
+/// The file of `--html`, opened before the work so that a wrong path shows at once.
+struct Page<'a> {
+    path: &'a Path,
+    file: File,
+}
+
+impl<'a> Page<'a> {
+    /// An earlier page stays whole until there is a new one.
+    fn open(path: &'a Path) -> Result<Self> {
+        let file = File::options().create(true).append(true).open(path);
+        Ok(Self { path, file: file.with_context(|| format!("cannot write {}", path.display()))? })
+    }
+
+    fn write(mut self, report: &Report) -> Result<()> {
+        let written = self.file.set_len(0).and_then(|()| self.file.write_all(report.to_html().as_bytes()));
+        written.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
 impl Args {
     async fn read_prompts(&self) -> Result<Mix> {
         let mut sources = find_sources(&self.prompts).await?;
         let cap = self.cap.map(NonZeroUsize::get).or(self.limit.is_none().then_some(DEFAULT_CAP));
-        sources.iter_mut().for_each(|source| source.cap = cap);
+        for source in &mut sources {
+            source.cap = cap;
+        }
         let mut selection = Selection::default();
-        (selection.fields, selection.seed) = (self.field.clone(), self.seed);
+        selection.fields = self.field.clone();
+        selection.seed = self.seed;
         selection.limit = self.limit.map(NonZeroUsize::get);
         let prompts = tokio::task::block_in_place(|| Mix::read(&sources, &selection));
         let prompts = prompts.map_err(truetoken_drafter::Error::from)?;
@@ -233,35 +252,39 @@ fn print_report(out: &mut impl Write, report: &Report) -> io::Result<()> {
         )?;
     }
 
-    let row = |(name, figures): (&str, &Figures)| {
-        let positions =
-            figures.drafter.acceptance_by_position.iter().map(|share| format!("{:3.0}%", 100.0 * share));
-        [
-            name.into(),
-            count(figures.prompts),
-            count(figures.tokens),
-            format!("{:.2}", figures.drafter.acceptance_length),
-            positions.reduce(|all, next| all + " " + &next).unwrap_or("-".into()),
-            format!("{:.2}", figures.prompt_lookup.acceptance_length),
-            format!("{:.1}%", 100.0 * figures.vocabulary_coverage),
-            figures.speed.as_ref().map_or("-".into(), |speed| format!("{:.2}", speed.speed_up)),
-        ]
-    };
     let sources = report.sources.iter().map(|(name, figures)| (name.as_str(), figures));
     let all = (report.sources.len() > 1).then_some(("all", &report.total));
     let head =
         ["source", "prompts", "tokens", "acceptance", "by position", "lookup", "in vocabulary", "speed-up"];
     writeln!(out)?;
-    table(out, head, sources.chain(all).map(row))?;
+    table(out, head, sources.chain(all).map(|(name, figures)| source_row(name, figures)))?;
 
     if report.segments.is_empty() {
         return Ok(());
     }
     let rows = report.segments.iter().map(|(segment, figures)| {
-        let accepted =
-            if figures.checked == 0 { "-".into() } else { share(figures.accepted, figures.checked) };
+        let accepted = share_or_dash(figures.accepted, figures.checked);
         [segment.name().into(), count(figures.tokens), count(figures.checked), accepted]
     });
     writeln!(out)?;
     table(out, ["segment", "tokens", "drafts checked", "accepted"], rows)
+}
+
+fn source_row(name: &str, figures: &Figures) -> [String; 8] {
+    let positions: Vec<_> = figures
+        .drafter
+        .acceptance_by_position
+        .iter()
+        .map(|share| format!("{:3.0}%", 100.0 * share))
+        .collect();
+    [
+        name.into(),
+        count(figures.prompts),
+        count(figures.tokens),
+        format!("{:.2}", figures.drafter.acceptance_length),
+        if positions.is_empty() { "-".into() } else { positions.join(" ") },
+        format!("{:.2}", figures.prompt_lookup.acceptance_length),
+        format!("{:.1}%", 100.0 * figures.vocabulary_coverage),
+        figures.speed.as_ref().map_or("-".into(), |speed| format!("{:.2}", speed.speed_up)),
+    ]
 }

@@ -92,9 +92,10 @@ pub(super) async fn run(args: Args) -> Result<()> {
     if args.json {
         return print_json(&extracted);
     }
-    let (folder, rows) =
-        (printable(&corpus.states_folder().to_string_lossy()), counted(extracted.rows, "row"));
-    let (new_rows, new_bytes) = (counted(extracted.new_rows, "row"), DecimalBytes(extracted.new_bytes));
+    let folder = printable(&corpus.states_folder().to_string_lossy());
+    let rows = counted(extracted.rows, "row");
+    let new_rows = counted(extracted.new_rows, "row");
+    let new_bytes = DecimalBytes(extracted.new_bytes);
     Ok(writeln!(io::stdout(), "{folder} has the states of {rows}\nNew: {new_rows}, {new_bytes}")?)
 }
 
@@ -105,8 +106,9 @@ impl Args {
 
     pub(super) fn selection(&self) -> Selection {
         let mut selection = Selection::default();
-        (selection.max_length, selection.max_disk, selection.taps) =
-            (self.max_length as usize, self.max_disk, self.taps);
+        selection.max_length = self.max_length as usize;
+        selection.max_disk = self.max_disk;
+        selection.taps = self.taps;
         selection
     }
 
@@ -130,7 +132,8 @@ impl Args {
         if job.rows() == 0 {
             return Ok(extracted);
         }
-        let (rows, disk) = (counted(job.rows(), "row"), DecimalBytes(job.bytes()));
+        let rows = counted(job.rows(), "row");
+        let disk = DecimalBytes(job.bytes());
         tracing::info!("extracting the states of {rows}, which need {disk} of disk");
 
         let (engine, server, name);

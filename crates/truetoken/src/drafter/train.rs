@@ -113,7 +113,8 @@ pub(super) async fn run(args: Args) -> Result<()> {
         "interrupted, and saved at step {step}. The same command goes on from here"
     );
 
-    let (launch, name) = (Launch::for_target(&launch_target, &args.out)?, args.out.to_string_lossy());
+    let launch = Launch::for_target(&launch_target, &args.out)?;
+    let name = args.out.to_string_lossy();
     if args.states.json {
         let Report { before, after, .. } = report;
         return print_json(
