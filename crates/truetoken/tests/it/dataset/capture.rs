@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{PermissionsExt, symlink},
     process::Command,
 };
 
@@ -127,6 +127,27 @@ fn without_a_tokenizer_turns_are_served_and_counted() {
 }
 
 #[test]
+fn capture_begins_once_the_tokenizer_can_be_had() {
+    let rig = Rig::new(Server::Moonshot, 0);
+    let url = rig.upstream.url();
+    let gateway = Gateway::start(&mut rig.truetoken(&format!("serve --capture run --upstream {url}")));
+    await_log(&gateway, " is neither a folder nor in the cache");
+    let log = gateway.log();
+    let (before, _) = log.split_once(" is neither a folder").unwrap();
+    let id = before.split(' ').next_back().unwrap();
+
+    let cache = rig.path(&format!("hub/hub/models--{}", id.replace('/', "--")));
+    fs::create_dir_all(cache.join("snapshots")).unwrap();
+    symlink(rig.upstream.model(), cache.join("snapshots/0123")).unwrap();
+    fs::create_dir(cache.join("refs")).unwrap();
+    fs::write(cache.join("refs/main"), "0123").unwrap();
+    eventually("a turn is captured", || {
+        chat(&gateway, json!({}));
+        !rig.rows().is_empty()
+    });
+}
+
+#[test]
 fn capture_begins_once_its_folder_can_be_written_and_again_if_that_is_deleted() {
     let rig = Rig::new(Server::Vllm, 0);
     fs::write(rig.path("run"), "a file in the folder's place").unwrap();
@@ -222,6 +243,7 @@ fn rows_of_another_template_or_model_go_on_in_a_run_of_their_own() {
     assert_eq!(rig.lines("run/capture-2/rows").len(), 2);
     assert_eq!(rig.run("inspect run/capture-2 --json").succeeded()["verified"], true);
     assert_eq!(fs::metadata(rig.path("run/capture-2")).unwrap().permissions().mode() & 0o077, 0);
+    rig.run("export run run/capture-2 --out both.jsonl").succeeded();
 
     fs::write(&template, original).unwrap();
     capture_one_turn(&rig);
