@@ -187,8 +187,14 @@ def test_a_rebuilt_turn_parses_back_one_id_at_a_time(truetoken, toy):
 
 
 def test_a_withheld_call_is_explained(truetoken):
-    turn = truetoken.parse("kimi-k2", CALL, tools=["read"], thinking=False)
+    turn = truetoken.parse("kimi-k2", CALL.replace("functions.glob", "call_123"), thinking=False)
     assert (turn.tool_calls, [repair.kind for repair in turn.repairs]) == ([], ["tool-id"])
+
+
+def test_markup_is_text_only_if_no_tool_was_offered(truetoken):
+    for tools, names in [(None, ["glob"]), (["read"], ["glob"]), ([], [])]:
+        turn = truetoken.parse("kimi-k2", CALL, tools=tools, thinking=False)
+        assert [call.name for call in turn.tool_calls] == names
 
 
 def test_only_guarded_ids_keep_a_quoted_marker_as_text(toy):

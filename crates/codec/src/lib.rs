@@ -13,7 +13,7 @@
 //! let prompt = codec.render(&conversation, Quoting::Guarded)?;
 //!
 //! let start = Start::after(&prompt.text, codec.family());
-//! let mut parser = Parser::new(codec.family(), start, &conversation.tools);
+//! let mut parser = Parser::new(codec.family(), start, &conversation.declared_tools());
 //! for ids in sample(&prompt.ids, codec.end_ids()) {
 //!     parser.push_ids(&ids, codec.tokenizer()?)?;
 //!     // Every field of `parser.reading()` only grows, so what it holds can be shown at once.

@@ -28,7 +28,7 @@ impl Codec {
         let (tokenizer, guard) = self.encoder()?;
         let family = self.family();
         let reasons = message.reasoning.as_ref().is_some_and(|reasoning| !reasoning.is_empty());
-        if (reasons && family.layout().reasoning[1].is_empty())
+        if (reasons && family.layout().reasoning_close.is_empty())
             || (!message.tool_calls.is_empty() && !family.has_calls())
         {
             return Err(Error::NoMarkup(family));
@@ -53,56 +53,64 @@ impl Codec {
 
 fn output_text(family: Family, message: &Message, circumstances: Circumstances) -> String {
     let layout = family.layout();
-    let [open, close] = layout.reasoning;
-    let opened = circumstances.start == Start::Reasoning;
+    let prompt_opened_reasoning = circumstances.start == Start::Reasoning;
+    let reasoning = message.reasoning.as_deref().unwrap_or_default();
     let content = message.text();
     let has_calls = !message.tool_calls.is_empty();
-    let spells = |text: &str, meanings: &[Marker]| {
-        family
-            .0
-            .markers()
-            .iter()
-            .any(|(spelling, meaning)| meanings.contains(meaning) && text.contains(spelling))
-    };
-    let reasoning = message.reasoning.as_deref().unwrap_or_default();
     // Leaked markup is already all that the model wrote.
-    let is_raw = reasoning.is_empty() && spells(&content, &[Marker::ThinkClose, Marker::MessageOpen]);
-    let reasoning_is_raw = spells(reasoning, &[Marker::ThinkClose, Marker::CallOpen, Marker::MessageClose]);
-    let answer = if is_raw { &content } else { family.unframed(&content) };
+    let content_is_raw =
+        reasoning.is_empty() && spells(family, &content, &[Marker::ThinkClose, Marker::MessageOpen]);
+    let reasoning_is_raw =
+        spells(family, reasoning, &[Marker::ThinkClose, Marker::CallOpen, Marker::MessageClose]);
+    // Servers that show reasoning inline repeat the marker that the prompt already holds.
+    let may_be_inline = prompt_opened_reasoning && message.reasoning.is_none();
+    let inline = content.strip_prefix(layout.reasoning_open).filter(|_| may_be_inline);
+    let content_is_answer = !content_is_raw && inline.is_none();
 
     let mut text = String::new();
-    let inline = content.strip_prefix(open).filter(|_| opened && message.reasoning.is_none());
     if !reasoning.is_empty() {
+        if !prompt_opened_reasoning {
+            text.push_str(layout.reasoning_open);
+        }
+        text.push_str(family.unframed(reasoning));
         // With nothing after it, reasoning was closed only if the turn stopped.
-        let closed = !content.is_empty() || has_calls || (circumstances.stopped && !reasoning_is_raw);
-        text.extend([
-            if opened { "" } else { open },
-            family.unframed(reasoning),
-            if closed { close } else { "" },
-        ]);
-    } else if opened {
+        if !content.is_empty() || has_calls || (circumstances.stopped && !reasoning_is_raw) {
+            text.push_str(layout.reasoning_close);
+        }
+    } else if prompt_opened_reasoning {
         // An empty reasoning field shows that a parser has been here, so the content is the answer.
         let was_parsed = message.reasoning.is_some() && !content.is_empty();
-        let skipped = inline.is_none() && !is_raw && (circumstances.stopped || has_calls);
-        text.push_str(if was_parsed || skipped { close } else { "" });
+        if was_parsed || (content_is_answer && (circumstances.stopped || has_calls)) {
+            text.push_str(layout.reasoning_close);
+        }
     }
+
+    let answer = if content_is_raw { &content } else { family.unframed(&content) };
     if !answer.is_empty() {
-        // Servers that show reasoning inline repeat the marker that the prompt already holds.
-        let is_answer = !is_raw && inline.is_none() && (!opened || !text.is_empty());
-        text.extend([
-            if is_answer { layout.answer[usize::from(has_calls)] } else { "" },
-            inline.unwrap_or(answer),
-            if has_calls { layout.after_answer } else { "" },
-        ]);
+        let is_in_reasoning = prompt_opened_reasoning && text.is_empty();
+        if content_is_answer && !is_in_reasoning {
+            text.push_str(if has_calls { layout.preamble_open } else { layout.answer_open });
+        }
+        text.push_str(inline.unwrap_or(answer));
+        if has_calls {
+            text.push_str(layout.after_answer);
+        }
     }
+
     if has_calls {
         text.push_str(&calls_text(family, message, circumstances));
     }
-    let has_ended = !has_calls && (reasoning_is_raw || spells(&content, &[Marker::MessageClose]));
+    let has_ended = !has_calls && (reasoning_is_raw || spells(family, &content, &[Marker::MessageClose]));
     if circumstances.stopped && !has_ended {
-        text.push_str(layout.ending[usize::from(has_calls)]);
+        text.push_str(if has_calls { layout.ending_after_calls } else { layout.ending_after_answer });
     }
     text
+}
+
+/// Whether `text` holds a marker with one of these meanings.
+fn spells(family: Family, text: &str, meanings: &[Marker]) -> bool {
+    let mut markers = family.0.markers().iter();
+    markers.any(|(spelling, meaning)| meanings.contains(meaning) && text.contains(spelling))
 }
 
 /// The calls with the model's own ids where the server kept them, and else the headers that it is taught to write.
@@ -110,33 +118,42 @@ fn calls_text(family: Family, message: &Message, circumstances: Circumstances) -
     let layout = family.layout();
     let calls = message.tool_calls.iter().enumerate().map(|(in_turn, call)| {
         let number = CallNumber { in_turn, in_conversation: circumstances.earlier_calls + in_turn };
-        let is_own = family.call_id(&call.name, 0).is_some()
-            && family.0.read_header(&call.id, &[]).is_some_and(|(name, _)| name == call.name);
+        let is_own = family.shows_call_ids()
+            && family.0.read_header(&call.id, &[]).is_some_and(|header| header.name == call.name);
         let header = if is_own { call.id.clone() } else { family.0.write_header(&call.name, number) };
         let elements = layout.elements().and_then(|elements| elements_text(elements, &call.arguments));
         [
-            layout.call[0],
+            layout.call_open,
             &header,
-            layout.call[1],
+            layout.arguments_open,
             elements.as_ref().unwrap_or(&call.arguments),
-            layout.call[2],
+            layout.call_close,
         ]
         .concat()
     });
     let calls = calls.collect::<Vec<_>>().join(layout.between_calls);
     // Servers deliver a call that the token limit cut short, but the model never closed it.
-    let is_open = |call: &ToolCall| serde_json::from_str::<Value>(&call.arguments).is_err();
     if !circumstances.stopped && message.tool_calls.last().is_some_and(is_open) {
-        return [layout.section[0], calls.strip_suffix(layout.call[2]).unwrap_or(&calls)].concat();
+        return [layout.section_open, calls.strip_suffix(layout.call_close).unwrap_or(&calls)].concat();
     }
-    [layout.section[0], &calls, layout.section[1]].concat()
+    [layout.section_open, &calls, layout.section_close].concat()
+}
+
+fn is_open(call: &ToolCall) -> bool {
+    serde_json::from_str::<Value>(&call.arguments).is_err()
 }
 
 /// The arguments as elements, if they are a JSON object.
 fn elements_text(elements: &Elements, arguments: &str) -> Option<String> {
     let Value::Object(fields) = serde_json::from_str(arguments).ok()? else { return None };
-    let element = |(key, value): (&String, &Value)| {
-        (elements.open)(key, type_of(value)) + &elements.write_value(value) + elements.close
-    };
-    Some(if fields.is_empty() { elements.none.into() } else { fields.iter().map(element).collect() })
+    if fields.is_empty() {
+        return Some(elements.none.into());
+    }
+    let mut text = String::new();
+    for (key, value) in &fields {
+        text.push_str(&(elements.open)(key, type_of(value)));
+        text.push_str(&elements.write_value(value));
+        text.push_str(elements.close);
+    }
+    Some(text)
 }

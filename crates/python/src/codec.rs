@@ -68,8 +68,13 @@ impl Codec {
 
     fn encode(&self, py: Python<'_>, text: &str, markers: bool) -> PyResult<Vec<u32>> {
         let tokenizer = self.0.tokenizer().map_err(raised)?;
-        let encode = || if markers { tokenizer.encode(text) } else { tokenizer.encode_text(text) };
-        sized(py, text.len(), encode).map_err(raised)
+        let ids =
+            sized(
+                py,
+                text.len(),
+                || if markers { tokenizer.encode(text) } else { tokenizer.encode_text(text) },
+            );
+        ids.map_err(raised)
     }
 
     fn decode(&self, py: Python<'_>, #[pyo3(from_py_with = read_ids)] ids: Vec<u32>) -> PyResult<String> {
@@ -120,8 +125,12 @@ fn read_message(name: &str, fields: Map<String, Value>) -> PyResult<Message> {
 }
 
 pub(crate) fn read_tools(json: &str) -> PyResult<Vec<Tool>> {
-    let nameless =
-        |index| wrong_input(format!("`tools[{index}]` must be a declaration with `function.name`"));
-    let tools = read_json::<Vec<_>>("tools", json)?.into_iter().enumerate();
-    tools.map(|(index, tool)| Tool::new(tool).ok_or_else(|| nameless(index))).collect()
+    let mut tools = Vec::new();
+    for (index, declaration) in read_json::<Vec<_>>("tools", json)?.into_iter().enumerate() {
+        let Some(tool) = Tool::new(declaration) else {
+            return Err(wrong_input(format!("`tools[{index}]` must be a declaration with `function.name`")));
+        };
+        tools.push(tool);
+    }
+    Ok(tools)
 }

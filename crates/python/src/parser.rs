@@ -27,7 +27,12 @@ pub(crate) struct Parser {
 #[pymethods]
 impl Parser {
     #[new]
-    fn new(codec: Option<Py<Codec>>, family: &str, tools: &str, thinking: Option<bool>) -> PyResult<Self> {
+    fn new(
+        codec: Option<Py<Codec>>,
+        family: &str,
+        tools: Option<&str>,
+        thinking: Option<bool>,
+    ) -> PyResult<Self> {
         let model = codec.as_ref().map(|codec| &codec.get().0);
         let family = model.map_or_else(|| read_family(family), |model| Ok(model.family()))?;
         let start = match (thinking, model) {
@@ -36,7 +41,10 @@ impl Parser {
             (None, Some(model)) => model.start(None).map_err(raised)?,
             (None, None) => Start::Unknown,
         };
-        let parser = truetoken_codec::Parser::new(family, start, &read_tools(tools)?);
+        let parser = match tools {
+            Some(tools) => truetoken_codec::Parser::new(family, start, &read_tools(tools)?),
+            None => truetoken_codec::Parser::for_unknown_tools(family, start),
+        };
         Ok(Self { unfinished: Mutex::new(Some(parser)), codec, given: Given::default() })
     }
 

@@ -4,7 +4,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{ValueEnum, builder::PossibleValuesParser, builder::TypedValueParser};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use truetoken_codec::{Circumstances, Codec, Family, Message, Parser, Role, Start, Tokenizer, Tool};
+use truetoken_codec::{
+    Circumstances, Codec, Conversation, Family, Message, Parser, Role, Start, Tokenizer, Tool,
+};
 
 use crate::{
     hub::{self, Need},
@@ -44,7 +46,7 @@ enum Verb {
     Encode,
     /// {ids} to {text}
     Decode,
-    /// {output, thinking, tools, finish} to {reasoning, content, tool_calls, finish_reason, repairs}
+    /// {output, thinking, tools, messages, finish} to {reasoning, content, tool_calls, finish_reason, repairs}
     Parse,
     /// {message, finish_reason, thinking} to {ids}
     Rebuild,
@@ -131,11 +133,11 @@ fn parse(mut line: Line, family: Family, codec: Option<&Codec>) -> Result<Value>
         (None, Some(codec)) => codec.start(None)?,
         (None, None) => Start::Unknown,
     };
-    let tools: Vec<Value> = line.optional("tools")?.unwrap_or_default();
-    let tools: Vec<Tool> = tools.into_iter().enumerate().map(read_tool).collect::<Result<_>>()?;
+    let mut parser = match declared_tools(&mut line)? {
+        Some(tools) => Parser::new(family, start, &tools),
+        None => Parser::for_unknown_tools(family, start),
+    };
     let cut = line.optional("finish")? == Some(Finish::Length);
-
-    let mut parser = Parser::new(family, start, &tools);
     match (line.required("output")?, codec) {
         (Output::Text(text), _) => parser.push(&text),
         (Output::Chunks(chunks), _) => chunks.iter().for_each(|chunk| parser.push(chunk)),
@@ -147,10 +149,12 @@ fn parse(mut line: Line, family: Family, codec: Option<&Codec>) -> Result<Value>
     let calls: Vec<_> = reading.sound_calls().collect();
     let mut repairs = reading.repairs.clone();
     repairs.extend(reading.calls.iter().filter_map(|call| call.defect));
-    let finish_reason = match (cut, calls.is_empty()) {
-        (true, _) => "length",
-        (false, true) => "stop",
-        (false, false) => "tool_calls",
+    let finish_reason = if cut {
+        "length"
+    } else if calls.is_empty() {
+        "stop"
+    } else {
+        "tool_calls"
     };
     Ok(json!({
         "reasoning": reading.reasoning,
@@ -159,6 +163,18 @@ fn parse(mut line: Line, family: Family, codec: Option<&Codec>) -> Result<Value>
         "finish_reason": finish_reason,
         "repairs": repairs,
     }))
+}
+
+/// The line's `tools` and those that its `messages` declare, or `None` if it tells of none.
+fn declared_tools(line: &mut Line) -> Result<Option<Vec<Tool>>> {
+    let tools: Option<Vec<Value>> = line.optional("tools")?;
+    let is_given = tools.is_some();
+    let tools = tools.into_iter().flatten().enumerate().map(read_tool).collect::<Result<_>>()?;
+    let messages: Vec<Map<_, _>> = line.optional("messages")?.unwrap_or_default();
+    let messages =
+        messages.into_iter().map(Message::from_json).collect::<Result<_, _>>().context("`messages`")?;
+    let declared = Conversation { messages, tools, ..Conversation::default() }.declared_tools();
+    Ok((is_given || !declared.is_empty()).then_some(declared))
 }
 
 /// Parsing needs only a tool's name, and its schema where values are untyped, so a bare name or function will do.

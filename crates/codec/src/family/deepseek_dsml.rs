@@ -32,16 +32,21 @@ const ELEMENTS: Elements = Elements {
 };
 
 const V4: Layout = Layout {
-    reasoning: ["<think>", "</think>"],
-    section: ["\n\n<｜DSML｜tool_calls>\n", "</｜DSML｜tool_calls>"],
-    call: ["<｜DSML｜invoke name=", ">\n", "</｜DSML｜invoke>\n"],
+    reasoning_open: "<think>",
+    reasoning_close: "</think>",
+    section_open: "\n\n<｜DSML｜tool_calls>\n",
+    section_close: "</｜DSML｜tool_calls>",
+    call_open: "<｜DSML｜invoke name=",
+    arguments_open: ">\n",
+    call_close: "</｜DSML｜invoke>\n",
     arguments: Arguments::Elements(&ELEMENTS),
     framing: Framing::BeforeCalls,
     ..Layout::BARE
 };
 
 const V32: Layout = Layout {
-    section: ["\n\n<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>"],
+    section_open: "\n\n<｜DSML｜function_calls>\n",
+    section_close: "</｜DSML｜function_calls>",
     arguments: Arguments::Elements(&Elements { none: "", ..ELEMENTS }),
     ..V4
 };
@@ -94,6 +99,21 @@ impl Format for Dsml {
             ("<｜User｜>", Marker::TurnOpen),
             ("<｜Assistant｜>", Marker::TurnOpen),
             ("<｜end▁of▁sentence｜>", Marker::TurnClose),
+            // The tags' names are ordinary text, which models misspell.
+            ("<｜DSML｜toolcalls>", Marker::SectionOpen),
+            ("</｜DSML｜toolcalls>", Marker::SectionClose),
+            ("<｜DSML｜tool_call>", Marker::SectionOpen),
+            ("</｜DSML｜tool_call>", Marker::SectionClose),
+            ("<｜DSML｜functioncalls>", Marker::SectionOpen),
+            ("</｜DSML｜functioncalls>", Marker::SectionClose),
+            ("<｜DSML｜calls>", Marker::SectionOpen),
+            ("</｜DSML｜calls>", Marker::SectionClose),
+            ("<｜DSML｜ calls>", Marker::SectionOpen),
+            ("</｜DSML｜ calls>", Marker::SectionClose),
+            ("<｜DSML｜ invoke name=", Marker::CallOpen),
+            ("</｜DSML｜ invoke>", Marker::CallClose),
+            ("<｜DSML｜ parameter name=", Marker::KeyOpen),
+            ("</｜DSML｜ parameter>", Marker::ValueClose),
         ]
     }
 

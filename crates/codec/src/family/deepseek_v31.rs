@@ -57,9 +57,13 @@ impl Format for DeepSeekV31 {
 
     fn layout(&self) -> &'static Layout {
         &Layout {
-            reasoning: ["<think>", "</think>"],
-            section: [SECTION_OPEN, SECTION_CLOSE],
-            call: [CALL_OPEN, ARGUMENTS_OPEN, CALL_CLOSE],
+            reasoning_open: "<think>",
+            reasoning_close: "</think>",
+            section_open: SECTION_OPEN,
+            section_close: SECTION_CLOSE,
+            call_open: CALL_OPEN,
+            arguments_open: ARGUMENTS_OPEN,
+            call_close: CALL_CLOSE,
             ..Layout::BARE
         }
     }

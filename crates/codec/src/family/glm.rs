@@ -32,19 +32,25 @@ const ELEMENTS: Elements = Elements {
 };
 
 const COMPACT: Layout = Layout {
-    reasoning: ["<think>", "</think>"],
-    call: ["<tool_call>", "", "</tool_call>"],
-    ending: ["", "<|observation|>"],
+    reasoning_open: "<think>",
+    reasoning_close: "</think>",
+    call_open: "<tool_call>",
+    call_close: "</tool_call>",
+    ending_after_calls: "<|observation|>",
     arguments: Arguments::Elements(&ELEMENTS),
     framing: Framing::All,
     ..Layout::BARE
 };
 
 const WITH_NEWLINES: Layout = Layout {
-    reasoning: ["\n<think>", "</think>"],
-    answer: ["\n", "\n"],
-    section: ["\n", ""],
-    call: ["<tool_call>", "\n", "</tool_call>"],
+    reasoning_open: "\n<think>",
+    reasoning_close: "</think>",
+    answer_open: "\n",
+    preamble_open: "\n",
+    section_open: "\n",
+    call_open: "<tool_call>",
+    arguments_open: "\n",
+    call_close: "</tool_call>",
     between_calls: "\n",
     arguments: Arguments::Elements(&Elements {
         open: |key, _| format!("<arg_key>{key}</arg_key>\n<arg_value>"),

@@ -10,10 +10,13 @@
 
 use serde_json::{Map, Value};
 
-use super::{Format, Layout, Marker, Opening, Serving, history};
+use super::{Format, Header, Layout, Marker, Opening, Serving, history};
 use crate::{Tool, template::json_text};
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&GptOss];
+
+/// The words of a header, beside its recipient.
+const HEADER_WORDS: [&str; 6] = ["analysis", "commentary", "final", "json", "code", "to="];
 
 const NEXT_MESSAGE: &str = "<|end|><|start|>assistant";
 
@@ -69,10 +72,14 @@ impl Format for GptOss {
 
     fn layout(&self) -> &'static Layout {
         &Layout {
-            reasoning: ["<|channel|>analysis<|message|>", NEXT_MESSAGE],
-            answer: ["<|channel|>final<|message|>", "<|channel|>commentary<|message|>"],
+            reasoning_open: "<|channel|>analysis<|message|>",
+            reasoning_close: NEXT_MESSAGE,
+            answer_open: "<|channel|>final<|message|>",
+            preamble_open: "<|channel|>commentary<|message|>",
             after_answer: NEXT_MESSAGE,
-            call: [" to=functions.", "<|channel|>commentary json<|message|>", "<|call|>"],
+            call_open: " to=functions.",
+            arguments_open: "<|channel|>commentary json<|message|>",
+            call_close: "<|call|>",
             between_calls: "<|start|>assistant",
             call_ends_turn: true,
             ..Layout::BARE
@@ -93,26 +100,34 @@ impl Format for GptOss {
         }
     }
 
+    /// Models double the channel, put the recipient anywhere, and write a tool's name as a channel.
     fn read_message_header<'a>(&self, header: &'a str) -> Option<Opening<'a>> {
-        let header = header.split("<|constrain|>").next().unwrap_or_default();
-        let mut opening = Opening::Answer;
-        for word in header.split("<|channel|>").flat_map(str::split_whitespace) {
-            if let Some(recipient) = word.strip_prefix("to=") {
-                return Some(Opening::Call(recipient));
-            } else if word == "analysis" {
-                opening = Opening::Reasoning;
-            } else if !["analysis", "commentary", "final", "json", "to="].iter().any(|w| w.starts_with(word))
-            {
-                return None;
+        let mut channel = Opening::Answer;
+        let mut recipient = None;
+        let parts = header.split("<|channel|>").flat_map(|part| part.split("<|constrain|>"));
+        for part in parts.flat_map(|part| part.split("<|start|>assistant")) {
+            for (index, word) in part.split_whitespace().enumerate() {
+                let follows_marker = index == 0 && part.starts_with(word);
+                match word.strip_prefix("to=") {
+                    Some("assistant") => {}
+                    // Two recipients name no tool.
+                    Some(name) => {
+                        recipient = Some(if recipient.is_none_or(|first| first == name) { name } else { "" })
+                    }
+                    None if word == "analysis" => channel = Opening::Reasoning,
+                    None if word == "commentary" || word == "final" => channel = Opening::Answer,
+                    None if HEADER_WORDS.iter().any(|known| known.starts_with(word)) => {}
+                    None if follows_marker => channel = Opening::Unknown,
+                    None => return None,
+                }
             }
         }
-        Some(opening)
+        Some(recipient.map_or(channel, Opening::Call))
     }
 
-    fn read_header(&self, header: &str, _tools: &[Tool]) -> Option<(String, bool)> {
+    fn read_header(&self, header: &str, _tools: &[Tool]) -> Option<Header> {
         // Servers' parsers now and then leave the channel in the name.
-        let name = header.strip_prefix("functions.").unwrap_or(header).split("<|").next()?;
-        (!name.is_empty()).then(|| (name.into(), true))
+        Header::regular(header.strip_prefix("functions.").unwrap_or(header).split("<|").next()?)
     }
 }
 

@@ -16,10 +16,15 @@ use super::{
 pub(super) static VARIANTS: &[&dyn Format] = &[&KimiK3];
 
 const LAYOUT: Layout = Layout {
-    reasoning: ["<|open|>think<|sep|>", "<|close|>think<|sep|><|open|>response<|sep|>"],
-    section: ["<|close|>response<|sep|><|open|>tools<|sep|>", "<|close|>tools<|sep|>"],
-    call: ["<|open|>call tool=", "<|sep|>", "<|close|>call<|sep|>"],
-    ending: ["<|close|>response<|sep|><|close|>message<|sep|>", "<|close|>message<|sep|>"],
+    reasoning_open: "<|open|>think<|sep|>",
+    reasoning_close: "<|close|>think<|sep|><|open|>response<|sep|>",
+    section_open: "<|close|>response<|sep|><|open|>tools<|sep|>",
+    section_close: "<|close|>tools<|sep|>",
+    call_open: "<|open|>call tool=",
+    arguments_open: "<|sep|>",
+    call_close: "<|close|>call<|sep|>",
+    ending_after_answer: "<|close|>response<|sep|><|close|>message<|sep|>",
+    ending_after_calls: "<|close|>message<|sep|>",
     arguments: Arguments::Elements(&Elements {
         open: |key, kind| format!(r#"<|open|>argument key="{}" type="{kind}"<|sep|>"#, escape(key)),
         close: "<|close|>argument<|sep|>",
@@ -81,6 +86,21 @@ impl Format for KimiK3 {
             ("<|open|>message", Marker::TurnOpen),
             ("<|end_of_msg|>", Marker::TurnClose),
             ("[EOS]", Marker::TurnClose),
+            // As servers show them with `spaces_between_special_tokens`, which is on by default in vLLM and SGLang.
+            ("<|open|> think <|sep|>", Marker::ThinkOpen),
+            ("<|close|> think <|sep|>", Marker::ThinkClose),
+            ("<|open|> response <|sep|>", Marker::AnswerOpen),
+            ("<|close|> response <|sep|>", Marker::MessageClose),
+            ("<|close|> message <|sep|>", Marker::MessageClose),
+            ("<|open|> tools <|sep|>", Marker::SectionOpen),
+            ("<|close|> tools <|sep|>", Marker::SectionClose),
+            ("<|open|> call tool=", Marker::CallOpen),
+            ("<|close|> call <|sep|>", Marker::CallClose),
+            ("<|open|> argument key=", Marker::KeyOpen),
+            ("<|close|> argument <|sep|>", Marker::ValueClose),
+            ("<|open|> json type=\"object\" <|sep|>", Marker::Wrapper),
+            ("<|close|> json <|sep|>", Marker::Wrapper),
+            ("<|open|> message", Marker::TurnOpen),
         ]
     }
 

@@ -16,9 +16,13 @@ pub(super) static VARIANTS: &[&dyn Format] = &[&MiniMaxM2];
 const SECTION_OPEN: &str = "<minimax:tool_call>";
 
 const LAYOUT: Layout = Layout {
-    reasoning: ["<think>\n", "\n</think>\n\n"],
-    section: ["\n<minimax:tool_call>\n", "</minimax:tool_call>"],
-    call: ["<invoke name=", ">\n", "</invoke>\n"],
+    reasoning_open: "<think>\n",
+    reasoning_close: "\n</think>\n\n",
+    section_open: "\n<minimax:tool_call>\n",
+    section_close: "</minimax:tool_call>",
+    call_open: "<invoke name=",
+    arguments_open: ">\n",
+    call_close: "</invoke>\n",
     arguments: Arguments::Elements(&Elements {
         open: |key, _| format!(r#"<parameter name="{key}">"#),
         close: "</parameter>\n",

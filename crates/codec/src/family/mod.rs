@@ -19,7 +19,8 @@ use std::{fmt, str::FromStr};
 use serde_json::{Map, Value};
 
 pub(crate) use self::syntax::{
-    Arguments, CallNumber, Elements, Framing, Layout, Marker, Opening, Tag, attribute_value, name_in_tag,
+    Arguments, CallNumber, Elements, Framing, Header, Layout, Marker, Opening, Tag, attribute_value,
+    name_in_tag,
 };
 use crate::Tool;
 
@@ -147,9 +148,9 @@ pub(crate) trait Format: Sync {
         None
     }
 
-    /// The tool that a call's header names, and whether the header was written as the grammar asks.
-    fn read_header(&self, header: &str, _tools: &[Tool]) -> Option<(String, bool)> {
-        name_in_tag(header).filter(|name| !name.is_empty()).map(|name| (name.into(), true))
+    /// The tool that a call's header names.
+    fn read_header(&self, header: &str, _tools: &[Tool]) -> Option<Header> {
+        Header::regular(name_in_tag(header)?)
     }
 
     /// The header of a call to this tool.
@@ -276,6 +277,20 @@ impl Family {
 
     pub(crate) fn layout(self) -> &'static Layout {
         self.0.layout()
+    }
+
+    /// Whether a turn is a series of messages, each with a header that says what it is.
+    pub(crate) fn has_messages(self) -> bool {
+        self.spelling(Marker::MessageOpen).is_some()
+    }
+
+    /// Whether a marker ends the reasoning when the model writes it there.
+    pub(crate) fn ends_reasoning(self, marker: Marker) -> bool {
+        match marker {
+            Marker::ThinkClose | Marker::AnswerOpen => true,
+            Marker::MessageClose => self.has_messages(),
+            _ => false,
+        }
     }
 
     /// Whether a marker ends the turn when the model writes it.

@@ -57,9 +57,12 @@ impl Format for Qwen3 {
 
     fn layout(&self) -> &'static Layout {
         &Layout {
-            reasoning: ["<think>\n", "\n</think>\n\n"],
+            reasoning_open: "<think>\n",
+            reasoning_close: "\n</think>\n\n",
             after_answer: "\n",
-            call: ["<tool_call>\n", " ", "}\n</tool_call>"],
+            call_open: "<tool_call>\n",
+            arguments_open: " ",
+            call_close: "}\n</tool_call>",
             between_calls: "\n",
             arguments: Arguments::Envelope,
             framing: Framing::All,

@@ -31,9 +31,12 @@ const ELEMENTS: Elements = Elements {
 };
 
 const LAYOUT: Layout = Layout {
-    reasoning: ["<think>\n", "\n</think>\n\n"],
+    reasoning_open: "<think>\n",
+    reasoning_close: "\n</think>\n\n",
     after_answer: "\n\n",
-    call: ["<tool_call>\n<function=", ">\n", "</function>\n</tool_call>"],
+    call_open: "<tool_call>\n<function=",
+    arguments_open: ">\n",
+    call_close: "</function>\n</tool_call>",
     between_calls: "\n",
     arguments: Arguments::Elements(&ELEMENTS),
     framing: Framing::All,

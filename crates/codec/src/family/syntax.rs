@@ -33,19 +33,28 @@ pub(crate) enum Marker {
 
 /// All that the model writes around its reasoning, answer and calls, whitespace included.
 pub(crate) struct Layout {
-    /// Before and after the reasoning.
-    pub(crate) reasoning: [&'static str; 2],
-    /// Before an answer that stands alone, and before one that calls follow.
-    pub(crate) answer: [&'static str; 2],
+    pub(crate) reasoning_open: &'static str,
+    pub(crate) reasoning_close: &'static str,
+    /// Before an answer that stands alone.
+    pub(crate) answer_open: &'static str,
+    /// Before an answer that calls follow.
+    pub(crate) preamble_open: &'static str,
     /// Between an answer and the calls.
     pub(crate) after_answer: &'static str,
-    /// Before the first call and after the last.
-    pub(crate) section: [&'static str; 2],
-    /// Before a call's header, between that and the arguments, and after those.
-    pub(crate) call: [&'static str; 3],
+    /// Before the first call.
+    pub(crate) section_open: &'static str,
+    /// After the last call.
+    pub(crate) section_close: &'static str,
+    /// Before a call's header.
+    pub(crate) call_open: &'static str,
+    /// Between the header and the arguments.
+    pub(crate) arguments_open: &'static str,
+    pub(crate) call_close: &'static str,
     pub(crate) between_calls: &'static str,
-    /// The last markup of a turn without calls, and of one with. The usual end token follows, unless this is one.
-    pub(crate) ending: [&'static str; 2],
+    /// The last markup of a turn without calls. The usual end token follows, unless this is one.
+    pub(crate) ending_after_answer: &'static str,
+    /// Likewise, of a turn with calls.
+    pub(crate) ending_after_calls: &'static str,
     pub(crate) arguments: Arguments,
     pub(crate) framing: Framing,
     /// Whether the marker that closes a call is an end token, which servers do not show.
@@ -55,13 +64,19 @@ pub(crate) struct Layout {
 impl Layout {
     /// No markup at all. A family names only where it differs.
     pub(crate) const BARE: Self = Self {
-        reasoning: ["", ""],
-        answer: ["", ""],
+        reasoning_open: "",
+        reasoning_close: "",
+        answer_open: "",
+        preamble_open: "",
         after_answer: "",
-        section: ["", ""],
-        call: ["", "", ""],
+        section_open: "",
+        section_close: "",
+        call_open: "",
+        arguments_open: "",
+        call_close: "",
         between_calls: "",
-        ending: ["", ""],
+        ending_after_answer: "",
+        ending_after_calls: "",
         arguments: Arguments::Json,
         framing: Framing::None,
         call_ends_turn: false,
@@ -143,6 +158,21 @@ pub(crate) enum Opening<'a> {
     Answer,
     /// A call, with what stands for its header.
     Call(&'a str),
+    /// Its channel is none that the format has, though a later part of the header may put that right.
+    Unknown,
+}
+
+/// What a call's header says.
+pub(crate) struct Header {
+    pub(crate) name: String,
+    /// Whether it departs from the grammar, so that the name is the one declared tool that fits.
+    pub(crate) is_damaged: bool,
+}
+
+impl Header {
+    pub(crate) fn regular(name: &str) -> Option<Self> {
+        (!name.is_empty()).then(|| Self { name: name.into(), is_damaged: false })
+    }
 }
 
 /// Where a call stands, counting from 0.
@@ -164,7 +194,7 @@ pub(crate) fn attribute_value(text: &str) -> (&str, &str) {
 /// The name in a header that is a name alone or the rest of a tag, such as `"ls" index="1"` or `ls>`.
 /// The header may be unfinished. Returns `None` if it goes on as a sentence would.
 pub(crate) fn name_in_tag(header: &str) -> Option<&str> {
-    let (name, rest) = attribute_value(header);
+    let (name, rest) = attribute_value(header.trim_end().strip_suffix("/>").unwrap_or(header));
     let rest = rest.trim();
     let is_attribute = header.trim_start().starts_with(['"', '\'']) && !rest.contains([' ', '\n', '>']);
     (rest.is_empty() || rest == ">" || is_attribute).then_some(name)

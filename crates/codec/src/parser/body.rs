@@ -1,7 +1,12 @@
 //! A call from its header on. Whichever way the family writes arguments, they come out as JSON text.
 
-use super::{elements::ElementReader, envelope::EnvelopeReader, quoting::JsonPlace};
-use crate::{Tool, ToolCall, family::Marker};
+use super::{
+    elements::ElementReader,
+    envelope::EnvelopeReader,
+    json::{JsonPlace, JsonReader},
+    verdict::Form,
+};
+use crate::{ToolCall, family::Marker};
 
 /// What a marker did to the call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +20,7 @@ pub(super) enum Step {
 pub(super) enum Reader {
     Json(JsonReader),
     Envelope(EnvelopeReader),
-    Elements(ElementReader),
+    Elements(Box<ElementReader>),
 }
 
 pub(super) struct Body {
@@ -24,19 +29,19 @@ pub(super) struct Body {
 }
 
 impl Body {
-    pub(super) fn text(&mut self, text: &str, tools: &[Tool]) {
+    pub(super) fn text(&mut self, text: &str) {
         let json = &mut self.call.arguments;
         match &mut self.reader {
             Reader::Json(reader) => reader.text(text, json),
             Reader::Envelope(reader) => {
                 if let Some(name) = reader.text(text, json) {
-                    self.call.name = declared(name, tools).unwrap_or_default();
+                    self.call.name = name;
                 }
             }
             // Models that write elements now and then write JSON in their place.
             Reader::Elements(reader) if reader.is_blank() && text.trim_start().starts_with('{') => {
                 self.reader = Reader::Json(JsonReader::default());
-                self.text(text.trim_start(), tools);
+                self.text(text.trim_start());
             }
             Reader::Elements(reader) => reader.text(text, json),
         }
@@ -45,35 +50,37 @@ impl Body {
     /// A shortcut for [`Self::text`] within a JSON object. Returns whether it applied.
     #[inline]
     pub(super) fn append(&mut self, text: &str) -> bool {
-        let Reader::Json(JsonReader { place, is_object: Some(true), .. }) = &mut self.reader else {
-            return false;
-        };
-        place.advance(text);
-        self.call.arguments.push_str(text);
-        true
+        match &mut self.reader {
+            Reader::Json(reader) if reader.is_in_object() => {
+                reader.place.advance(text);
+                self.call.arguments.push_str(text);
+                true
+            }
+            _ => false,
+        }
     }
 
-    pub(super) fn marker(&mut self, marker: Marker, spelling: &str, tools: &[Tool]) -> Step {
+    pub(super) fn marker(&mut self, marker: Marker, spelling: &str) -> Step {
         use Marker::{
             ArgumentsOpen, CallClose, CallOpen, MessageClose, MessageOpen, SectionClose, SectionOpen,
-            TurnClose, Wrapper,
+            ThinkClose, TurnClose, Wrapper,
         };
 
-        let (place, is_envelope) = match &mut self.reader {
+        let place = match &mut self.reader {
             Reader::Elements(reader) => return reader.marker(marker, spelling, &mut self.call.arguments),
-            Reader::Json(reader) => (reader.place, false),
-            Reader::Envelope(reader) => (reader.place, true),
+            Reader::Json(reader) => reader.place,
+            Reader::Envelope(reader) => reader.place,
         };
         match marker {
-            _ if place != JsonPlace::Outside => self.text(spelling, tools),
+            _ if place != JsonPlace::Outside => self.text(spelling),
             CallClose => return Step::Closed,
-            SectionClose if is_envelope => return Step::Closed,
-            CallOpen | SectionOpen | SectionClose | MessageOpen | MessageClose | TurnClose => {
+            SectionClose if matches!(self.reader, Reader::Envelope(_)) => return Step::Closed,
+            CallOpen | SectionOpen | SectionClose | MessageOpen | MessageClose | ThinkClose | TurnClose => {
                 return Step::Abandoned;
             }
             ArgumentsOpen if self.call.arguments.is_empty() && self.is_before_arguments() => {}
             Wrapper => {}
-            _ => self.text(spelling, tools),
+            _ => self.text(spelling),
         }
         Step::Taken
     }
@@ -86,48 +93,45 @@ impl Body {
         }
     }
 
-    /// The closed call, and whether the markup around its arguments was in order.
-    pub(super) fn finish(mut self) -> (ToolCall, bool) {
+    /// Whether words stand outside the arguments, so that the call cannot be sound.
+    pub(super) fn is_followed_by_prose(&self) -> bool {
+        match &self.reader {
+            Reader::Json(reader) => reader.is_followed_by_prose(&self.call.arguments),
+            Reader::Envelope(reader) => reader.is_followed_by_prose(),
+            Reader::Elements(reader) => reader.has_stray_text(),
+        }
+    }
+
+    /// Whether prose follows the arguments, given that the call never closes.
+    pub(super) fn may_run_into_prose(&self) -> bool {
+        self.is_followed_by_prose() || self.elements().is_some_and(ElementReader::has_text_after_closer)
+    }
+
+    /// Whether the tags that close the call could be a quotation within its last value.
+    pub(super) fn may_quote_its_end(&self) -> bool {
+        self.elements().is_some_and(ElementReader::has_value)
+    }
+
+    /// Whether the call is whole without a closing marker.
+    pub(super) fn closes_itself(&self) -> bool {
+        self.elements().is_some_and(ElementReader::closes_itself)
+    }
+
+    fn elements(&self) -> Option<&ElementReader> {
+        if let Reader::Elements(reader) = &self.reader { Some(reader) } else { None }
+    }
+
+    /// The closed call, and how the markup around its arguments was written.
+    pub(super) fn finish(mut self) -> (ToolCall, Form) {
         let json = &mut self.call.arguments;
-        let is_in_order = match self.reader {
+        let form = match self.reader {
             Reader::Json(reader) => {
                 reader.finish(json);
-                true
+                Form::Sound
             }
             Reader::Envelope(reader) => reader.finish(json),
             Reader::Elements(reader) => reader.finish(json),
         };
-        (self.call, is_in_order)
-    }
-}
-
-/// The name, if it is one of `tools`. With none declared, any name is taken as it stands.
-pub(super) fn declared(name: String, tools: &[Tool]) -> Option<String> {
-    (tools.is_empty() || tools.iter().any(|tool| tool.name() == name)).then_some(name)
-}
-
-/// Reads JSON arguments. Those that are no object are held back, since they may yet be decoded into one.
-#[derive(Default)]
-pub(super) struct JsonReader {
-    place: JsonPlace,
-    is_object: Option<bool>,
-    held: String,
-}
-
-impl JsonReader {
-    pub(super) fn text(&mut self, text: &str, json: &mut String) {
-        self.place.advance(text);
-        let visible = if self.is_object.is_some() { text } else { text.trim_start() };
-        json.push_str(&text[..text.len() - visible.len()]);
-        self.is_object = self.is_object.or(visible.chars().next().map(|first| first == '{'));
-        if self.is_object == Some(true) { json } else { &mut self.held }.push_str(visible);
-    }
-
-    pub(super) fn is_blank(&self) -> bool {
-        self.is_object.is_none()
-    }
-
-    pub(super) fn finish(self, json: &mut String) {
-        json.push_str(&self.held);
+        (self.call, form)
     }
 }

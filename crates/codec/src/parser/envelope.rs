@@ -2,7 +2,10 @@
 
 use serde::de::IgnoredAny;
 
-use super::{body::JsonReader, quoting::JsonPlace};
+use super::{
+    json::{JsonPlace, JsonReader, has_words_outside},
+    verdict::Form,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Field {
@@ -12,6 +15,17 @@ enum Field {
     Name,
     Arguments,
     Other,
+}
+
+impl Field {
+    fn of_key(quoted: &str) -> Self {
+        match quoted {
+            r#""name""# => Self::Name,
+            // Models that were also trained on Llama's format use its word now and then.
+            r#""arguments""# | r#""parameters""# => Self::Arguments,
+            _ => Self::Other,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -42,22 +56,20 @@ impl EnvelopeReader {
                 _ => {}
             }
             let written = &self.raw[self.start..self.raw.len() - character.len()];
-            match (is_outside, depth, character, self.field) {
-                (true, 0, ..) => self.begin(Field::Key),
-                (true, 1, "," | "}", field) => {
-                    if field == Field::Name {
+            let is_in_envelope = is_outside && depth == 1;
+            match character {
+                _ if is_outside && depth == 0 => self.begin(Field::Key),
+                "," | "}" if is_in_envelope => {
+                    if self.field == Field::Name {
                         name = serde_json::from_str(written).ok();
                     }
                     self.begin(Field::Key);
                 }
-                (true, 1, ":", Field::Key) => self.begin(match written.trim() {
-                    r#""name""# => Field::Name,
-                    // Models that were also trained on Llama's format use its word now and then.
-                    r#""arguments""# | r#""parameters""# => Field::Arguments,
-                    _ => Field::Other,
-                }),
-                (true, 1, " " | "\n" | "\r" | "\t", _) => {}
-                (.., Field::Arguments) => self.arguments.text(character, json),
+                ":" if is_in_envelope && self.field == Field::Key => {
+                    self.begin(Field::of_key(written.trim()))
+                }
+                " " | "\n" | "\r" | "\t" if is_in_envelope => {}
+                _ if self.field == Field::Arguments => self.arguments.text(character, json),
                 _ => {}
             }
         }
@@ -65,7 +77,8 @@ impl EnvelopeReader {
     }
 
     fn begin(&mut self, field: Field) {
-        (self.field, self.start) = (field, self.raw.len());
+        self.field = field;
+        self.start = self.raw.len();
         self.has_arguments |= field == Field::Arguments;
         self.has_other_fields |= field == Field::Other;
     }
@@ -79,10 +92,14 @@ impl EnvelopeReader {
         self.depth == 0
     }
 
-    /// Ends a closed call's arguments. Returns whether the envelope was JSON, and had them in their place.
-    pub(super) fn finish(self, json: &mut String) -> bool {
+    pub(super) fn is_followed_by_prose(&self) -> bool {
+        has_words_outside(&self.raw)
+    }
+
+    /// Ends a closed call's arguments. It is sound if the envelope was JSON, and had them in their place.
+    pub(super) fn finish(self, json: &mut String) -> Form {
         self.arguments.finish(json);
-        serde_json::from_str::<IgnoredAny>(&self.raw).is_ok()
-            && (self.has_arguments || !self.has_other_fields)
+        let is_json = serde_json::from_str::<IgnoredAny>(&self.raw).is_ok();
+        if is_json && (self.has_arguments || !self.has_other_fields) { Form::Sound } else { Form::Malformed }
     }
 }

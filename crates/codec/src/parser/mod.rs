@@ -1,21 +1,31 @@
 //! The one parser: model output in, as text or ids in any chunking; a growing [`Reading`] out.
+//!
+//! The [`scanner`] splits the output into text and markers. The [`machine`] finds the calls' markup among them, and
+//! gathers evidence on each, from which [`verdict`] decides whether it is a call or text.
 
 mod body;
 mod elements;
 mod envelope;
+mod json;
+mod lookahead;
 mod machine;
+mod markdown;
+mod names;
 mod prose;
-mod quoting;
 mod reading;
+mod recording;
 mod scanner;
 mod steering;
 mod value;
+mod verdict;
 
 pub use reading::{CallReading, Reading};
 pub use steering::Guide;
 
 use self::{
     machine::Machine,
+    names::Tools,
+    recording::Field,
     scanner::{Piece, Scanner},
 };
 use crate::{Error, Family, Tokenizer, Tool, ToolCall, family::Marker};
@@ -61,34 +71,43 @@ pub struct Parser {
     family: Family,
     scanner: Scanner,
     machine: Machine,
-    /// Whether the last text came from a server's reasoning field.
-    in_reasoning_field: bool,
+    /// The field that the last text came in.
+    field: Field,
     /// The start of a character that the next token finishes.
     unfinished: Vec<u8>,
 }
 
 impl Parser {
-    /// A parser for one turn. Calls must name one of `tools`, if there are any.
+    /// A parser for one turn, in which the model was offered `tools`. If there are none, a call's markup is text.
     pub fn new(family: Family, start: Start, tools: &[Tool]) -> Self {
+        Self::with_tools(family, start, Tools::Declared(tools.to_vec()))
+    }
+
+    /// A parser for a turn whose tools are not known, which takes any name in a well-formed header for one of them.
+    pub fn for_unknown_tools(family: Family, start: Start) -> Self {
+        Self::with_tools(family, start, Tools::Unknown)
+    }
+
+    fn with_tools(family: Family, start: Start, tools: Tools) -> Self {
         // Reasoning that nothing can close would swallow the answer.
         let start = if family.spelling(Marker::ThinkClose).is_some() { start } else { Start::Content };
         Self {
             family,
             scanner: Scanner::new(family.0.markers()),
             machine: Machine::new(family, start, tools),
-            in_reasoning_field: false,
+            field: Field::Content,
             unfinished: Vec::new(),
         }
     }
 
     /// Reads raw output, or text from a server's `content` field.
     pub fn push(&mut self, text: &str) {
-        self.push_field(text, false);
+        self.push_field(text, Field::Content);
     }
 
     /// Reads text from a server's reasoning field, where markers leak too.
     pub fn push_reasoning(&mut self, text: &str) {
-        self.push_field(text, true);
+        self.push_field(text, Field::Reasoning);
     }
 
     /// Reads sampled ids. A marker that has an id counts only as that id: spelled out, it is a quotation.
@@ -98,11 +117,7 @@ impl Parser {
         for &id in ids {
             let bytes = tokenizer.bytes(id).ok_or(Error::UnknownId(id))?;
             self.machine.count_id(self.scanner.held().is_empty());
-            let is_known = || {
-                let spelling = String::from_utf8_lossy(bytes);
-                self.family.0.markers().iter().any(|(marker, _)| marker.contains(&*spelling))
-            };
-            if !tokenizer.is_special(id) || is_known() || self.open_call().is_some() {
+            if !tokenizer.is_special(id) || self.is_part_of_marker(bytes) || self.machine.is_in_arguments() {
                 self.push_bytes(bytes, !tokenizer.is_marker(id));
             }
         }
@@ -115,7 +130,7 @@ impl Parser {
         &self.machine.prose.reading
     }
 
-    /// The call whose arguments are being written. Its name is empty until it is known to be a tool's.
+    /// The call whose arguments are being written. Markup that may yet prove to be text is not shown.
     ///
     /// Its arguments are JSON text in every family, and are not yet checked. They only grow, and apart from
     /// whitespace around them they are the start of those that the call ends with.
@@ -128,8 +143,8 @@ impl Parser {
         self.finish_with_calls(cut, [])
     }
 
-    /// Ends a turn in which a server parsed `calls`. They are checked like any others, and stand in for
-    /// the same calls in the text.
+    /// Ends a turn in which a server parsed `calls`. They stand unless they are shown to be wrong, and take
+    /// the place of the same calls in the text.
     pub fn finish_with_calls(mut self, cut: bool, calls: impl IntoIterator<Item = ToolCall>) -> Reading {
         let held = self.scanner.take_held();
         if !(cut && (held.len() >= SHORTEST_CUT_MARKER || self.machine.is_in_markup())) {
@@ -138,31 +153,41 @@ impl Parser {
         if !cut {
             self.machine.read(Piece::Text(&String::from_utf8_lossy(&self.unfinished)));
         }
-        self.machine.end_output(cut);
+        let calls = Vec::from_iter(calls);
+        self.machine.end_output(cut, !calls.is_empty());
         let leaked = std::mem::take(&mut self.machine.prose.reading.calls);
-        calls.into_iter().for_each(|call| self.machine.adopt(call));
+        for call in calls {
+            self.machine.adopt(call);
+        }
         let mut reading = self.machine.into_reading();
         reading.merge_leaked(leaked);
         reading
     }
 
-    fn push_field(&mut self, text: &str, reasoning: bool) {
+    fn push_field(&mut self, text: &str, field: Field) {
         if text.is_empty() {
             return;
         }
-        if reasoning != self.in_reasoning_field {
-            self.in_reasoning_field = reasoning;
-            // A call may straddle the two fields. Prose does not.
-            if self.machine.is_in_prose() {
+        if field != self.field {
+            self.field = field;
+            // Only within a call can a marker straddle two fields.
+            if !self.machine.is_in_arguments() {
                 self.machine.read(Piece::Text(self.scanner.take_held()));
-                self.machine.follow_server(reasoning);
             }
+            self.machine.read_field(field);
         }
         self.scan(text, false);
     }
 
+    fn is_part_of_marker(&self, token: &[u8]) -> bool {
+        let token = String::from_utf8_lossy(token);
+        self.family.0.markers().iter().any(|(spelling, _)| spelling.contains(&*token))
+    }
+
     fn push_bytes(&mut self, bytes: &[u8], is_ordinary: bool) {
-        if let (true, Ok(text)) = (self.unfinished.is_empty(), str::from_utf8(bytes)) {
+        if self.unfinished.is_empty()
+            && let Ok(text) = str::from_utf8(bytes)
+        {
             return self.scan(text, is_ordinary);
         }
         let mut pending = std::mem::take(&mut self.unfinished);

@@ -1,6 +1,10 @@
 //! Sorts a turn's text into reasoning and content.
 
-use super::{Reading, Start, quoting::Fence};
+use super::{
+    Reading, Start,
+    markdown::Markdown,
+    verdict::{Before, Place, Quotation},
+};
 use crate::{FaultKind, family::Framing};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,10 +17,12 @@ enum Channel {
 
 pub(super) struct Prose {
     pub(super) reading: Reading,
-    pub(super) fence: Fence,
+    pub(super) markdown: Markdown,
     channel: Channel,
     framing: Framing,
     unsettled: String,
+    /// Whether call markup in unsettled text is taken to stand in reasoning, once looking ahead has told.
+    assumes_reasoning: Option<bool>,
     /// Whitespace that may stand beside markup, and so counts only if text follows it.
     padding: String,
     after_markup: bool,
@@ -33,10 +39,11 @@ impl Prose {
         };
         Self {
             reading: Reading { in_reasoning: channel == Channel::Reasoning, ..Reading::default() },
-            fence: Fence::default(),
+            markdown: Markdown::default(),
             channel,
             framing,
             unsettled: String::new(),
+            assumes_reasoning: None,
             padding: String::new(),
             after_markup: true,
             close_is_due: start == Start::LikelyContent,
@@ -44,7 +51,7 @@ impl Prose {
     }
 
     pub(super) fn write(&mut self, text: &str) {
-        self.fence.advance(text);
+        self.markdown.advance(text);
         if self.after_markup && text.trim_start().is_empty() {
             return self.padding.push_str(text);
         }
@@ -61,7 +68,7 @@ impl Prose {
     pub(super) fn append(&mut self, text: &str) -> bool {
         let applies = !self.after_markup && self.padding.is_empty() && !text.ends_with('\n');
         if applies {
-            self.fence.advance(text);
+            self.markdown.advance(text);
             self.target().push_str(text);
         }
         applies
@@ -81,7 +88,8 @@ impl Prose {
         let is_framed = self.framing == Framing::All && self.target().is_empty();
         self.target().push_str(if is_framed { padding.trim_start_matches('\n') } else { &padding });
         padding.clear();
-        (self.padding, self.after_markup) = (padding, false);
+        self.padding = padding;
+        self.after_markup = false;
     }
 
     /// The text is over, and no call follows it.
@@ -96,10 +104,37 @@ impl Prose {
         &self.padding
     }
 
-    /// Whether a marker here would stand in the middle of a sentence, or of the reasoning.
-    pub(super) fn is_mid_sentence(&self) -> bool {
+    /// Where markup that began here would stand.
+    pub(super) fn place(&self) -> Place {
+        let text = match self.channel {
+            Channel::Reasoning => &self.reading.reasoning,
+            Channel::Content => &self.reading.content,
+            Channel::Unsettled => &self.unsettled,
+        };
+        let begins_line = self.after_markup || self.markdown.is_at_line_start();
+        Place {
+            in_reasoning: self.may_be_reasoning() && self.assumes_reasoning != Some(false),
+            quotation: self.markdown.quotation_of_line(),
+            before: if begins_line { Before::Nothing } else { Before::of(text) },
+        }
+    }
+
+    fn is_quoting(&self) -> bool {
+        self.markdown.is_in_code()
+            || self.markdown.quotation_of_line() != Quotation::None
+            || self.reading.content.ends_with('`')
+    }
+
+    pub(super) fn may_be_reasoning(&self) -> bool {
         self.channel != Channel::Content
-            || (!self.after_markup && self.padding.is_empty() && self.reading.content.ends_with([' ', '`']))
+    }
+
+    pub(super) fn is_channel_unknown(&self) -> bool {
+        self.channel == Channel::Unsettled && self.assumes_reasoning.is_none()
+    }
+
+    pub(super) fn assume_reasoning(&mut self, is_reasoning: bool) {
+        self.assumes_reasoning = Some(is_reasoning);
     }
 
     /// Whether nothing but whitespace has come since the last markup.
@@ -121,9 +156,7 @@ impl Prose {
         if self.channel != Channel::Content {
             self.end_text();
             self.settle(Channel::Reasoning);
-        } else if self.reading.content.is_empty()
-            || (self.close_is_due && !self.reading.content.ends_with('`'))
-        {
+        } else if self.reading.content.is_empty() || (self.close_is_due && !self.is_quoting()) {
             self.reading.repairs.note(FaultKind::MarkersLeak, "reasoning was closed late or twice");
         } else {
             return false;
@@ -149,10 +182,28 @@ impl Prose {
     pub(super) fn begin_call(&mut self) {
         if self.channel != Channel::Content {
             self.settle(Channel::Reasoning);
-            self.reading.repairs.note(FaultKind::MarkersLeak, "a call began inside the reasoning");
+            self.note_call_in_reasoning();
             self.close_is_due = true;
         }
         self.switch(Channel::Content);
+    }
+
+    pub(super) fn note_call_in_reasoning(&mut self) {
+        self.reading.repairs.note(FaultKind::MarkersLeak, "a call began inside the reasoning");
+    }
+
+    /// What `markup` would add to the reasoning, if it were text and came last.
+    pub(super) fn text_to_end_reasoning(&mut self, markup: &str) -> String {
+        let text = std::mem::take(&mut self.padding) + markup;
+        match self.framing {
+            Framing::All if self.reading.reasoning.is_empty() => text.trim_matches('\n').into(),
+            Framing::All => text.trim_end_matches('\n').into(),
+            Framing::None | Framing::BeforeCalls => text,
+        }
+    }
+
+    pub(super) fn forget_markdown(&mut self) {
+        self.markdown = Markdown::default();
     }
 
     /// The server says that what follows is reasoning, or that it no longer is.
@@ -186,7 +237,8 @@ impl Prose {
     fn switch(&mut self, channel: Channel) {
         self.channel = channel;
         self.reading.in_reasoning = channel == Channel::Reasoning;
-        self.fence = Fence::default();
+        self.forget_markdown();
+        self.assumes_reasoning = None;
         self.padding.clear();
         self.after_markup = true;
     }

@@ -15,7 +15,7 @@ pub struct Reading {
     pub reasoning: String,
     /// The answer, likewise; empty if it was only whitespace.
     pub content: String,
-    /// Every call that the model began, in order.
+    /// Every call that the model meant, in order. Markup that was sketched or quoted is in the text instead.
     pub calls: Vec<CallReading>,
     /// Whether the output is still inside its reasoning.
     pub in_reasoning: bool,
@@ -26,7 +26,7 @@ pub struct Reading {
 }
 
 impl Reading {
-    /// The calls that are complete, name a tool, and have a JSON object for arguments.
+    /// The calls that are complete, name a tool, declared or not, and have a JSON object for arguments.
     pub fn sound_calls(&self) -> impl Iterator<Item = &ToolCall> {
         self.calls.iter().filter(|reading| reading.defect.is_none()).map(|reading| &reading.call)
     }
@@ -39,19 +39,30 @@ impl Reading {
             self.calls = leaked;
             return;
         }
-        // Servers serialize arguments again, so equal calls need not have equal bytes.
-        let identity = |reading: &CallReading| {
-            let mut arguments = serde_json::from_str::<Value>(&reading.call.arguments).unwrap_or_default();
-            arguments.sort_all_objects();
-            (reading.call.name.clone(), arguments.to_string())
-        };
-        let parsed: HashSet<_> = self.calls.iter().map(identity).collect();
+        let parsed: HashSet<_> = self.calls.iter().map(|parsed| Identity::of(&parsed.call)).collect();
         if !leaked.is_empty() {
             self.repairs.note(FaultKind::MarkersLeak, "the server both parsed and leaked calls");
         }
-        self.calls.extend(
-            leaked.into_iter().filter(|call| call.defect.is_none() && !parsed.contains(&identity(call))),
-        );
+        for reading in leaked {
+            if reading.defect.is_none() && !parsed.contains(&Identity::of(&reading.call)) {
+                self.calls.push(reading);
+            }
+        }
+    }
+}
+
+/// What makes two calls the same. Servers serialize arguments again, so they need not have equal bytes.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct Identity {
+    name: String,
+    arguments: String,
+}
+
+impl Identity {
+    pub(super) fn of(call: &ToolCall) -> Self {
+        let mut arguments = serde_json::from_str::<Value>(&call.arguments).unwrap_or_default();
+        arguments.sort_all_objects();
+        Self { name: call.name.clone(), arguments: arguments.to_string() }
     }
 }
 
@@ -67,25 +78,26 @@ pub struct CallReading {
     pub restart_at: usize,
 }
 
-pub(super) const UNCLOSED: Fault = Fault { kind: FaultKind::Truncation, detail: "a call was left open" };
-pub(super) const NAMELESS: Fault = Fault { kind: FaultKind::ToolId, detail: "a call named no declared tool" };
-pub(super) const MALFORMED: Fault =
-    Fault { kind: FaultKind::BadArguments, detail: "a call's arguments were not a well-formed JSON object" };
-
-/// Makes `arguments` the text of a JSON object, if that takes no guessing.
-pub(super) fn settle_arguments(arguments: &mut String, repairs: &mut Faults) -> Result<(), Fault> {
-    let is_object = |text: &str| text.starts_with('{') && serde_json::from_str::<IgnoredAny>(text).is_ok();
+/// Makes `arguments` the text of a JSON object, if that takes no guessing. Returns whether it now is.
+pub(super) fn settle_arguments(arguments: &mut String, repairs: &mut Faults) -> bool {
     let trimmed = arguments.trim();
     if trimmed.is_empty() {
         repairs.note(FaultKind::GrammarVariant, "empty arguments became {}");
         *arguments = "{}".into();
     } else if !is_object(trimmed) {
-        let decoded = serde_json::from_str::<String>(trimmed).ok().filter(|inner| is_object(inner.trim()));
-        *arguments = decoded.ok_or(MALFORMED)?.trim().into();
+        let decoded = serde_json::from_str::<String>(trimmed).unwrap_or_default();
+        if !is_object(decoded.trim()) {
+            return false;
+        }
         repairs.note(FaultKind::BadArguments, "arguments were encoded twice");
+        *arguments = decoded.trim().into();
     } else if trimmed.len() < arguments.len() {
         repairs.note(FaultKind::GrammarVariant, "markers were padded with whitespace");
         *arguments = trimmed.into();
     }
-    Ok(())
+    true
+}
+
+fn is_object(text: &str) -> bool {
+    text.starts_with('{') && serde_json::from_str::<IgnoredAny>(text).is_ok()
 }

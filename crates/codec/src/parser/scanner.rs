@@ -5,8 +5,7 @@ use crate::{Tokenizer, family::Marker};
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Piece<'a> {
     Text(&'a str),
-    /// A marker, its spelling, and whether the scanned text ends with it.
-    Marker(Marker, &'static str, bool),
+    Marker { marker: Marker, spelling: &'static str, ends_chunk: bool },
 }
 
 /// A set of the family's markers: bit N stands for entry N of its table.
@@ -47,7 +46,15 @@ impl Scanner {
 
     /// The markers that may go on at `offset`. Ordinary tokens cannot stand in for an added one.
     fn allowed(&self, offset: usize, is_ordinary: bool) -> MarkerSet {
-        !self.token_at.as_ref().filter(|_| is_ordinary).and_then(|sets| sets.get(offset)).unwrap_or(&0)
+        match &self.token_at {
+            Some(token_at) if is_ordinary => !token_at.get(offset).unwrap_or(&0),
+            _ => MarkerSet::MAX,
+        }
+    }
+
+    #[inline]
+    fn begun_by(&self, byte: u8) -> MarkerSet {
+        self.starting_with[usize::from(byte)]
     }
 
     /// The markers whose spelling passes `test`.
@@ -62,7 +69,7 @@ impl Scanner {
     /// Whether `text` can be no part of a marker, as is true of nearly every chunk.
     #[inline]
     pub(super) fn is_plain(&self, text: &str) -> bool {
-        self.held.is_empty() && text.bytes().all(|byte| self.starting_with[usize::from(byte)] == 0)
+        self.held.is_empty() && text.bytes().all(|byte| self.begun_by(byte) == 0)
     }
 
     /// Emits the pieces of `text`. `is_ordinary` says that it is known not to be an added token.
@@ -70,21 +77,20 @@ impl Scanner {
         let allowed = self.allowed(0, is_ordinary);
         while !text.is_empty() {
             if self.held.is_empty() {
-                let begins = |byte: u8| self.starting_with[usize::from(byte)] & allowed;
-                let Some(start) = text.bytes().position(|byte| begins(byte) != 0) else {
+                let Some(start) = text.bytes().position(|byte| self.begun_by(byte) & allowed != 0) else {
                     return emit(Piece::Text(text));
                 };
                 if start > 0 {
                     emit(Piece::Text(&text[..start]));
                 }
-                self.candidates = begins(text.as_bytes()[start]);
+                self.candidates = self.begun_by(text.as_bytes()[start]) & allowed;
                 text = &text[start..];
                 // Most markers arrive whole.
                 let whole =
                     self.markers.iter().find(|(spelling, _)| !is_ordinary && text.starts_with(spelling));
                 if let Some(&(spelling, marker)) = whole {
                     text = &text[spelling.len()..];
-                    emit(Piece::Marker(marker, spelling, text.is_empty()));
+                    emit(Piece::Marker { marker, spelling, ends_chunk: text.is_empty() });
                     continue;
                 }
             }
@@ -125,7 +131,7 @@ impl Scanner {
         self.held = &spelling[..matched + next.len()];
         if self.held.len() == spelling.len() {
             self.held = "";
-            emit(Piece::Marker(marker, spelling, is_last));
+            emit(Piece::Marker { marker, spelling, ends_chunk: is_last });
         }
         true
     }

@@ -64,9 +64,13 @@ fn a_value_may_hold_markup_and_even_its_own_closing_tag() {
         let (opening, closing) = model.specimen.call.split_once('*').unwrap();
         let closer = closing.split_inclusive("<|sep|>").next().unwrap();
         let closer = if family == "kimi-k3" { closer } else { closing.split_inclusive('>').next().unwrap() };
-        for value in
-            [opening.into(), format!("a{closer} b"), format!("a{closer}"), format!("a{closer}<parameter>")]
-        {
+        // These could as well be a call that was begun again, and a tag that was closed twice.
+        for value in [opening.into(), format!("a{closer}")] {
+            let summary = model.summary(&format!("{opening}{value}{closing}"));
+            assert!(summary.starts_with("Plan. |  | !"), "{summary}");
+        }
+        let whole_call = format!("See:\n{}\nThat is all.", model.specimen.call);
+        for value in [whole_call, format!("a{closer} b"), format!("a{closer}<parameter>")] {
             let expected = format!("Plan. |  | glob{{\"pattern\": {}}}", json!(value));
             assert_eq!(model.summary(&format!("{opening}{value}{closing}")), expected);
         }
@@ -154,7 +158,7 @@ fn a_messages_header_says_what_it_is() {
             ),
             (
                 "<|channel|>commentary<|message|>a<|end|><|start|>assistant to=browser.open<|message|>{}",
-                " | a | !tool-id",
+                " | a | browser.open{}",
             ),
             ("<|channel|>final<|message|>a<|end|><|start|>user<|message|>b", " | a"),
             (

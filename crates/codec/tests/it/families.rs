@@ -184,7 +184,8 @@ fn broken_calls_are_reported_and_recovery_leads_to_the_sound_one() {
     for model in &*MODELS {
         let Specimen { call, damage, empty, .. } = model.specimen;
         assert_eq!(model.summary(empty), "Plan. | ");
-        assert_eq!(model.summary(&call.replace("glob", "globe")), "Plan. |  | !tool-id");
+        assert_eq!(model.summary(&call.replace("glob", "globe")), CALLED.replace("glob", "globe"));
+        assert_eq!(model.summary(&call.replace("glob", "call_0123")), "Plan. |  | !tool-id");
         let damaged = call.replace(damage[0], damage[1]);
         assert!(model.summary(&damaged).starts_with("Plan. |  | !"), "{damaged}");
 
@@ -352,6 +353,8 @@ proptest! {
         calls in vec((select(&["glob", "mcp.web-search"][..]), arguments()), 0..3),
     ) {
         let model = &MODELS[index];
+        // That would quote the calls.
+        prop_assume!(texts[1] != ">");
         // Its first call ends a turn.
         let calls = &calls[..calls.len().min(if model.specimen.family == "gpt-oss" { 1 } else { 3 })];
         let call = |(name, json): &(&str, Value)| ToolCall { name: name.to_string(), arguments: json.to_string(), ..ToolCall::default() };

@@ -5,6 +5,7 @@ mod families;
 mod golden;
 mod guard;
 mod limits;
+mod meant;
 mod message;
 mod parser;
 mod properties;

@@ -101,8 +101,9 @@ fn a_damaged_header_counts_only_if_one_tool_fits() {
         ("functions_read_file_2", "read_file_2{}"),
         ("functions_read_file_2_0", "read_file_2{}"),
         ("functionsreadfile20", "!tool-id"),
-        ("functions.cats:0", "!tool-id"),
-        ("functions.cat2:0", "!tool-id"),
+        ("functions.cats:0", "cats{}"),
+        ("functions.cat2:0", "cat2{}"),
+        ("functions.call_5d2f90ab:0", "!tool-id"),
         ("call_00003", "!tool-id"),
         ("no such tool", "!tool-id"),
         ("", "!tool-id"),
@@ -203,7 +204,7 @@ fn among_ids_a_spelled_marker_is_a_quotation() {
 fn a_broken_call_says_where_to_sample_it_again() {
     let tokenizer = KIMI.tokenizer().unwrap();
     let ids = tokenizer.encode(&markup("r</think>«‹functions.ls:0¦{}›‹functions.ls:1¦{›»")).unwrap();
-    let mut parser = Parser::new(kimi_k2(), Start::Reasoning, &[]);
+    let mut parser = Parser::new(kimi_k2(), Start::Reasoning, &tools(&TOOLS));
     parser.push_ids(&ids, tokenizer).unwrap();
     assert!(parser.push_ids(&[u32::MAX], tokenizer).unwrap_err().is_callers_fault());
     let kept = &ids[..parser.finish(false).calls[1].restart_at];
@@ -215,7 +216,7 @@ fn markup_for_recovery_leads_on_from_where_the_output_stands() {
     for (output, to_call) in
         [("r", "</think>«‹"), ("r</think>", "«‹"), ("r</think>«", "‹"), ("r</think>«‹", "")]
     {
-        let mut parser = Parser::new(kimi_k2(), Start::Reasoning, &[]);
+        let mut parser = Parser::new(kimi_k2(), Start::Reasoning, &tools(&TOOLS));
         parser.push(&markup(output));
         assert_eq!(parser.markup_to_answer(), if output == "r" { "</think>" } else { "" });
         assert_eq!(parser.markup_to_call(None), markup(to_call));

@@ -65,6 +65,11 @@ proptest! {
 
     #[test]
     fn a_rendered_turn_parses_back_to_itself(mut message in turn()) {
+        // Markdown would quote the marker between these texts, or the calls after them.
+        let content = message.text();
+        let spans_marker = message.reasoning.as_ref().is_some_and(|it| it.contains('`')) && content.trim_start().starts_with('`');
+        let last_line = content.rsplit('\n').next().unwrap();
+        prop_assume!(!spans_marker && !last_line.trim_start().starts_with('>'));
         let question = Message::new(Role::User, "Well?");
         let asked = Conversation { messages: vec![question.clone()], ..Conversation::default() };
         let variables = [("add_generation_prompt".into(), false.into())].into_iter().collect();

@@ -79,14 +79,23 @@ pub(crate) struct Turn<'a> {
 }
 
 impl Turn<'_> {
+    /// With no tools given, they are unknown.
+    fn parser(&self) -> Parser {
+        if self.tools.is_empty() {
+            Parser::for_unknown_tools(kimi_k2(), self.start)
+        } else {
+            Parser::new(kimi_k2(), self.start, self.tools)
+        }
+    }
+
     pub(crate) fn read<'a>(&self, chunks: impl IntoIterator<Item = &'a str>) -> Reading {
-        let mut parser = Parser::new(kimi_k2(), self.start, self.tools);
+        let mut parser = self.parser();
         chunks.into_iter().for_each(|chunk| parser.push(chunk));
         parser.finish(self.cut)
     }
 
     pub(crate) fn read_ids(&self, ids: &[u32], tokenizer: &Tokenizer) -> Reading {
-        let mut parser = Parser::new(kimi_k2(), self.start, self.tools);
+        let mut parser = self.parser();
         ids.iter().for_each(|&id| parser.push_ids(&[id], tokenizer).unwrap());
         let mut reading = parser.finish(self.cut);
         // Text has no positions to compare these with.

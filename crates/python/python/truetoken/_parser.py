@@ -49,9 +49,10 @@ class Turn:
 class Parser:
     """Reads one turn as it is written. The result never depends on how the output was cut into chunks.
 
-    `model` is a `Codec`, or for text alone the name of a family. Calls must name one of `tools`, if there are
-    any: declarations, or only names. `thinking` says whether the prompt opened the reasoning; if it is left
-    out, a codec's template decides, and otherwise text is held until a marker settles it.
+    `model` is a `Codec`, or for text alone the name of a family. `tools` are the declarations, or only the
+    names, that the model was offered; if the list is empty, a call's markup is text. `thinking` says whether the
+    prompt opened the reasoning; if it is left out, a codec's template decides, and otherwise text is held until a
+    marker settles it.
     """
 
     def __init__(
@@ -60,8 +61,11 @@ class Parser:
         if isinstance(tools, str):
             raise InputError("`tools` must be a list, even of one name")
         declared = [{"function": {"name": tool}} if isinstance(tool, str) else tool for tool in tools or []]
-        codec, family = (model._native, model.family) if isinstance(model, Codec) else (None, model)
-        self._native = _native.Parser(codec, family, to_json("tools", declared), thinking)
+        tools_json = None if tools is None else to_json("tools", declared)
+        if isinstance(model, Codec):
+            self._native = _native.Parser(model._native, model.family, tools_json, thinking)
+        else:
+            self._native = _native.Parser(None, model, tools_json, thinking)
         self._turn: Turn | None = None
 
     def push(self, output: str | Sequence[int]) -> Delta:

@@ -10,7 +10,7 @@ mod declarations;
 
 use serde_json::{Map, Value};
 
-use super::{Format, Layout, Marker, Serving};
+use super::{Format, Header, Layout, Marker, Serving};
 use crate::Tool;
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&KimiK2];
@@ -34,8 +34,8 @@ impl Format for KimiK2 {
 
     fn owns_name(&self, name: &str) -> bool {
         let mut words = name.split(|c: char| !c.is_ascii_alphanumeric());
-        let is_k2 = |word: &str| word.trim_start_matches("kimi").starts_with("k2");
-        (name.contains("kimi") && !name.contains("k3")) && (name == "kimi" || words.any(is_k2))
+        let says_k2 = words.any(|word| word.trim_start_matches("kimi").starts_with("k2"));
+        name == "kimi" || (name.contains("kimi") && says_k2 && !name.contains("k3"))
     }
 
     fn thinks_by_default(&self, name: &str) -> bool {
@@ -75,9 +75,13 @@ impl Format for KimiK2 {
 
     fn layout(&self) -> &'static Layout {
         &Layout {
-            reasoning: ["<think>", "</think>"],
-            section: [SECTION_OPEN, SECTION_CLOSE],
-            call: [CALL_OPEN, ARGUMENTS_OPEN, CALL_CLOSE],
+            reasoning_open: "<think>",
+            reasoning_close: "</think>",
+            section_open: SECTION_OPEN,
+            section_close: SECTION_CLOSE,
+            call_open: CALL_OPEN,
+            arguments_open: ARGUMENTS_OPEN,
+            call_close: CALL_CLOSE,
             ..Layout::BARE
         }
     }
@@ -90,12 +94,12 @@ impl Format for KimiK2 {
         Some(format!("functions.{name}:{index}"))
     }
 
-    fn read_header(&self, header: &str, tools: &[Tool]) -> Option<(String, bool)> {
-        match regular_name(header) {
-            // A well-formed header that names another tool is that tool, however like a declared one it is.
-            Some(name) => Some((name.into(), true)),
-            None => damaged_name(header, tools.iter().map(Tool::name)).map(|name| (name.into(), false)),
+    fn read_header(&self, header: &str, tools: &[Tool]) -> Option<Header> {
+        // A well-formed header that names another tool is that tool, however like a declared one it is.
+        if let Some(name) = regular_name(header) {
+            return Header::regular(name);
         }
+        Some(Header { name: damaged_name(header, tools)?.into(), is_damaged: true })
     }
 }
 
@@ -109,24 +113,38 @@ fn regular_name(header: &str) -> Option<&str> {
 /// The declared name in a header that imitates a client's mangled ids, such as `functions_read_file_3`.
 ///
 /// Readings are tried from the most literal to the least, and one counts only if a single name fits it.
-fn damaged_name<'a>(header: &str, names: impl Iterator<Item = &'a str> + Clone) -> Option<&'a str> {
-    let unprefixed =
-        header.strip_prefix("functions").map(|rest| rest.strip_prefix(['.', '_', '-', ':']).unwrap_or(rest));
-    let stems = [Some(header), unprefixed];
-    let bare = |text: &str| text.replace(|c: char| !c.is_alphanumeric(), "");
-    let is_counter =
-        |rest: &str| rest.trim_start_matches(['_', '-', '.']).bytes().all(|byte| byte.is_ascii_digit());
-    type Fits<'a> = &'a dyn Fn(&str, &str) -> bool;
-    let readings: [Fits<'_>; 3] = [
-        &|stem, name| stem.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with(':')),
-        &|stem, name| stem.strip_prefix(name).is_some_and(is_counter),
-        &|stem, name| !bare(name).is_empty() && bare(stem).strip_prefix(&bare(name)).is_some_and(is_counter),
-    ];
-    for fits in readings {
-        let mut fitting = names.clone().filter(|name| stems.iter().flatten().any(|stem| fits(stem, name)));
+fn damaged_name<'a>(header: &str, tools: &'a [Tool]) -> Option<&'a str> {
+    let unprefixed = match header.strip_prefix("functions") {
+        Some(rest) => rest.strip_prefix(['.', '_', '-', ':']).unwrap_or(rest),
+        None => header,
+    };
+    for fits in [is_name_and_id, is_name_and_counter, is_unpunctuated_name_and_counter] {
+        let mut fitting =
+            tools.iter().map(Tool::name).filter(|name| fits(header, name) || fits(unprefixed, name));
         if let Some(name) = fitting.next() {
             return fitting.all(|other| other == name).then_some(name);
         }
     }
     None
+}
+
+/// As in `read_file` and `read_file:toolu_01`.
+fn is_name_and_id(text: &str, name: &str) -> bool {
+    text.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with(':'))
+}
+
+/// As in `read_file_3`.
+fn is_name_and_counter(text: &str, name: &str) -> bool {
+    let Some(rest) = text.strip_prefix(name) else { return false };
+    rest.trim_start_matches(['_', '-', '.']).bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// As in `readfile3`.
+fn is_unpunctuated_name_and_counter(text: &str, name: &str) -> bool {
+    let name = unpunctuated(name);
+    !name.is_empty() && is_name_and_counter(&unpunctuated(text), &name)
+}
+
+fn unpunctuated(text: &str) -> String {
+    text.replace(|c: char| !c.is_alphanumeric(), "")
 }

@@ -1,22 +1,31 @@
-//! The state machine that tells markup from text.
+//! The state machine that finds markup in the output.
 //!
-//! A marker in prose may be a quotation, so it is held until what follows settles that: a call header
-//! makes it markup, and anything else releases it as text.
+//! A marker in prose is held until what follows shows whether it begins a call's markup. That markup is then read
+//! to its end as a [`Candidate`], and stays held until there is a verdict on it. Most calls have one at their
+//! header, and from there go straight to the reading.
 
 mod calls;
+mod candidate;
+mod markers;
 mod messages;
+mod rereading;
 
-use std::mem::take;
+use std::collections::{HashSet, VecDeque};
 
+use self::candidate::{Candidate, WrittenCall};
 use super::{
     Reading, Start,
-    body::{Body, Step},
+    body::Body,
+    lookahead::{Lookahead, Question},
+    names::Tools,
     prose::Prose,
-    quoting::Fence,
+    reading::Identity,
+    recording::{Field, Found, Input, Position, Recording},
     scanner::Piece,
+    verdict::After,
 };
 use crate::{
-    Family, FaultKind, Tool, ToolCall,
+    Family, FaultKind, ToolCall,
     family::{Arguments, Marker},
 };
 
@@ -29,83 +38,102 @@ pub(super) enum State {
     Section,
     Header,
     Arguments(Box<Body>),
+    /// After a candidate's markup, until something visible follows it.
+    AfterCandidate,
     /// In the header of a message, which may be reasoning, an answer or a call.
     Message,
     /// After a closing marker that is markup only if no text follows it.
     Trailing,
-    /// After a call marker in a code fence: an example if the fence closes, and a call if it never does.
-    Fenced(Fence, Vec<Deferred>),
+    Lookahead(Box<Lookahead>),
     /// The server ran past the end of the turn. The rest is not this turn's.
     Over,
 }
 
-/// A marker held back in a fence: its meaning and spelling, and its places in `held` and among the ids.
-pub(super) struct Deferred(Marker, &'static str, usize, Position);
-
-/// Where a marker stands among the ids.
-#[derive(Clone, Copy, Default)]
-struct Position {
-    /// The number of ids that hold none of it.
-    before: usize,
-    /// The number of ids that end with it. If the last goes on past it, the same as `before`.
-    through: usize,
-}
-
 pub(super) struct Machine {
     pub(super) prose: Prose,
-    pub(super) tools: Vec<Tool>,
+    pub(super) tools: Tools,
     pub(super) state: State,
     family: Family,
+
     /// The number of ids read, counting the one being read.
     ids: usize,
-    /// That of the marker being read.
-    position: Position,
+    /// The number of ids before the marker that the scanner is reading.
+    ids_before_marker: usize,
+    /// Where the latest call would be sampled again.
+    restart_at: usize,
+
     /// Markers and text that are not yet known to be markup.
-    held: String,
+    held: Recording,
     /// The number of ids before them.
     pub(super) held_at: usize,
     /// Where the text after the last held marker begins, and how many visible characters it has.
     gap_start: usize,
     gap_visible: usize,
-    /// Whether a section marker stands open, and whether it has had a call.
     in_section: bool,
-    pub(super) committed: bool,
+    pub(super) section_has_call: bool,
     /// Whether text stood before the held call marker, as it does in a sentence that names several markers.
     after_filler: bool,
-    restart_at: usize,
-    honour_fences: bool,
+
+    candidate: Option<Candidate>,
+    /// A candidate that ended a server's reasoning field. It is a call only if the server has nothing more.
+    last_in_reasoning_field: Option<Candidate>,
+    /// A call whose closing tags may prove to be part of its last value.
+    unconfirmed: Option<WrittenCall>,
+    /// The calls that ended the reasoning. Models often write them again after it.
+    calls_in_reasoning: HashSet<Identity>,
+    /// Whether recovery is opening a call.
+    expects_call: bool,
+
+    /// What must be read again before any new input, and how many bytes have been.
+    to_reread: Vec<Input>,
+    reread_bytes: usize,
 }
 
 impl Machine {
-    pub(super) fn new(family: Family, start: Start, tools: &[Tool]) -> Self {
+    pub(super) fn new(family: Family, start: Start, tools: Tools) -> Self {
         Self {
             prose: Prose::new(start, family.layout().framing),
-            ids: 0,
-            position: Position::default(),
-            family,
-            tools: tools.to_vec(),
+            tools,
             // Where turns are made of messages, the prompt ends within the first one's header.
-            state: if family.spelling(Marker::MessageOpen).is_some() { State::Message } else { State::Prose },
-            held: String::new(),
+            state: if family.has_messages() { State::Message } else { State::Prose },
+            family,
+            ids: 0,
+            ids_before_marker: 0,
+            restart_at: 0,
+            held: Recording::default(),
             held_at: 0,
             gap_start: 0,
             gap_visible: 0,
             in_section: false,
-            committed: false,
+            section_has_call: false,
             after_filler: false,
-            restart_at: 0,
-            honour_fences: true,
+            candidate: None,
+            last_in_reasoning_field: None,
+            unconfirmed: None,
+            calls_in_reasoning: HashSet::new(),
+            expects_call: false,
+            to_reread: Vec::new(),
+            reread_bytes: 0,
         }
     }
 
     pub(super) fn read(&mut self, piece: Piece<'_>) {
         match piece {
+            Piece::Text("") => {}
             Piece::Text(text) => self.text(text),
-            Piece::Marker(marker, spelling, ends_id) => {
-                self.position.through = if ends_id { self.ids } else { self.position.before };
-                self.marker(marker, spelling);
+            Piece::Marker { marker, spelling, ends_chunk } => {
+                let before = self.ids_before_marker;
+                let through = if ends_chunk { self.ids } else { before };
+                self.marker(Found { marker, spelling, position: Position { before, through } });
             }
         }
+        self.catch_up();
+    }
+
+    /// The server says that what follows is reasoning, or that it no longer is.
+    pub(super) fn read_field(&mut self, field: Field) {
+        self.field(field);
+        self.catch_up();
     }
 
     /// Takes text that only lengthens the prose or the arguments being written. Returns whether it was such.
@@ -113,7 +141,7 @@ impl Machine {
     pub(super) fn append(&mut self, text: &str) -> bool {
         match &mut self.state {
             State::Prose => self.prose.append(text),
-            State::Arguments(body) => body.append(text),
+            State::Arguments(body) => self.candidate.is_none() && body.append(text),
             _ => false,
         }
     }
@@ -121,300 +149,259 @@ impl Machine {
     /// The next id is about to be read. `is_fresh` says that no marker has begun in those before it.
     pub(super) fn count_id(&mut self, is_fresh: bool) {
         if is_fresh {
-            self.position.before = self.ids;
+            self.ids_before_marker = self.ids;
         }
         self.ids += 1;
-    }
-
-    pub(super) fn is_in_prose(&self) -> bool {
-        matches!(self.state, State::Prose | State::Trailing | State::Section) || self.is_before_any_marker()
-    }
-
-    /// The server says that what follows is reasoning, or that it no longer is.
-    pub(super) fn follow_server(&mut self, reasoning: bool) {
-        if self.is_before_any_marker() {
-            self.release();
-        }
-        self.prose.follow_server(reasoning);
     }
 
     pub(super) fn is_in_markup(&self) -> bool {
         !matches!(self.state, State::Prose)
     }
 
+    pub(super) fn is_in_arguments(&self) -> bool {
+        matches!(self.state, State::Arguments(_))
+    }
+
     pub(super) fn open_call(&self) -> Option<&ToolCall> {
-        if let State::Arguments(body) = &self.state { Some(&body.call) } else { None }
-    }
-
-    fn text(&mut self, text: &str) {
-        match &mut self.state {
-            State::Prose => self.prose.write(text),
-            State::Arguments(body) => body.text(text, &self.tools),
-            State::Message => self.text_in_message_header(text),
-            State::Trailing => {
-                self.hold_text(text);
-                if self.gap_visible > 0 {
-                    self.release();
-                }
-            }
-            State::Section | State::Header => {
-                let (gap, rest) = text.split_at(text.find('{').unwrap_or(text.len()));
-                self.hold_text(gap);
-                let in_header = matches!(self.state, State::Header);
-                if !(in_header && self.committed) && (self.gap_visible > LONGEST_GAP || gap.contains('`')) {
-                    self.release();
-                } else if rest.is_empty() {
-                } else if self.gap_visible == 0 && !self.has_json_after_header() {
-                    self.commit_to_envelope();
-                } else if !in_header {
-                    return self.filler(rest);
-                } else if self.begin_arguments() {
-                    self.note(FaultKind::GrammarVariant, "a call lacked its argument marker");
-                }
-                if !rest.is_empty() {
-                    self.text(rest);
-                }
-            }
-            State::Fenced(fence, _) => {
-                self.held.push_str(text);
-                if fence.advance(text) {
-                    self.release();
-                }
-            }
-            State::Over => {}
+        match &self.state {
+            State::Arguments(body) if self.candidate.is_none() => Some(&body.call),
+            _ => None,
         }
     }
 
-    /// Holds text between a section's markers, until there is too much of it.
-    fn filler(&mut self, text: &str) {
-        self.hold_text(text);
-        if self.gap_visible > LONGEST_GAP || text.contains('`') {
-            self.release();
-        }
+    /// The number of calls that have ended so far.
+    pub(super) fn call_count(&self) -> usize {
+        self.prose.reading.calls.len() + usize::from(self.unconfirmed.is_some())
     }
 
-    fn marker(&mut self, marker: Marker, spelling: &'static str) {
-        use Marker::{
-            ArgumentsOpen, CallClose, CallOpen, MessageClose, MessageOpen, SectionClose, SectionOpen,
-            ThinkClose, TurnClose, TurnOpen,
+    /// Settles all that is in doubt as the end of the turn would, and takes what follows for a call.
+    pub(super) fn expect_call(&mut self) {
+        loop {
+            match self.state {
+                State::Lookahead(_) => self.end_lookahead(),
+                State::Arguments(_) if self.candidate.is_some() => self.end_arguments(false),
+                State::Section | State::Header if !self.gap_is_header() => self.release(),
+                State::AfterCandidate => self.end_candidate(After::Nothing),
+                _ => break,
+            }
+            self.catch_up();
+        }
+        self.accept_candidate();
+        self.confirm_call();
+        self.prose.forget_markdown();
+        self.expects_call = true;
+    }
+
+    /// Ends whatever the output left open. `server_has_calls` says that a server parsed some of its own.
+    pub(super) fn end_output(&mut self, cut: bool, server_has_calls: bool) {
+        let after = if server_has_calls {
+            After::OtherText
+        } else if cut {
+            After::Cut
+        } else {
+            After::Nothing
         };
-
-        let gap_is_blank = self.gap_visible == 0;
-        let gap_is_header = matches!(self.state, State::Section) && !gap_is_blank && self.gap_is_header();
-        // Prompts teach these families "within <tool_call></tool_call> tags", and their models say it back.
-        let may_be_quoted_pair = gap_is_blank && !self.committed && !self.has_json_after_header();
-        let gap_is_block = matches!(self.state, State::Header) && self.gap_is_block();
-        match (&mut self.state, marker) {
-            (State::Prose, _) => self.marker_in_prose(marker, spelling),
-            (State::Over, _) => {}
-            (State::Fenced(fence, deferred), _) => {
-                fence.advance(spelling);
-                deferred.push(Deferred(marker, spelling, self.held.len(), self.position));
-                self.held.push_str(spelling);
-            }
-
-            (State::Arguments(body), _) => match body.marker(marker, spelling, &self.tools) {
-                Step::Taken => {}
-                Step::Closed => {
-                    self.end_call(true);
-                    if marker != CallClose {
-                        self.marker(marker, spelling);
-                    }
+        loop {
+            match self.state {
+                State::Lookahead(_) => self.end_lookahead(),
+                State::Arguments(_) => self.end_arguments(cut),
+                State::Header => {
+                    self.begin_arguments();
                 }
-                Step::Abandoned => {
-                    self.end_call(false);
-                    self.marker(marker, spelling);
-                }
-            },
-            (State::Message, _) => self.marker_in_message_header(marker, spelling),
-
-            (State::Header, CallClose) | (State::Section, SectionClose) if may_be_quoted_pair => {
-                self.hold_marker(State::Trailing, spelling);
+                State::Message => self.end_message_header(),
+                State::Section if self.gap_visible == 0 => self.end_section(),
+                State::Section => self.release(),
+                State::AfterCandidate => self.end_candidate(after),
+                State::Prose | State::Trailing | State::Over => break,
             }
-            (State::Header, CallOpen) if gap_is_blank => self.hold_marker(State::Header, spelling),
-            // Within a section's own markers, even nonsense is a header.
-            (State::Header, ArgumentsOpen) if self.in_section && !self.after_filler => self.commit(),
-            // So is whatever fills a call, if it is no sentence.
-            (State::Header, CallClose) if gap_is_block => {
-                self.commit();
-                self.marker(marker, spelling);
-            }
-            (State::Header, _) => {
-                if !self.begin_arguments() || marker != ArgumentsOpen {
-                    self.marker(marker, spelling);
-                }
-            }
-
-            (State::Section, CallOpen) => {
-                self.after_filler = !gap_is_blank;
-                self.hold_marker(State::Header, spelling);
-            }
-            (State::Section, ArgumentsOpen) if gap_is_header => {
-                self.note(FaultKind::GrammarVariant, "a call lacked its opening marker");
-                self.begin_arguments();
-            }
-            (State::Section, SectionOpen) if gap_is_blank => self.hold_marker(State::Section, spelling),
-            (State::Section, SectionClose) if gap_is_blank || self.committed => self.discard(),
-            (State::Section, ThinkClose) if gap_is_blank => {
-                self.prose.close_reasoning();
-            }
-            (State::Section, MessageClose | TurnClose) if gap_is_blank => {
-                self.end_section();
-                self.marker(marker, spelling);
-            }
-
-            (State::Trailing, TurnOpen) => {
-                self.discard();
-                self.note(FaultKind::MarkersLeak, "the server ran past the end of the turn");
-                self.state = State::Over;
-            }
-            (State::Trailing, SectionClose | CallClose | MessageClose | TurnClose) => {
-                self.hold_marker(State::Trailing, spelling)
-            }
-            (State::Trailing, MessageOpen) => self.hold_marker(State::Message, spelling),
-            (State::Trailing, _) => {
-                self.discard();
-                self.marker(marker, spelling);
-            }
-            (State::Section, _) => {
-                self.release();
-                self.marker(marker, spelling);
-            }
+            self.catch_up();
         }
-    }
-
-    fn marker_in_prose(&mut self, marker: Marker, spelling: &'static str) {
-        match marker {
-            Marker::ThinkOpen if self.prose.open_reasoning() => {}
-            Marker::ThinkClose if self.prose.close_reasoning() => {}
-            Marker::AnswerOpen if self.prose.open_answer() => {}
-            _ if self.is_in_fence(marker) => {
-                self.state = State::Fenced(self.prose.fence, Vec::new());
-                self.marker(marker, spelling);
-            }
-            Marker::SectionOpen => {
-                self.in_section = true;
-                self.hold_marker(State::Section, spelling);
-            }
-            Marker::CallOpen => self.hold_marker(State::Header, spelling),
-            Marker::MessageOpen => self.hold_marker(State::Message, spelling),
-            // With no sentence around it, this is what a server's parser left of a call.
-            Marker::ArgumentsOpen if self.prose.is_after_markup() => {
-                self.hold_marker(State::Header, "");
-                self.begin_arguments();
-            }
-            Marker::SectionClose | Marker::CallClose if self.prose.is_after_markup() => {}
-            Marker::SectionClose | Marker::CallClose | Marker::MessageClose | Marker::TurnClose => {
-                self.hold_marker(State::Trailing, spelling)
-            }
-            _ => self.prose.write(spelling),
-        }
-    }
-
-    /// Whether this marker would begin an example in a code fence.
-    fn is_in_fence(&self, marker: Marker) -> bool {
-        let opens = match marker {
-            Marker::SectionOpen | Marker::CallOpen => true,
-            // Like `</think>`, these end the reasoning wherever they stand in it.
-            Marker::MessageOpen | Marker::MessageClose => !self.prose.reading.in_reasoning,
-            _ => false,
-        };
-        opens && self.prose.fence.open && self.honour_fences
-    }
-
-    fn has_json_after_header(&self) -> bool {
-        matches!(self.family.layout().arguments, Arguments::Json)
-    }
-
-    /// Takes a code fence that is still open never to close, so that a call in it is no example.
-    pub(super) fn give_up_fences(&mut self) {
-        self.honour_fences = false;
-        if let State::Fenced(_, deferred) = &mut self.state {
-            let deferred = take(deferred);
-            self.state = State::Prose;
-            self.replay(&deferred);
-        }
-    }
-
-    /// Ends whatever the output left open. Calls of the server's own may still be adopted after this.
-    pub(super) fn end_output(&mut self, cut: bool) {
-        match std::mem::replace(&mut self.state, State::Prose) {
-            State::Fenced(_, deferred) => {
-                self.replay(&deferred);
-                self.end_output(cut);
-            }
-            State::Arguments(body) => {
-                let closed = !cut && self.family.layout().call_ends_turn && !body.is_before_arguments();
-                self.record_body(*body, closed);
-            }
-            State::Header => {
-                self.begin_arguments();
-                self.end_output(cut);
-            }
-            State::Message => self.end_message_header(),
-            State::Section if self.gap_visible == 0 => self.end_section(),
-            State::Section => self.release(),
-            State::Prose | State::Trailing | State::Over => self.discard(),
-        }
+        self.end_reasoning_field(after);
+        self.confirm_call();
     }
 
     pub(super) fn into_reading(self) -> Reading {
         self.prose.finish()
     }
 
-    fn replay(&mut self, deferred: &[Deferred]) {
-        let held = take(&mut self.held);
-        self.honour_fences = false;
-        let mut done = 0;
-        for &Deferred(marker, spelling, offset, position) in deferred {
-            self.text(&held[done..offset]);
-            self.position = position;
-            self.marker(marker, spelling);
-            done = offset + spelling.len();
+    /// Reads what was put back. What that puts back in turn comes before the rest of it.
+    fn catch_up(&mut self) {
+        let mut queue = VecDeque::new();
+        loop {
+            if !self.prose.is_after_markup() {
+                self.end_reasoning_field(After::OtherText);
+            }
+            while let Some(input) = self.to_reread.pop() {
+                queue.push_front(input);
+            }
+            match queue.pop_front() {
+                Some(Input::Text(text)) => self.text(&text),
+                Some(Input::Marker(found)) => self.marker(found),
+                Some(Input::Field(field)) => self.field(field),
+                None => return,
+            }
         }
-        self.text(&held[done..]);
     }
 
-    fn hold_marker(&mut self, state: State, spelling: &str) {
-        if self.held.is_empty() {
-            self.held_at = self.position.before;
+    fn text(&mut self, text: &str) {
+        if !self.to_reread.is_empty() {
+            return self.to_reread.push(Input::Text(text.into()));
+        }
+        match &mut self.state {
+            State::Prose => self.write(text),
+            State::Arguments(_) => self.text_in_arguments(text),
+            State::Message => self.text_in_message_header(text),
+            State::Section | State::Header => self.text_before_arguments(text),
+            State::Trailing | State::AfterCandidate => {
+                self.hold_text(text);
+                if self.gap_visible > 0 {
+                    self.release();
+                }
+            }
+            State::Lookahead(lookahead) => {
+                if let Some((answer, rest)) = lookahead.text(text) {
+                    self.follow_answer(answer);
+                    self.text(rest);
+                }
+            }
+            State::Over => {}
+        }
+    }
+
+    fn text_before_arguments(&mut self, text: &str) {
+        let (gap, json) = text.split_at(text.find('{').unwrap_or(text.len()));
+        self.hold_text(gap);
+        let in_header = matches!(self.state, State::Header);
+        // After a real call, even nonsense is a header.
+        let must_be_header = in_header && self.section_has_call && self.candidate.is_none();
+        if !must_be_header && self.gap_is_prose(gap) {
+            self.release();
+        } else if json.is_empty() {
+            return;
+        } else if self.gap_visible == 0 && !self.has_json_after_header() {
+            self.begin_envelope();
+        } else if !in_header {
+            self.hold_text(json);
+            if self.gap_is_prose(json) {
+                self.release();
+            }
+            return;
+        } else if self.begin_arguments() {
+            self.note(FaultKind::GrammarVariant, "a call lacked its argument marker");
+        }
+        if !json.is_empty() {
+            self.text(json);
+        }
+    }
+
+    /// Whether the gap, which `latest` ends, can be neither a header nor stray filler.
+    fn gap_is_prose(&self, latest: &str) -> bool {
+        self.gap_visible > LONGEST_GAP || latest.contains('`')
+    }
+
+    fn field(&mut self, field: Field) {
+        if let State::Lookahead(lookahead) = &mut self.state {
+            if let Some(answer) = lookahead.field(field) {
+                self.follow_answer(answer);
+            }
+            return;
+        }
+        match self.state {
+            // A call may straddle the two fields. Prose does not.
+            State::Arguments(_) => return self.field_in_arguments(field),
+            State::Header if !self.gap_is_header() || self.is_mid_sentence() => self.release(),
+            State::Section if self.gap_visible > 0 || self.is_mid_sentence() => self.release(),
+            State::Message if self.is_before_any_marker() => self.release(),
+            State::Trailing if self.is_mid_sentence() => self.release(),
+            State::Header | State::Message => return,
+            _ => {}
+        }
+        if !self.to_reread.is_empty() {
+            return self.to_reread.push(Input::Field(field));
+        }
+        self.set_candidate_aside(field);
+        self.prose.follow_server(field == Field::Reasoning);
+    }
+
+    /// Writes prose, unless it may be the rest of the last call's value.
+    fn write(&mut self, text: &str) {
+        if self.unconfirmed.is_some() && !text.trim_start().is_empty() {
+            if self.look_ahead(Question::IsRestOfValue) {
+                return self.text(text);
+            }
+            self.confirm_call();
+        }
+        self.prose.write(text);
+    }
+
+    fn has_json_after_header(&self) -> bool {
+        matches!(self.family.layout().arguments, Arguments::Json)
+    }
+
+    fn has_sections(&self) -> bool {
+        self.family.spelling(Marker::SectionOpen).is_some()
+    }
+
+    fn hold_marker(&mut self, state: State, found: Found) {
+        if self.held.len() == 0 || self.candidate.is_some() {
+            self.held_at = found.position.before;
         }
         // Past a real call, markers are never released as text.
-        if self.committed {
+        if self.section_has_call && self.candidate.is_none() {
             self.held.clear();
         } else {
-            self.held.push_str(spelling);
+            self.held.push_marker(found);
         }
-        (self.gap_start, self.gap_visible) = (self.held.len(), 0);
-        self.restart_at = self.position.through;
+        self.begin_gap();
+        self.restart_at = found.position.through;
         self.state = state;
     }
 
     fn hold_text(&mut self, text: &str) {
-        self.held.push_str(text);
+        self.held.push_text(text);
         self.gap_visible += text.chars().filter(|c| !c.is_whitespace()).count();
+    }
+
+    fn begin_gap(&mut self) {
+        self.gap_start = self.held.len();
+        self.gap_visible = 0;
     }
 
     /// The text since the last held marker.
     pub(super) fn gap(&self) -> &str {
-        &self.held[self.gap_start..]
+        &self.held.text()[self.gap_start..]
     }
 
-    /// What was held is text.
+    /// What was held is text, apart from any candidate in it that proves to be a call.
     fn release(&mut self) {
-        self.prose.write(&self.held);
-        self.discard();
+        if let Some(candidate) = &self.candidate {
+            let after = After::of(&self.held.text()[candidate.end..]);
+            return self.end_candidate(after);
+        }
+        let held = std::mem::take(&mut self.held);
+        self.end_markup();
+        self.write(held.text());
     }
 
-    /// What was held is markup.
-    fn discard(&mut self) {
-        self.held.clear();
-        (self.gap_start, self.gap_visible) = (0, 0);
-        (self.in_section, self.committed, self.after_filler) = (false, false, false);
-        self.state = State::Prose;
+    /// What was held is markup, and no more of it is due.
+    fn end_markup(&mut self) {
+        self.absorb_held();
+        self.in_section = false;
+        self.section_has_call = false;
+        self.after_filler = false;
+        self.state = if self.candidate.is_some() { State::AfterCandidate } else { State::Prose };
+    }
+
+    /// What was held is markup: a candidate's, if there is one.
+    fn absorb_held(&mut self) {
+        match &mut self.candidate {
+            Some(candidate) => candidate.end = self.held.len(),
+            None => self.held.clear(),
+        }
+        self.begin_gap();
     }
 
     fn note(&mut self, kind: FaultKind, detail: &'static str) {
-        self.prose.reading.repairs.note(kind, detail);
+        self.repairs().note(kind, detail);
     }
 }
