@@ -60,40 +60,44 @@ fn arguments(elements: &Elements, root: &Value, room: &mut usize) -> Option<Stri
         required.iter().copied().filter(|key| declared.is_none_or(|keys| !keys.contains_key(*key)));
     let keys = declared.into_iter().flat_map(Map::keys).map(String::as_str).chain(undeclared);
     let required: foldhash::HashSet<_> = required.iter().copied().collect();
-    let mut rule: Vec<_> = keys
-        .map(|key| {
-            let element =
-                element(elements, &Allowed::for_key(root, key), |kind| literal(&(elements.open)(key, kind)));
-            *room = room.checked_sub(element.len())?;
-            Some(element + if required.contains(key) { "" } else { "?" })
-        })
-        .collect::<Option<_>>()?;
+    let mut rule = Vec::new();
+    for key in keys {
+        let element =
+            element(elements, &Allowed::for_key(root, key), |kind| literal(&(elements.open)(key, kind)));
+        *room = room.checked_sub(element.len())?;
+        rule.push(element + if required.contains(key) { "" } else { "?" });
+    }
     if declared.is_none() && schema["additionalProperties"] != false {
-        let open = |kind: &str| {
-            (elements.open)("\0", kind).split('\0').map(literal).collect::<Vec<_>>().join(" key ")
-        };
-        rule.push(element(elements, &Allowed::default(), open) + "*");
+        rule.push(element(elements, &Allowed::default(), |kind| tag_with_any_key(elements, kind)) + "*");
     }
     Some(rule.join(" "))
 }
 
+fn tag_with_any_key(elements: &Elements, kind: &str) -> String {
+    let around_key: Vec<_> = (elements.open)("\0", kind).split('\0').map(literal).collect();
+    around_key.join(" key ")
+}
+
 /// One argument. `open` gives the rule for what stands before a value of a type.
 fn element(elements: &Elements, allowed: &Allowed<'_>, open: impl Fn(&str) -> String) -> String {
-    let is_known = |kind: &&str| *kind == "integer" || TYPES.contains(kind);
-    let is_any =
-        !allowed.types.iter().all(is_known) || (allowed.types.is_empty() && allowed.literals.is_empty());
-    let types = if is_any { &TYPES[..] } else { &allowed.types };
-    let spelled = |value: &Value| (type_of(value), literal(&elements.write_value(value)));
-    let values = types.iter().flat_map(|&kind| match kind {
-        "string" => vec![(kind, "text".into())],
-        "integer" => vec![("number", kind.into())],
-        "boolean" => vec![spelled(&true.into()), spelled(&false.into())],
-        "null" => vec![spelled(&Value::Null)],
-        _ => vec![(kind, kind.into())],
-    });
-    let values = values.chain(allowed.literals.iter().copied().map(spelled));
-    let choices: Vec<_> = values.map(|(kind, value)| format!("{} {value}", open(kind))).collect();
+    let has_unknown_type = allowed.types.iter().any(|kind| *kind != "integer" && !TYPES.contains(kind));
+    let types = if has_unknown_type || allowed.is_any() { &TYPES[..] } else { &allowed.types };
+    let mut choices = Vec::new();
+    for &kind in types {
+        match kind {
+            "string" => choices.push(format!("{} text", open(kind))),
+            "integer" => choices.push(format!("{} integer", open("number"))),
+            "boolean" => choices.extend([true, false].map(|value| constant(elements, &value.into(), &open))),
+            "null" => choices.push(constant(elements, &Value::Null, &open)),
+            _ => choices.push(format!("{} {kind}", open(kind))),
+        }
+    }
+    choices.extend(allowed.literals.iter().map(|value| constant(elements, value, &open)));
     format!("(({}) {})", choices.join(" | "), literal(elements.close))
+}
+
+fn constant(elements: &Elements, value: &Value, open: impl Fn(&str) -> String) -> String {
+    format!("{} {}", open(type_of(value)), literal(&elements.write_value(value)))
 }
 
 /// The rule `text`: anything that does not spell the start of the closing tag, up to its second `<`.
@@ -121,9 +125,11 @@ fn literal(text: &str) -> String {
 
 /// The schema of `{"name": …, "arguments": …}` for any one of these tools.
 pub(crate) fn for_envelope<'a>(tools: impl Iterator<Item = (&'a str, &'a Value)>) -> Value {
-    let (mut calls, mut definitions) = (Vec::new(), Map::new());
+    let mut calls = Vec::new();
+    let mut definitions = Map::new();
     for (index, (name, schema)) in tools.enumerate() {
-        let (mut schema, place) = (schema.clone(), format!("#/$defs/tool{index}"));
+        let place = format!("#/$defs/tool{index}");
+        let mut schema = schema.clone();
         move_references(&mut schema, &place);
         definitions.insert(format!("tool{index}"), schema);
         calls.push(json!({

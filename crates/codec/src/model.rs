@@ -66,14 +66,14 @@ impl Codec {
     /// unless one is given.
     pub fn open(folder: &Path, family: Option<Family>) -> Result<Self, Error> {
         folder::check(folder)?;
-        let read = |name: &str| folder::read_json(&folder.join(name));
-        let tokenizer_config = read("tokenizer_config.json")?;
+        let tokenizer_config = folder::read_json(&folder.join("tokenizer_config.json"))?;
         let sources = Sources::read(folder, &tokenizer_config)?;
         let family = match family {
             Some(family) => family.for_template(&sources.default),
             None => Family::of_template(&sources.default),
         };
-        let special_tokens = special_tokens([&tokenizer_config, &read("special_tokens_map.json")?]);
+        let special_tokens =
+            special_tokens([&tokenizer_config, &folder::read_json(&folder.join("special_tokens_map.json"))?]);
         let template = Template::new(&sources, &special_tokens)?;
         let encoder = match Tokenizer::open(folder) {
             Ok(tokenizer) => {
@@ -83,9 +83,7 @@ impl Codec {
             Err(Error::NoVocabulary(_)) => None,
             Err(error) => return Err(error),
         };
-        let generation = read("generation_config.json")?;
-        let setting =
-            |name: &&str| Some((name.to_string(), generation.get(name).filter(|v| v.is_number())?.clone()));
+        let generation = folder::read_json(&folder.join("generation_config.json"))?;
         let mut codec = Self {
             folder: folder.into(),
             family,
@@ -98,9 +96,9 @@ impl Codec {
             recent: StretchCache::default(),
             end_ids: Vec::new(),
             efforts: OnceLock::new(),
-            sampling_defaults: SAMPLING_SETTINGS.iter().filter_map(setting).collect(),
+            sampling_defaults: sampling_defaults(&generation),
         };
-        let config = read("config.json")?;
+        let config = folder::read_json(&folder.join("config.json"))?;
         let eos = special_tokens
             .iter()
             .find(|(name, _)| name == "eos_token")
@@ -175,10 +173,12 @@ impl Codec {
         let cache = Some(&self.recent).filter(|_| text.len() >= SHORTEST_CACHED_PROMPT);
         let ids = match quoting {
             Quoting::Reference => tokenizer.encode_cached(&text, cache)?,
-            Quoting::Guarded => match guard.stencil(variables, |masked| self.with_tools_described(masked))? {
-                Some(stencil) if !tokenizer.fits(&text, &stencil) => return Err(Error::Unguardable),
-                stencil => tokenizer.encode_stencilled(&text, stencil.as_deref().unwrap_or(&text), cache)?,
-            },
+            Quoting::Guarded => {
+                match guard.masked_prompt(variables, |masked| self.with_tools_described(masked))? {
+                    Some(masked) if !tokenizer.fits(&text, &masked) => return Err(Error::Unguardable),
+                    masked => tokenizer.encode_guarded(&text, masked.as_deref().unwrap_or(&text), cache)?,
+                }
+            }
         };
         Ok(Prompt { text, ids })
     }
@@ -281,9 +281,9 @@ impl Codec {
         let messages = turns.map(|(role, content)| serde_json::json!({"role": role, "content": content}));
         let text = self.render_json(&messages, &[], &Map::new()).ok()?;
         let after = text.split_once(turns[1].1)?.1.trim_start();
-        let closes_less =
-            |&(spelling, meaning)| meaning == Marker::MessageClose && after.starts_with(spelling);
-        if self.family.0.markers().iter().any(closes_less) {
+        let mut markers = self.family.0.markers().iter();
+        if markers.any(|&(spelling, meaning)| meaning == Marker::MessageClose && after.starts_with(spelling))
+        {
             return None;
         }
         let spelled = tokenizer.marker_spellings().filter(|spelling| after.starts_with(spelling));
@@ -312,7 +312,15 @@ fn template_message(message: &Message) -> Value {
 
 /// Each special token's name and spelling, from the first file that has it as a string or as `{content}`.
 fn special_tokens(files: [&Value; 2]) -> Vec<(String, String)> {
-    let spelling =
-        |name: &str| files.iter().find_map(|file| file[name].as_str().or(file[name]["content"].as_str()));
-    SPECIAL_TOKENS.iter().filter_map(|&name| Some((name.into(), spelling(name)?.into()))).collect()
+    let mut tokens = Vec::new();
+    for name in SPECIAL_TOKENS {
+        let spelling = files.iter().find_map(|file| file[name].as_str().or(file[name]["content"].as_str()));
+        tokens.extend(spelling.map(|spelling| (name.into(), spelling.into())));
+    }
+    tokens
+}
+
+fn sampling_defaults(generation_config: &Value) -> Map<String, Value> {
+    let set = SAMPLING_SETTINGS.into_iter().filter(|name| generation_config[name].is_number());
+    set.map(|name| (name.into(), generation_config[name].clone())).collect()
 }

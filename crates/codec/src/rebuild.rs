@@ -41,9 +41,9 @@ impl Codec {
         });
         let usual_end = self.end_ids().first().copied().filter(|_| circumstances.stopped);
         let (text, end) = leaked_end.unwrap_or((&text, usual_end));
-        let mut ids = tokenizer.encode_stencilled(
+        let mut ids = tokenizer.encode_guarded(
             text,
-            guard.stencil_of_output(text, family).as_deref().unwrap_or(text),
+            guard.masked_output(text, family).as_deref().unwrap_or(text),
             None,
         )?;
         ids.extend(end);

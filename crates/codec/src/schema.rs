@@ -4,6 +4,8 @@ use serde_json::{Map, Value};
 
 /// The most subschemas that are looked at for one argument, since references can loop or fan out.
 const MOST_SUBSCHEMAS: usize = 512;
+/// How many of the first arguments can choose among branches.
+const MOST_CONSTANTS: usize = 16;
 /// The longest chain of references that is followed.
 const MOST_REFERENCES: usize = 8;
 
@@ -110,7 +112,7 @@ impl<'a> Search<'a> {
         }
         let mut alternatives = Vec::new();
         for branch in self.alternatives(schema) {
-            if !self.is_ruled_out(branch, given) {
+            if self.step() && !self.is_ruled_out(branch, given) {
                 alternatives.extend(self.property(branch, key, given));
             }
         }
@@ -123,7 +125,7 @@ impl<'a> Search<'a> {
     /// Whether one of the first arguments is not the constant that this branch asks for.
     fn is_ruled_out(&self, branch: &'a Value, given: &Map<String, Value>) -> bool {
         let properties = &resolve(self.root, branch)["properties"];
-        given.iter().take(16).filter(|(_, value)| !value.is_null()).any(|(key, value)| {
+        given.iter().take(MOST_CONSTANTS).filter(|(_, value)| !value.is_null()).any(|(key, value)| {
             literals(resolve(self.root, &properties[key])).is_some_and(|literals| !literals.contains(value))
         })
     }

@@ -21,7 +21,7 @@ pub(crate) struct Parser {
     /// Never locked, since Python lends the object to one caller at a time. It only makes the class `Sync`.
     unfinished: Mutex<Option<truetoken_codec::Parser>>,
     codec: Option<Py<Codec>>,
-    given: Given,
+    delivered: Delivered,
 }
 
 #[pymethods]
@@ -45,13 +45,13 @@ impl Parser {
             Some(tools) => truetoken_codec::Parser::new(family, start, &read_tools(tools)?),
             None => truetoken_codec::Parser::for_unknown_tools(family, start),
         };
-        Ok(Self { unfinished: Mutex::new(Some(parser)), codec, given: Given::default() })
+        Ok(Self { unfinished: Mutex::new(Some(parser)), codec, delivered: Delivered::default() })
     }
 
     fn push_text(&mut self, py: Python<'_>, text: &str) -> PyResult<Delta> {
         let parser = slot(&mut self.unfinished).as_mut().ok_or_else(finished)?;
         sized(py, text.len(), || parser.push(text));
-        Ok(self.given.catch_up(parser.reading()))
+        Ok(self.delivered.catch_up(parser.reading()))
     }
 
     fn push_ids(
@@ -64,7 +64,7 @@ impl Parser {
         let codec = codec.ok_or_else(|| wrong_input("ids need a vocabulary; give the parser a Codec"))?;
         let tokenizer = codec.get().0.tokenizer().map_err(raised)?;
         sized(py, ids.len(), || parser.push_ids(&ids, tokenizer)).map_err(raised)?;
-        Ok(self.given.catch_up(parser.reading()))
+        Ok(self.delivered.catch_up(parser.reading()))
     }
 
     /// What was still held, the whole turn, and its repairs.
@@ -73,7 +73,7 @@ impl Parser {
         let mut repairs = reading.repairs.clone();
         repairs.extend(reading.calls.iter().filter_map(|call| call.defect));
         let repairs = repairs.iter().map(|fault| (fault.kind.name(), fault.detail)).collect();
-        Ok((self.given.catch_up(&reading), Given::default().catch_up(&reading), repairs))
+        Ok((self.delivered.catch_up(&reading), Delivered::default().catch_up(&reading), repairs))
     }
 }
 
@@ -87,23 +87,24 @@ fn finished() -> PyErr {
 
 /// How much of each field of the reading the caller has had.
 #[derive(Default)]
-struct Given {
+struct Delivered {
     reasoning: usize,
     content: usize,
     calls: usize,
 }
 
-impl Given {
+impl Delivered {
     fn catch_up(&mut self, reading: &Reading) -> Delta {
-        let Reading { reasoning, content, calls, .. } = reading;
-        let sound =
-            calls[self.calls..].iter().filter(|read| read.defect.is_none()).map(|read| read.call.clone());
-        let delta = (
-            reasoning[self.reasoning..].into(),
-            content[self.content..].into(),
-            sound.map(|call| (call.id, call.name, call.arguments)).collect(),
-        );
-        *self = Self { reasoning: reasoning.len(), content: content.len(), calls: calls.len() };
-        delta
+        let mut calls = Vec::new();
+        for read in reading.calls[self.calls..].iter().filter(|read| read.defect.is_none()) {
+            let call = read.call.clone();
+            calls.push((call.id, call.name, call.arguments));
+        }
+        let reasoning = reading.reasoning[self.reasoning..].into();
+        let content = reading.content[self.content..].into();
+        self.reasoning = reading.reasoning.len();
+        self.content = reading.content.len();
+        self.calls = reading.calls.len();
+        (reasoning, content, calls)
     }
 }

@@ -9,8 +9,8 @@
 use serde_json::{Map, Value};
 
 use super::{
-    Arguments, CallNumber, Elements, Format, Framing, Layout, Marker, Serving, Tag, attribute_value, effort,
-    history,
+    Arguments, CallNumber, Elements, Format, Framing, Layout, Marker, ParserNames, Serving, Tag,
+    attribute_value, effort, history,
 };
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&Dsml::V4, &Dsml::V32];
@@ -79,8 +79,16 @@ impl Format for Dsml {
 
     fn serving(&self) -> Serving {
         match self {
-            Self::V4 => Serving::new(["deepseek_v4", "deepseek_v4"], ["deepseekv4", "deepseek-v4"]),
-            Self::V32 => Serving::new(["deepseek_v32", "deepseek_v3"], ["deepseekv32", "deepseek-v3"]),
+            Self::V4 => Serving {
+                vllm: ParserNames { calls: Some("deepseek_v4"), reasoning: Some("deepseek_v4") },
+                sglang: ParserNames { calls: Some("deepseekv4"), reasoning: Some("deepseek-v4") },
+                keeps_reasoning: true,
+            },
+            Self::V32 => Serving {
+                vllm: ParserNames { calls: Some("deepseek_v32"), reasoning: Some("deepseek_v3") },
+                sglang: ParserNames { calls: Some("deepseekv32"), reasoning: Some("deepseek-v3") },
+                keeps_reasoning: true,
+            },
         }
     }
 

@@ -7,7 +7,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Format, Layout, Marker, Serving, history};
+use super::{Format, Layout, Marker, ParserNames, Serving, history};
 use crate::template::json_text;
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&DeepSeekV31];
@@ -35,8 +35,11 @@ impl Format for DeepSeekV31 {
     }
 
     fn serving(&self) -> Serving {
-        let serving = Serving::new(["deepseek_v31", "deepseek_v3"], ["deepseekv31", "deepseek-v3"]);
-        Serving { keeps_reasoning: false, ..serving }
+        Serving {
+            vllm: ParserNames { calls: Some("deepseek_v31"), reasoning: Some("deepseek_v3") },
+            sglang: ParserNames { calls: Some("deepseekv31"), reasoning: Some("deepseek-v3") },
+            keeps_reasoning: false,
+        }
     }
 
     fn markers(&self) -> &'static [(&'static str, Marker)] {
@@ -81,7 +84,8 @@ impl Format for DeepSeekV31 {
     fn describe_tools(&self, tools: &[Value]) -> Option<String> {
         let sections = tools.iter().map(|tool| {
             let function = &tool["function"];
-            let [name, description] = ["name", "description"].map(|key| function[key].as_str().unwrap_or(""));
+            let name = function["name"].as_str().unwrap_or_default();
+            let description = function["description"].as_str().unwrap_or_default();
             let parameters = json_text(function.get("parameters").unwrap_or(&json!({})));
             format!("### {name}\nDescription: {description}\n\nParameters: {parameters}\n\n")
         });

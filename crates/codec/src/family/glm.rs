@@ -7,7 +7,9 @@
 
 use serde_json::{Map, Value};
 
-use super::{Arguments, Elements, Format, Framing, Layout, Marker, Serving, Tag, effort, history};
+use super::{
+    Arguments, Elements, Format, Framing, Layout, Marker, ParserNames, Serving, Tag, effort, history,
+};
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&Glm::V47, &Glm::V45, &Glm::V52, &Glm::V53];
 
@@ -111,8 +113,16 @@ impl Format for Glm {
 
     fn serving(&self) -> Serving {
         match self {
-            Self::V47 | Self::V52 | Self::V53 => Serving::new(["glm47", "glm45"], ["glm47", "glm45"]),
-            Self::V45 => Serving::new(["glm45", "glm45"], ["glm", "glm45"]),
+            Self::V47 | Self::V52 | Self::V53 => Serving {
+                vllm: ParserNames { calls: Some("glm47"), reasoning: Some("glm45") },
+                sglang: ParserNames { calls: Some("glm47"), reasoning: Some("glm45") },
+                keeps_reasoning: true,
+            },
+            Self::V45 => Serving {
+                vllm: ParserNames { calls: Some("glm45"), reasoning: Some("glm45") },
+                sglang: ParserNames { calls: Some("glm"), reasoning: Some("glm45") },
+                keeps_reasoning: true,
+            },
         }
     }
 

@@ -10,7 +10,7 @@
 
 use serde_json::{Map, Value};
 
-use super::{Format, Header, Layout, Marker, Opening, Serving, history};
+use super::{Format, Header, Layout, Marker, Opening, ParserNames, Serving, history};
 use crate::{Tool, template::json_text};
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&GptOss];
@@ -52,7 +52,11 @@ impl Format for GptOss {
     }
 
     fn serving(&self) -> Serving {
-        Serving::new(["openai", "openai_gptoss"], ["gpt-oss", "gpt-oss"])
+        Serving {
+            vllm: ParserNames { calls: Some("openai"), reasoning: Some("openai_gptoss") },
+            sglang: ParserNames { calls: Some("gpt-oss"), reasoning: Some("gpt-oss") },
+            keeps_reasoning: true,
+        }
     }
 
     fn markers(&self) -> &'static [(&'static str, Marker)] {
@@ -136,13 +140,18 @@ fn move_reasoning(turn: &mut Map<String, Value>) {
     if let Some(reasoning @ Value::String(_)) = turn.shift_remove("reasoning_content") {
         turn.entry("thinking").or_insert(reasoning);
     }
-    let text = |key: &str| turn.get(key).and_then(Value::as_str).filter(|text| !text.is_empty());
     if turn.get("tool_calls").is_none_or(|calls| calls[0].is_null()) {
         turn.shift_remove("tool_calls");
-    } else if let (Some(thinking), Some(content)) = (text("thinking"), text("content")) {
+    } else if let Some(thinking) = text_field(turn, "thinking")
+        && let Some(content) = text_field(turn, "content")
+    {
         turn["thinking"] = format!("{thinking}\n\n{content}").into();
         turn["content"] = "".into();
     }
+}
+
+fn text_field<'a>(turn: &'a Map<String, Value>, key: &str) -> Option<&'a str> {
+    turn.get(key)?.as_str().filter(|text| !text.is_empty())
 }
 
 /// The template shows only a message's first call, so each gets a message of its own, before its result.

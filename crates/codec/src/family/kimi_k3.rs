@@ -10,7 +10,8 @@
 use serde_json::{Map, Value};
 
 use super::{
-    Arguments, CallNumber, Elements, Format, Layout, Marker, Serving, Tag, attribute_value, effort, history,
+    Arguments, CallNumber, Elements, Format, Layout, Marker, ParserNames, Serving, Tag, attribute_value,
+    effort, history,
 };
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&KimiK3];
@@ -64,7 +65,11 @@ impl Format for KimiK3 {
     }
 
     fn serving(&self) -> Serving {
-        Serving::new(["kimi_k3", "kimi_k3"], ["kimi_k3", "kimi_k3"])
+        Serving {
+            vllm: ParserNames { calls: Some("kimi_k3"), reasoning: Some("kimi_k3") },
+            sglang: ParserNames { calls: Some("kimi_k3"), reasoning: Some("kimi_k3") },
+            keeps_reasoning: true,
+        }
     }
 
     fn markers(&self) -> &'static [(&'static str, Marker)] {

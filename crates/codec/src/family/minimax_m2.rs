@@ -8,7 +8,8 @@
 use serde_json::{Map, Value};
 
 use super::{
-    Arguments, CallNumber, Elements, Format, Framing, Layout, Marker, Serving, Tag, attribute_value, history,
+    Arguments, CallNumber, Elements, Format, Framing, Layout, Marker, ParserNames, Serving, Tag,
+    attribute_value, history,
 };
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&MiniMaxM2];
@@ -67,7 +68,11 @@ impl Format for MiniMaxM2 {
     }
 
     fn serving(&self) -> Serving {
-        Serving::new(["minimax_m2", "minimax_m2"], ["minimax-m2", "minimax"])
+        Serving {
+            vllm: ParserNames { calls: Some("minimax_m2"), reasoning: Some("minimax_m2") },
+            sglang: ParserNames { calls: Some("minimax-m2"), reasoning: Some("minimax") },
+            keeps_reasoning: true,
+        }
     }
 
     fn markers(&self) -> &'static [(&'static str, Marker)] {

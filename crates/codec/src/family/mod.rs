@@ -52,15 +52,6 @@ pub struct Serving {
     pub keeps_reasoning: bool,
 }
 
-impl Serving {
-    /// Each server's parser for calls, then its parser for reasoning.
-    fn new(vllm: [&'static str; 2], sglang: [&'static str; 2]) -> Self {
-        let [vllm, sglang] = [vllm, sglang]
-            .map(|[calls, reasoning]| ParserNames { calls: Some(calls), reasoning: Some(reasoning) });
-        Self { vllm, sglang, keeps_reasoning: true }
-    }
-}
-
 /// The names that a server has for a family's parsers, where it has any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

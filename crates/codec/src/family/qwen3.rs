@@ -7,7 +7,7 @@
 
 use serde_json::Value;
 
-use super::{Arguments, CallNumber, Format, Framing, Layout, Marker, Serving};
+use super::{Arguments, CallNumber, Format, Framing, Layout, Marker, ParserNames, Serving};
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&Qwen3];
 
@@ -40,7 +40,11 @@ impl Format for Qwen3 {
     }
 
     fn serving(&self) -> Serving {
-        Serving::new(["hermes", "qwen3"], ["qwen", "qwen3"])
+        Serving {
+            vllm: ParserNames { calls: Some("hermes"), reasoning: Some("qwen3") },
+            sglang: ParserNames { calls: Some("qwen"), reasoning: Some("qwen3") },
+            keeps_reasoning: true,
+        }
     }
 
     fn markers(&self) -> &'static [(&'static str, Marker)] {

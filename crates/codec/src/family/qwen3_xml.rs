@@ -8,7 +8,7 @@
 
 use serde_json::{Map, Value};
 
-use super::{Arguments, Elements, Format, Framing, Layout, Marker, Serving, Tag, history};
+use super::{Arguments, Elements, Format, Framing, Layout, Marker, ParserNames, Serving, Tag, history};
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&Qwen3Xml::V35, &Qwen3Xml::V36, &Qwen3Xml::V38];
 
@@ -94,7 +94,11 @@ impl Format for Qwen3Xml {
     }
 
     fn serving(&self) -> Serving {
-        Serving::new(["qwen3_coder", "qwen3"], ["qwen3_coder", "qwen3"])
+        Serving {
+            vllm: ParserNames { calls: Some("qwen3_coder"), reasoning: Some("qwen3") },
+            sglang: ParserNames { calls: Some("qwen3_coder"), reasoning: Some("qwen3") },
+            keeps_reasoning: true,
+        }
     }
 
     fn markers(&self) -> &'static [(&'static str, Marker)] {

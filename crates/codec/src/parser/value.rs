@@ -26,9 +26,16 @@ pub(super) struct ValueWriter {
 impl ValueWriter {
     /// A value that is a string, is not, or is what the schema allows: text that can be another allowed type is.
     pub(super) fn new(is_string: Option<bool>, allowed: &Allowed<'_>, json: &mut String) -> Self {
-        let may_be = |kind| is_string.map_or(allowed.has(kind) || !allowed.has("string"), |string| !string);
-        let beginnings =
-            BEGINNINGS.iter().filter(|(kind, _)| may_be(kind)).map(|(_, starts)| *starts).collect();
+        let mut beginnings = String::new();
+        for (kind, characters) in BEGINNINGS {
+            let is_possible = match is_string {
+                Some(is_string) => !is_string,
+                None => allowed.has(kind) || !allowed.has("string"),
+            };
+            if is_possible {
+                beginnings.push_str(characters);
+            }
+        }
         let mut writer = Self { beginnings, undecided: Some(String::new()), first: None, visible: 0 };
         if writer.beginnings.is_empty() {
             writer.become_string(json);
@@ -41,18 +48,15 @@ impl ValueWriter {
         undecided.push_str(text);
         self.first = self.first.or_else(|| text.trim_start().chars().next());
         self.visible += text.chars().filter(|c| !c.is_whitespace()).count();
-        let is_long_word = |first: char| first.is_alphabetic() && self.visible > LONGEST_WORD;
-        if self.first.is_some_and(|first| !self.beginnings.contains(first) || is_long_word(first)) {
+        let Some(first) = self.first else { return };
+        let is_long_word = first.is_alphabetic() && self.visible > LONGEST_WORD;
+        if is_long_word || !self.beginnings.contains(first) {
             self.become_string(json);
         }
     }
 
     pub(super) fn finish(mut self, json: &mut String) {
-        let is_json = |text: &String| serde_json::from_str::<IgnoredAny>(text).is_ok();
-        let text = self.undecided.as_deref().map(str::trim);
-        match text
-            .and_then(|text| Some(text.into()).filter(is_json).or_else(|| from_python(text).filter(is_json)))
-        {
+        match self.undecided.as_deref().and_then(|text| as_json(text.trim())) {
             Some(value) => json.push_str(&value),
             None => {
                 self.become_string(json);
@@ -67,6 +71,15 @@ impl ValueWriter {
             escape(&text, json);
         }
     }
+}
+
+/// The JSON that `text` is, or that it spells in Python.
+fn as_json(text: &str) -> Option<String> {
+    if is_json(text) { Some(text.into()) } else { from_python(text).filter(|json| is_json(json)) }
+}
+
+fn is_json(text: &str) -> bool {
+    serde_json::from_str::<IgnoredAny>(text).is_ok()
 }
 
 fn escape(text: &str, json: &mut String) {

@@ -75,25 +75,27 @@ fn call_method(state: &mut State, value: &Value, method: &str, arguments: &[Valu
 fn tojson(value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<String, Error> {
     let arguments = arguments.into_values();
     let (positional, named): (&[Value], Kwargs) = from_args(&arguments)?;
-    let argument = |position: usize, name| {
-        let given = named.get::<Option<Value>>(name)?.or_else(|| positional.get(position).cloned());
-        Ok::<_, Error>(given.filter(|value| !value.is_none()))
-    };
-    let indent = argument(1, "indent")?.map(|indent| match indent.as_str() {
+    let indent = argument(positional.get(1), &named, "indent")?.map(|indent| match indent.as_str() {
         Some(text) => text.into(),
         None => " ".repeat(indent.as_usize().unwrap_or(0).min(64)),
     });
-    let (comma, colon) = match argument(2, "separators")? {
+    let (comma, colon) = match argument(positional.get(2), &named, "separators")? {
         Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
         None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
     };
     let style = JsonStyle {
-        ascii: argument(0, "ensure_ascii")?.is_some_and(|switch| switch.is_true()),
-        sorted: argument(3, "sort_keys")?.is_some_and(|switch| switch.is_true()),
+        ascii: argument(positional.first(), &named, "ensure_ascii")?.is_some_and(|switch| switch.is_true()),
+        sorted: argument(positional.get(3), &named, "sort_keys")?.is_some_and(|switch| switch.is_true()),
         indent: indent.as_deref(),
         comma: &comma,
         colon: &colon,
     };
     named.assert_all_used()?;
     style.dumps(value)
+}
+
+/// An argument given by name or else by position, unless it is `none`.
+fn argument(by_position: Option<&Value>, named: &Kwargs, name: &str) -> Result<Option<Value>, Error> {
+    let given = named.get::<Option<Value>>(name)?.or_else(|| by_position.cloned());
+    Ok(given.filter(|value| !value.is_none()))
 }

@@ -1,7 +1,7 @@
 //! Telling the markers that a template writes from those that a caller's text spells.
 //!
 //! The conversation is rendered a second time with the caller's spellings masked: their punctuation is replaced
-//! by characters of the same width. That gives a *stencil*, which lines up with the prompt byte for byte and has
+//! by characters of the same width. That gives a *masked copy*, which lines up with the prompt byte for byte and has
 //! only the true markers. The prompt itself is never escaped, so there is no escape to imitate.
 
 use std::{borrow::Cow, collections::BTreeSet, ops::Bound};
@@ -15,7 +15,7 @@ use crate::{Error, Family, Tokenizer, family::Marker};
 /// Characters of one, two, three and four bytes that templates pass through as they are.
 const MASKS: [&str; 4] = ["*#^@%~$+=;!?&", "¤¦§¨©¬®°", "•‣‰※‽⁂⁎⁑", "𝄞𝄟𝄠𝄡𝄢𝄣𝄤𝄥"];
 
-/// Makes stencils for one model.
+/// Makes masked copies for one model.
 pub(crate) struct Guard {
     masker: Masker,
     /// The model's template, changed to look for masked spellings wherever it looks for real ones.
@@ -30,42 +30,42 @@ impl Guard {
         special_tokens: &[(String, String)],
     ) -> Result<Self, Error> {
         let masker = Masker::new(tokenizer, family)?;
-        let mask =
-            |literal: &str| masker.mask(literal, Writer::Assistant, 0).unwrap_or_else(|| literal.into());
-        let sources = sources.map(|text| source::map_sought_literals(text, mask));
+        let sources =
+            sources.map(|text| source::map_sought_literals(text, |literal| masker.mask_literal(literal)));
         Ok(Self { template: Template::new(&sources, special_tokens)?, masker })
     }
 
-    /// The stencil of the prompt that these variables give, or `None` if all its markers are true.
+    /// The masked copy of the prompt that these variables give, or `None` if all its markers are true.
     /// `complete` adds text of our own to the variables, in which markers are true.
-    pub(crate) fn stencil(
+    pub(crate) fn masked_prompt(
         &self,
         mut variables: Map<String, Value>,
         complete: impl Fn(&Map<String, Value>) -> Cow<'_, Map<String, Value>>,
     ) -> Result<Option<String>, Error> {
-        let mut masked = false;
+        let mut is_changed = false;
         for (name, value) in &mut variables {
-            masked |= self
-                .masker
-                .mask_value(value, if name == "messages" { Place::Messages } else { Place::Other });
+            let place = if name == "messages" { Place::Messages } else { Place::Other };
+            is_changed |= self.masker.mask_value(value, place);
         }
-        masked
-            .then(|| self.template.render(&complete(&variables)).map_err(|_| Error::Unguardable))
-            .transpose()
+        if !is_changed {
+            return Ok(None);
+        }
+        self.template.render(&complete(&variables)).map(Some).map_err(|_| Error::Unguardable)
     }
 
-    /// The stencil of what a model wrote within one turn, or `None` if all its markers are true.
-    pub(crate) fn stencil_of_output(&self, text: &str, family: Family) -> Option<String> {
-        let mut stencil = self.masker.mask(text, Writer::Assistant, 0)?;
+    /// The masked copy of what a model wrote within one turn, or `None` if all its markers are true.
+    pub(crate) fn masked_output(&self, text: &str, family: Family) -> Option<String> {
+        let mut masked = self.masker.mask(text, Writer::Assistant, 0)?;
         // A token that can also open a turn is true only as part of a marker that does not.
-        let within_turn =
-            |&&(_, meaning): &&(_, _)| meaning != Marker::TurnOpen && !family.ends_turn(meaning);
-        for (spelling, _) in family.0.markers().iter().filter(within_turn) {
+        for &(spelling, meaning) in family.0.markers() {
+            if meaning == Marker::TurnOpen || family.ends_turn(meaning) {
+                continue;
+            }
             for (at, _) in text.match_indices(spelling) {
-                stencil.replace_range(at..at + spelling.len(), spelling);
+                masked.replace_range(at..at + spelling.len(), spelling);
             }
         }
-        Some(stencil)
+        Some(masked)
     }
 }
 
@@ -119,47 +119,52 @@ impl Masker {
         // Some vocabularies add runs of whitespace as tokens. Those are how the model reads any text.
         let spellings: Vec<&str> =
             tokenizer.marker_spellings().filter(|text| !text.trim().is_empty()).collect();
-        let is_assistants = |spelling: &&str| {
-            let meaning = family.0.markers().iter().find(|(known, _)| known == spelling);
-            meaning.is_some_and(|&(_, meaning)| {
-                let parts_messages =
-                    matches!(meaning, Marker::TurnOpen | Marker::MessageOpen | Marker::MessageClose);
-                !parts_messages && !family.ends_turn(meaning)
-            })
-        };
         let suffixes = spellings.iter().flat_map(|text| text.char_indices().map(|(at, _)| text[at..].into()));
         let prefixes = spellings.iter().flat_map(|text| text.char_indices().map(|(at, _)| text[..at].into()));
-        let is_unused = |mask: &char| !spellings.iter().any(|spelling| spelling.contains(*mask));
+        let used: BTreeSet<char> = spellings.iter().flat_map(|spelling| spelling.chars()).collect();
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&spellings);
         Ok(Self {
             finder: finder
                 .map_err(|error| Error::TooLarge(format!("the model has too many markers: {error}")))?,
-            is_assistants: spellings.iter().map(is_assistants).collect(),
+            is_assistants: spellings.iter().map(|spelling| is_assistants_marker(spelling, family)).collect(),
             suffixes: suffixes.collect(),
             prefixes: prefixes.collect(),
             longest: spellings.iter().map(|spelling| spelling.len()).max().unwrap_or(0),
-            masks: MASKS.map(|masks| masks.chars().filter(is_unused).collect()),
+            masks: MASKS.map(|masks| masks.chars().filter(|mask| !used.contains(mask)).collect()),
         })
+    }
+
+    fn mask_literal(&self, literal: &str) -> String {
+        self.mask(literal, Writer::Assistant, 0).unwrap_or_else(|| literal.into())
     }
 
     /// Masks every string and key in a value, and says whether that changed any.
     fn mask_value(&self, value: &mut Value, place: Place) -> bool {
+        let mut is_changed = false;
         match value {
-            Value::String(text) => self.mask(text, place.writer(), 0).map(|masked| *text = masked).is_some(),
+            Value::String(text) => {
+                if let Some(masked) = self.mask(text, place.writer(), 0) {
+                    *text = masked;
+                    is_changed = true;
+                }
+            }
             Value::Array(items) => {
-                items.iter_mut().fold(false, |changed, item| changed | self.mask_value(item, place))
+                for item in items {
+                    is_changed |= self.mask_value(item, place);
+                }
             }
             Value::Object(fields) => {
                 let is_assistants =
                     place == Place::Messages && fields.get("role").is_some_and(|role| role == "assistant");
                 let place = if is_assistants { Place::AssistantMessage } else { place };
-                let mask_field = |changed, (key, field): (&String, _)| {
-                    changed | self.mask_value(field, place.of_field(key))
-                };
-                fields.iter_mut().fold(false, mask_field) | self.mask_keys(fields, place.writer())
+                for (key, field) in fields.iter_mut() {
+                    is_changed |= self.mask_value(field, place.of_field(key));
+                }
+                is_changed |= self.mask_keys(fields, place.writer());
             }
-            _ => false,
+            _ => {}
         }
+        is_changed
     }
 
     fn mask_keys(&self, fields: &mut Map<String, Value>, writer: Writer) -> bool {
@@ -168,7 +173,7 @@ impl Masker {
         }
         let mut taken: BTreeSet<String> = fields.keys().cloned().collect();
         for (key, field) in std::mem::take(fields) {
-            // Keys such as `<` and `>` must stay distinct. If they cannot, the stencil will not fit.
+            // Keys such as `<` and `>` must stay distinct. If they cannot, the masked copy will not fit.
             let choices = (0..MASKS[0].len()).map_while(|choice| self.mask(&key, writer, choice));
             let masked = choices.reduce(|best, next| if taken.contains(&best) { next } else { best });
             taken.extend(masked.clone());
@@ -188,7 +193,9 @@ impl Masker {
                 places.extend(
                     text[found.range()].match_indices(is_punctuation).map(|(at, _)| found.start() + at),
                 );
-                places.extend((places.len() == before).then_some(found.start()));
+                if places.len() == before {
+                    places.push(found.start());
+                }
             }
         }
         places.extend(edges.into_iter().flatten());
@@ -242,4 +249,13 @@ fn is_punctuation(character: char) -> bool {
         || character.is_whitespace()
         || character.is_control()
         || "_\"'\\".contains(character))
+}
+
+/// Whether this is one of the family's markers for reasoning and calls, which leave the turn whole.
+fn is_assistants_marker(spelling: &str, family: Family) -> bool {
+    let Some(&(_, meaning)) = family.0.markers().iter().find(|(known, _)| *known == spelling) else {
+        return false;
+    };
+    let parts_messages = matches!(meaning, Marker::TurnOpen | Marker::MessageOpen | Marker::MessageClose);
+    !parts_messages && !family.ends_turn(meaning)
 }

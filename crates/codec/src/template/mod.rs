@@ -86,27 +86,32 @@ impl io::Write for Bounded {
 
 /// Refuses a value so deep that walking it could overflow the stack.
 pub(crate) fn check_depth(value: &Value) -> Result<(), Error> {
-    fn fits(value: &Value, levels: usize) -> bool {
-        match value {
-            Value::Array(items) => levels > 0 && items.iter().all(|item| fits(item, levels - 1)),
-            Value::Object(fields) => levels > 0 && fields.values().all(|field| fits(field, levels - 1)),
-            _ => true,
-        }
+    if nests_within(value, MAX_DEPTH) {
+        return Ok(());
     }
-    let too_deep =
-        || Error::TooLarge(format!("the conversation nests deeper than {MAX_DEPTH} levels; flatten it"));
-    fits(value, MAX_DEPTH).then_some(()).ok_or_else(too_deep)
+    Err(Error::TooLarge(format!("the conversation nests deeper than {MAX_DEPTH} levels; flatten it")))
+}
+
+fn nests_within(value: &Value, levels: usize) -> bool {
+    match value {
+        Value::Array(items) => levels > 0 && items.iter().all(|item| nests_within(item, levels - 1)),
+        Value::Object(fields) => levels > 0 && fields.values().all(|field| nests_within(field, levels - 1)),
+        _ => true,
+    }
 }
 
 fn fuel(value: &Value) -> u64 {
-    let text = |text: &str| FUEL_PER_BYTE * text.len() as u64;
     let inner = match value {
-        Value::String(string) => text(string),
+        Value::String(text) => fuel_for_text(text),
         Value::Array(items) => items.iter().map(fuel).sum(),
-        Value::Object(fields) => fields.iter().map(|(key, field)| text(key) + fuel(field)).sum(),
+        Value::Object(fields) => fields.iter().map(|(key, field)| fuel_for_text(key) + fuel(field)).sum(),
         _ => 0,
     };
     FUEL_PER_VALUE + inner
+}
+
+fn fuel_for_text(text: &str) -> u64 {
+    FUEL_PER_BYTE * text.len() as u64
 }
 
 fn broken(error: minijinja::Error) -> Error {

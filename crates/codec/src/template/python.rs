@@ -51,18 +51,20 @@ pub(super) fn text(value: &Value) -> Result<Cow<'_, str>, Error> {
 
 /// Python's `repr`. minijinja's differs in how it spells very large and very small numbers.
 fn repr(value: &Value, depth: usize) -> Result<String, Error> {
-    let inner = |value: &Value| repr(value, deeper(depth)?);
     Ok(match value.kind() {
         ValueKind::Number if !value.is_integer() => float(value.clone().try_into()?),
         ValueKind::String => format!("{value:?}"),
         ValueKind::Seq | ValueKind::Iterable if !value.is_tuple() => {
-            let items = value.try_iter()?.map(|item| inner(&item));
+            let items = value.try_iter()?.map(|item| repr(&item, deeper(depth)?));
             format!("[{}]", items.collect::<Result<Vec<_>, _>>()?.join(", "))
         }
         ValueKind::Map => {
-            let fields =
-                value.try_iter()?.map(|key| Ok(inner(&key)? + ": " + &inner(&value.get_item(&key)?)?));
-            format!("{{{}}}", fields.collect::<Result<Vec<_>, Error>>()?.join(", "))
+            let mut fields = Vec::new();
+            for key in value.try_iter()? {
+                let depth = deeper(depth)?;
+                fields.push(repr(&key, depth)? + ": " + &repr(&value.get_item(&key)?, depth)?);
+            }
+            format!("{{{}}}", fields.join(", "))
         }
         _ => value.to_string(),
     })
@@ -79,8 +81,10 @@ fn float(number: f64) -> String {
 
 /// A template can nest values without end in a loop.
 fn deeper(depth: usize) -> Result<usize, Error> {
-    let too_deep = || Error::new(ErrorKind::InvalidOperation, "a value is nested too deeply to print");
-    (depth <= MAX_DEPTH).then_some(depth + 1).ok_or_else(too_deep)
+    if depth > MAX_DEPTH {
+        return Err(Error::new(ErrorKind::InvalidOperation, "a value is nested too deeply to print"));
+    }
+    Ok(depth + 1)
 }
 
 /// The arguments of `json.dumps`.

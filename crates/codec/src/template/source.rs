@@ -34,11 +34,11 @@ impl Sources {
     /// `chat_template` is the text, or a list of `{name, template}`.
     fn in_json(file: &Value) -> Option<Self> {
         let template = &file["chat_template"];
-        let named = |name: &str| {
-            template.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
-        };
-        let default = template.as_str().or_else(|| named("default"))?;
-        Some(Self { default: default.into(), tool_use: named("tool_use").map(String::from) })
+        let default = template.as_str().or_else(|| named_template(template, "default"))?;
+        Some(Self {
+            default: default.into(),
+            tool_use: named_template(template, "tool_use").map(String::from),
+        })
     }
 
     pub(crate) fn map(&self, change: impl Fn(&str) -> String) -> Self {
@@ -69,4 +69,8 @@ fn replace_matches(text: &str, pattern: &str, change: impl Fn(&str) -> String) -
         done = found.end();
     }
     changed + &text[done..]
+}
+
+fn named_template<'a>(list: &'a Value, name: &str) -> Option<&'a str> {
+    list.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
 }

@@ -59,7 +59,8 @@ impl AsciiTable {
     /// The length of the match that `text` begins with, or `None` if the regex must be asked.
     #[inline]
     pub(super) fn match_length(&self, text: &[u8]) -> Option<usize> {
-        let (mut state, mut length) = (START, 0);
+        let mut state = START;
+        let mut length = 0;
         for (at, &byte) in text.iter().enumerate() {
             state = self.next[usize::from(state)][usize::from(byte)];
             if state < START {

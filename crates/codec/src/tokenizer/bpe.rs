@@ -128,11 +128,11 @@ pub(super) struct Merger {
 impl Merger {
     #[inline]
     fn push(&mut self, id: u32, span: Range<usize>) {
-        let (at, start, end) = (self.symbols.len() as u32, span.start as u32, span.end as u32);
+        let at = self.symbols.len() as u32;
         self.symbols.push(Symbol {
             id,
-            start,
-            end,
+            start: span.start as u32,
+            end: span.end as u32,
             previous: at.wrapping_sub(1),
             next: at + 1,
             with_next: Merge::NEVER,

@@ -39,13 +39,14 @@ impl StretchCache {
     }
 
     fn keep(&self, stretch: Box<str>, ids: Box<[u32]>) {
-        let cost = |stretch: &str, ids: &[u32]| ENTRY_BYTES + stretch.len() + size_of_val(ids);
         let mut entries = self.entries();
         entries.bytes += cost(&stretch, &ids);
         // Another thread may have kept the same stretch meanwhile.
-        let mut dropped = entries.ids.push(stretch, ids);
-        while let Some((stretch, ids)) =
-            dropped.take().or_else(|| (entries.bytes > CAPACITY_BYTES).then(|| entries.ids.pop_lru())?)
+        if let Some((stretch, ids)) = entries.ids.push(stretch, ids) {
+            entries.bytes -= cost(&stretch, &ids);
+        }
+        while entries.bytes > CAPACITY_BYTES
+            && let Some((stretch, ids)) = entries.ids.pop_lru()
         {
             entries.bytes -= cost(&stretch, &ids);
         }
@@ -54,4 +55,9 @@ impl StretchCache {
     fn entries(&self) -> MutexGuard<'_, Entries> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// The memory that an entry takes.
+fn cost(stretch: &str, ids: &[u32]) -> usize {
+    ENTRY_BYTES + stretch.len() + size_of_val(ids)
 }

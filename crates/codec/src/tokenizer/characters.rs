@@ -26,21 +26,23 @@ struct Formed {
 
 impl WholeCharacters {
     pub(super) fn new(vocabulary: &Vocabulary) -> Self {
-        let form = |code| char::from_u32(code).and_then(|character| Formed::alone(character, vocabulary));
-        let formed = (0..=0xffff).map(|code| form(code).unwrap_or(Formed { id: 0, by_rank: NEVER }));
+        let formed = (0..=0xffff).map(|code| {
+            let formed = char::from_u32(code).and_then(|character| Formed::alone(character, vocabulary));
+            formed.unwrap_or(Formed { id: 0, by_rank: NEVER })
+        });
         let mut whole = Self { formed: formed.collect(), lowest_across: vec![[NEVER; 256]; 256] };
         for rank in 0..vocabulary.len() as u32 {
-            let token = vocabulary.bytes(rank).filter(|token| !token.is_ascii());
-            token.inspect(|token| whole.note_overlaps(token, rank));
+            if let Some(token) = vocabulary.bytes(rank).filter(|token| !token.is_ascii()) {
+                whole.note_overlaps(token, rank);
+            }
         }
         whole
     }
 
     fn note_overlaps(&mut self, token: &[u8], rank: u32) {
         let parts: Vec<_> = token.chunk_by(|_, next| next & 0xc0 == 0x80).collect();
-        let character = |part: &[u8]| str::from_utf8(part).ok()?.chars().next();
         for &[left, right] in parts.array_windows() {
-            let characters = [left, right].map(character);
+            let characters = [left, right].map(|part| str::from_utf8(part).ok()?.chars().next());
             if characters.contains(&None) {
                 let lowest =
                     &mut self.lowest_across[usize::from(left[left.len() - 1])][usize::from(right[0])];
@@ -58,11 +60,16 @@ impl WholeCharacters {
     /// The token of `character`, which begins at `start` in `piece`, if it is sure to form there.
     pub(super) fn id(&self, character: char, start: usize, piece: &[u8]) -> Option<u32> {
         let formed = self.formed.get(character as usize)?;
-        let across = |boundary: usize| match piece.get(boundary.wrapping_sub(1)..boundary + 1) {
+        let end = start + character.len_utf8();
+        let lowest_rival = self.lowest_rank_across(piece, start).min(self.lowest_rank_across(piece, end));
+        (formed.by_rank < lowest_rival).then_some(formed.id)
+    }
+
+    fn lowest_rank_across(&self, piece: &[u8], boundary: usize) -> u32 {
+        match piece.get(boundary.wrapping_sub(1)..boundary + 1) {
             Some(&[left, right]) => self.lowest_across[usize::from(left)][usize::from(right)],
             _ => NEVER,
-        };
-        (formed.by_rank < across(start).min(across(start + character.len_utf8()))).then_some(formed.id)
+        }
     }
 }
 

@@ -74,8 +74,6 @@ pub(super) fn load(text: &str, named: Vec<AddedToken>) -> Result<Tokenizer, Stri
     let listed: HashSet<u32> = added_tokens.iter().map(|token| token.id).collect();
     added_tokens.extend(named.into_iter().filter(|token| !listed.contains(&token.id)));
     // Text must not merge into markup that `vocab` lists too. Added words and runs of spaces are no markup.
-    let is_markup =
-        |text: &str| text.len() > 1 && text.contains(|character: char| character.is_ascii_punctuation());
     let markup: HashSet<u32> =
         added_tokens.iter().filter(|token| is_markup(&token.content)).map(|token| token.id).collect();
 
@@ -89,35 +87,8 @@ pub(super) fn load(text: &str, named: Vec<AddedToken>) -> Result<Tokenizer, Stri
         add_steps(stage, byte_level, &mut steps)?;
     }
 
-    let mut vocabulary = Vocabulary::default();
-    let mut bytes = [None; 256];
-    for (token, &id) in &model.vocab {
-        let fallback = fallback_byte(token).filter(|_| model.byte_fallback);
-        let spelled = match fallback {
-            Some(byte) => Some(vec![byte]),
-            None if byte_level => token.chars().map(byte_of).collect(),
-            None => Some(token.replace(METASPACE, " ").into_bytes()),
-        };
-        match spelled.as_deref() {
-            Some(&[byte]) if byte_level != fallback.is_some() => bytes[usize::from(byte)] = Some(id),
-            _ => {}
-        }
-        match spelled {
-            Some(spelled) if fallback.is_none() && !markup.contains(&id) && !token.contains(' ') => {
-                vocabulary.add(id, &spelled)
-            }
-            spelled => vocabulary.add_hidden(id, spelled.as_deref().unwrap_or(token.as_bytes())),
-        }?;
-    }
-    if vocabulary.len() == 0 {
-        return Err("its vocabulary is empty".into());
-    }
-
+    let (mut vocabulary, bytes) = read_vocabulary(&model, byte_level, &markup)?;
     let unknown = model.unk_token.as_ref().and_then(|token| model.vocab.get(token));
-    let strips_space = |stage: &&Value| {
-        (stage["type"] == "Strip" && stage["start"] != 0)
-            || (stage["type"] == "Metaspace" && prepend_scheme(stage) != "never")
-    };
     Ok(Tokenizer {
         markers: Markers::new(added_tokens, &mut vocabulary)?,
         vocabulary,
@@ -131,15 +102,53 @@ pub(super) fn load(text: &str, named: Vec<AddedToken>) -> Result<Tokenizer, Stri
         },
         recent: Mutex::default(),
         cuts_long_text: false,
-        strips_first_space: flatten(&decoder, "decoders").iter().any(strips_space),
+        strips_first_space: flatten(&decoder, "decoders").into_iter().any(strips_space),
         fingerprint: folder::fingerprint(text),
     })
 }
 
+fn is_markup(text: &str) -> bool {
+    text.len() > 1 && text.contains(|character: char| character.is_ascii_punctuation())
+}
+
+fn strips_space(decoder: &Value) -> bool {
+    (decoder["type"] == "Strip" && decoder["start"] != 0)
+        || (decoder["type"] == "Metaspace" && prepend_scheme(decoder) != "never")
+}
+
+/// The tokens as the bytes of running text, and the token of each single byte.
+fn read_vocabulary(
+    model: &Model,
+    byte_level: bool,
+    markup: &HashSet<u32>,
+) -> Result<(Vocabulary, [Option<u32>; 256]), String> {
+    let mut vocabulary = Vocabulary::default();
+    let mut byte_tokens = [None; 256];
+    for (token, &id) in &model.vocab {
+        let fallback = fallback_byte(token).filter(|_| model.byte_fallback);
+        let spelled = match fallback {
+            Some(byte) => Some(vec![byte]),
+            None if byte_level => token.chars().map(byte_of).collect(),
+            None => Some(token.replace(METASPACE, " ").into_bytes()),
+        };
+        if let Some(&[byte]) = spelled.as_deref()
+            && byte_level != fallback.is_some()
+        {
+            byte_tokens[usize::from(byte)] = Some(id);
+        }
+        let can_be_merged_into = fallback.is_none() && !markup.contains(&id) && !token.contains(' ');
+        match spelled {
+            Some(spelled) if can_be_merged_into => vocabulary.add(id, &spelled)?,
+            spelled => vocabulary.add_hidden(id, spelled.as_deref().unwrap_or(token.as_bytes()))?,
+        };
+    }
+    if vocabulary.len() == 0 {
+        return Err("its vocabulary is empty".into());
+    }
+    Ok((vocabulary, byte_tokens))
+}
+
 fn merges(model: &Model, markup: &HashSet<u32>) -> Result<HashMap<(u32, u32), Merge>, String> {
-    let id = |token: &str| {
-        model.vocab.get(token).copied().ok_or_else(|| format!("a merge needs the missing token `{token}`"))
-    };
     let mut merges = HashMap::with_capacity(model.merges.len());
     for (pair, rank) in model.merges.iter().zip(0..) {
         let (left, right) = match pair {
@@ -148,12 +157,16 @@ fn merges(model: &Model, markup: &HashSet<u32>) -> Result<HashMap<(u32, u32), Me
                 both.split_once(' ').ok_or_else(|| format!("the merge `{both}` is not a pair"))?
             }
         };
-        let merge = Merge { rank, id: id(&[left, right].concat())? };
+        let merge = Merge { rank, id: merged_id(model, &[left, right].concat())? };
         if !markup.contains(&merge.id) {
-            merges.insert((id(left)?, id(right)?), merge);
+            merges.insert((merged_id(model, left)?, merged_id(model, right)?), merge);
         }
     }
     Ok(merges)
+}
+
+fn merged_id(model: &Model, token: &str) -> Result<u32, String> {
+    model.vocab.get(token).copied().ok_or_else(|| format!("a merge needs the missing token `{token}`"))
 }
 
 /// The stages of a normalizer, pre-tokenizer or decoder, whose sequences list them under `key`.
@@ -166,16 +179,14 @@ fn flatten<'a>(stage: &'a Value, key: &str) -> Vec<&'a Value> {
 }
 
 fn add_steps(stage: &Value, byte_level: bool, steps: &mut Vec<Step>) -> Result<(), String> {
-    let unsupported = || format!("its step {stage} is not supported");
-    let text = |value: &Value| {
-        let text = value.as_str().ok_or_else(unsupported)?;
-        Ok::<_, String>(if byte_level { text.into() } else { text.replace(METASPACE, " ") })
-    };
     match stage["type"].as_str().unwrap_or_default() {
         "NFC" => steps.push(Step::Nfc),
         "NFKC" => steps.push(Step::Nfkc),
-        "Prepend" => steps.push(Step::Prepend(text(&stage["prepend"])?)),
-        "Replace" => steps.push(Step::Replace(text(&stage["pattern"]["String"])?, text(&stage["content"])?)),
+        "Prepend" => steps.push(Step::Prepend(stage_text(stage, &stage["prepend"], byte_level)?)),
+        "Replace" => steps.push(Step::Replace(
+            stage_text(stage, &stage["pattern"]["String"], byte_level)?,
+            stage_text(stage, &stage["content"], byte_level)?,
+        )),
         "Digits" => {
             let digits = if stage["individual_digits"] == true { r"\p{N}" } else { r"\p{N}+" };
             steps.push(Step::Split(Pattern::new(digits)?, Matches::Isolated));
@@ -200,20 +211,30 @@ fn add_steps(stage: &Value, byte_level: bool, steps: &mut Vec<Step>) -> Result<(
         "Split" if stage["pattern"]["String"] == " " && steps.iter().any(replaces_spaces) => {}
         "Split" => {
             let pattern = match stage["pattern"].get("Regex") {
-                Some(regex) => Pattern::new(&text(regex)?)?,
-                None => Pattern::literal(&text(&stage["pattern"]["String"])?)?,
+                Some(regex) => Pattern::new(&stage_text(stage, regex, byte_level)?)?,
+                None => Pattern::literal(&stage_text(stage, &stage["pattern"]["String"], byte_level)?)?,
             };
-            let matches = match Matches::deserialize(&stage["behavior"]).map_err(|_| unsupported())? {
+            let matches = match Matches::deserialize(&stage["behavior"]).map_err(|_| unsupported(stage))? {
                 matches if stage["invert"] != true => matches,
                 Matches::Isolated => Matches::Isolated,
                 Matches::Removed => Matches::Kept,
-                _ => return Err(unsupported()),
+                _ => return Err(unsupported(stage)),
             };
             steps.push(Step::Split(pattern, matches));
         }
-        _ => return Err(unsupported()),
+        _ => return Err(unsupported(stage)),
     }
     Ok(())
+}
+
+/// A string among a stage's settings, as running text.
+fn stage_text(stage: &Value, setting: &Value, byte_level: bool) -> Result<String, String> {
+    let text = setting.as_str().ok_or_else(|| unsupported(stage))?;
+    Ok(if byte_level { text.into() } else { text.replace(METASPACE, " ") })
+}
+
+fn unsupported(stage: &Value) -> String {
+    format!("its step {stage} is not supported")
 }
 
 fn replaces_spaces(step: &Step) -> bool {

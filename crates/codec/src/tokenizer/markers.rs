@@ -87,12 +87,12 @@ impl Markers {
         self.finder.find_iter(text).map(|found| found.range())
     }
 
-    /// The markers that `stencil` spells, each with the span of `text` that it replaces.
-    pub(super) fn find(&self, text: &str, stencil: &[u8]) -> impl Iterator<Item = (Range<usize>, u32)> {
-        let in_word = |character: char| character.is_alphanumeric() || character == '_';
-        self.finder.find_iter(stencil).filter_map(move |found| {
+    /// The markers that `masked` spells, each with the span of `text` that it replaces.
+    pub(super) fn find(&self, text: &str, masked: &[u8]) -> impl Iterator<Item = (Range<usize>, u32)> {
+        self.finder.find_iter(masked).filter_map(move |found| {
             let token = &self.tokens[found.pattern()];
-            let (before, after) = (text.get(..found.start())?, text.get(found.end()..)?);
+            let before = text.get(..found.start())?;
+            let after = text.get(found.end()..)?;
             if token.single_word && (before.ends_with(in_word) || after.starts_with(in_word)) {
                 return None;
             }
@@ -101,4 +101,8 @@ impl Markers {
             Some((before.len()..text.len() - after.len(), token.id))
         })
     }
+}
+
+fn in_word(character: char) -> bool {
+    character.is_alphanumeric() || character == '_'
 }

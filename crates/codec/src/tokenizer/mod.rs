@@ -14,7 +14,12 @@ mod split;
 mod tiktoken;
 mod vocabulary;
 
-use std::{fmt, ops::Range, path::Path, sync::Mutex};
+use std::{
+    fmt,
+    ops::Range,
+    path::Path,
+    sync::{Mutex, MutexGuard},
+};
 
 pub(crate) use self::cache::StretchCache;
 use self::{
@@ -122,22 +127,22 @@ impl Tokenizer {
         self.encode_marked(text, Some(text), self.cuts(text), cache)
     }
 
-    /// Encodes `text` with markers only where `stencil`, which has as many bytes, spells them.
+    /// Encodes `text` with markers only where `masked`, which has as many bytes, spells them.
     ///
     /// Unlike the model's own tokenizer it never cuts a marker in two, so that no length of text can undo one.
-    pub(crate) fn encode_stencilled(
+    pub(crate) fn encode_guarded(
         &self,
         text: &str,
-        stencil: &str,
+        masked: &str,
         cache: Option<&StretchCache>,
     ) -> Result<Vec<u32>, Error> {
         let mut cuts = self.cuts(text);
-        let mut spans = self.markers.spans(stencil).peekable();
+        let mut spans = self.markers.spans(masked).peekable();
         cuts.retain(|&cut| {
             while spans.next_if(|span| span.end <= cut).is_some() {}
             spans.peek().is_none_or(|span| cut <= span.start)
         });
-        self.encode_marked(text, Some(stencil), cuts, cache)
+        self.encode_marked(text, Some(masked), cuts, cache)
     }
 
     fn cuts(&self, text: &str) -> Vec<usize> {
@@ -147,7 +152,7 @@ impl Tokenizer {
     fn encode_marked(
         &self,
         text: &str,
-        stencil: Option<&str>,
+        masked: Option<&str>,
         cuts: Vec<usize>,
         cache: Option<&StretchCache>,
     ) -> Result<Vec<u32>, Error> {
@@ -156,45 +161,59 @@ impl Tokenizer {
             return Err(Error::TooLarge(format!("the text is longer than {limit} MiB; shorten it")));
         }
         let mut ids = Vec::with_capacity(text.len() / 4);
-        let mut merger = Merger::default();
-        // Going without is faster than waiting for another thread's long text.
-        let mut recent = self.recent.try_lock().ok();
-        let mut encode_stretch = |stretch: &str, opens_text: bool, ids: &mut Vec<u32>| {
-            let mut encode = |ids: &mut Vec<u32>| {
-                self.splitter.split(stretch, opens_text, &mut |piece| {
-                    let mut merge = |ids: &mut _| self.bpe.encode(piece, &self.vocabulary, &mut merger, ids);
-                    match &mut recent {
-                        Some(recent) => recent.append(piece.as_bytes(), ids, merge),
-                        None => merge(ids),
-                    }
-                });
-            };
-            // Some vocabularies put a space before the first stretch alone.
-            match cache.filter(|_| !opens_text) {
-                Some(cache) => cache.append(stretch, ids, encode),
-                None => encode(ids),
-            }
-        };
+        // Going without the recent pieces is faster than waiting for another thread's long text.
+        let recent = self.recent.try_lock().ok();
+        let mut encoder = Encoder { tokenizer: self, merger: Merger::default(), recent, cache };
         let mut start = 0;
         for end in cuts.into_iter().chain([text.len()]) {
             let chunk = &text[start..end];
-            let stencil = stencil.map_or(&[][..], |stencil| &stencil.as_bytes()[start..end]);
+            let masked = masked.map_or(&[][..], |masked| &masked.as_bytes()[start..end]);
             let mut done = 0;
-            for (span, id) in self.markers.find(chunk, stencil) {
-                encode_stretch(&chunk[done..span.start.max(done)], start + done == 0, &mut ids);
+            for (span, id) in self.markers.find(chunk, masked) {
+                encoder.stretch(&chunk[done..span.start.max(done)], start + done == 0, &mut ids);
                 ids.push(id);
                 done = done.max(span.end);
             }
-            encode_stretch(&chunk[done..], start + done == 0, &mut ids);
+            encoder.stretch(&chunk[done..], start + done == 0, &mut ids);
             start = end;
         }
         Ok(ids)
     }
 
-    /// Whether `text` spells every marker that `stencil` does, in the same place.
-    pub(crate) fn fits(&self, text: &str, stencil: &str) -> bool {
-        text.len() == stencil.len()
-            && self.markers.spans(stencil).all(|span| text.get(span.clone()) == stencil.get(span))
+    /// Whether `text` spells every marker that `masked` does, in the same place.
+    pub(crate) fn fits(&self, text: &str, masked: &str) -> bool {
+        text.len() == masked.len()
+            && self.markers.spans(masked).all(|span| text.get(span.clone()) == masked.get(span))
+    }
+}
+
+/// What one text is encoded with.
+struct Encoder<'a> {
+    tokenizer: &'a Tokenizer,
+    merger: Merger,
+    recent: Option<MutexGuard<'a, RecentPieces>>,
+    cache: Option<&'a StretchCache>,
+}
+
+impl Encoder<'_> {
+    /// Appends the ids of the text between two markers.
+    fn stretch(&mut self, stretch: &str, opens_text: bool, ids: &mut Vec<u32>) {
+        // Some vocabularies put a space before the first stretch alone, so that one is not cached.
+        match self.cache.filter(|_| !opens_text) {
+            Some(cache) => cache.append(stretch, ids, |ids| self.split_and_merge(stretch, opens_text, ids)),
+            None => self.split_and_merge(stretch, opens_text, ids),
+        }
+    }
+
+    fn split_and_merge(&mut self, stretch: &str, opens_text: bool, ids: &mut Vec<u32>) {
+        let Tokenizer { splitter, bpe, vocabulary, .. } = self.tokenizer;
+        let merger = &mut self.merger;
+        splitter.split(stretch, opens_text, &mut |piece| match &mut self.recent {
+            Some(recent) => {
+                recent.append(piece.as_bytes(), ids, |ids| bpe.encode(piece, vocabulary, merger, ids))
+            }
+            None => bpe.encode(piece, vocabulary, merger, ids),
+        });
     }
 }
 

@@ -33,9 +33,10 @@ impl RecentPieces {
             return encode(ids);
         }
         let key = [vocabulary::key(piece), piece.last_chunk().copied().map_or(0, u64::from_le_bytes)];
-        let (length, start) = (piece.len() as u8, ids.len());
+        let length = piece.len() as u8;
+        let start = ids.len();
         let slot = &mut self.0[place(key, length)];
-        if (slot.key, slot.length) == (key, length) {
+        if slot.key == key && slot.length == length {
             // A copy of fixed size has no branch to mispredict.
             ids.extend_from_slice(&slot.ids);
             return ids.truncate(start + usize::from(slot.count));

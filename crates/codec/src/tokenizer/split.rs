@@ -84,10 +84,9 @@ impl Pattern {
         // These two possessive forms match what the plain ones do, as the classes beside them are disjoint.
         let plain = source.replace(r"\p{L}\p{N}]?+\p{L}", r"\p{L}\p{N}]?\p{L}");
         let plain = plain.replace(r"[^\s\p{L}\p{N}]++[\r\n]*", r"[^\s\p{L}\p{N}]+[\r\n]*");
-        let unsupported =
-            || format!("its split pattern `{source}` needs backtracking, which is not supported");
+        let unsupported = format!("its split pattern `{source}` needs backtracking, which is not supported");
         if ["]?+", "]++", "]*+", "}++", "}*+", "s++"].iter().any(|possessive| plain.contains(possessive)) {
-            return Err(unsupported());
+            return Err(unsupported);
         }
         let alternatives = match plain.split_once(SPACES_BEFORE_WORD) {
             Some((before, after)) => vec![format!(r"{before}|\s+\z"), r"\s+\s".into(), after.into()],
@@ -95,8 +94,7 @@ impl Pattern {
         };
         // Unicode's letter classes make many states, and a cache that overflows is many times slower.
         let config = Regex::config().hybrid_cache_capacity(8 << 20);
-        let regex =
-            Regex::builder().configure(config).build_many(&alternatives).map_err(|_| unsupported())?;
+        let regex = Regex::builder().configure(config).build_many(&alternatives).map_err(|_| unsupported)?;
         Ok(Self { regex, ascii: AsciiTable::new(&alternatives, Self::LOOKS_AHEAD).map(Box::new) })
     }
 
@@ -125,7 +123,8 @@ impl Pattern {
 
     /// Emits no empty piece.
     fn split(&self, text: &str, matches: Matches, mut emit: impl FnMut(&str)) {
-        let (mut done, mut from) = (0, 0);
+        let mut done = 0;
+        let mut from = 0;
         while from < text.len()
             && let Some(found) = self.find(text, from)
         {

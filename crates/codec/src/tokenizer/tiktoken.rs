@@ -60,7 +60,8 @@ pub(super) fn load(text: &str, named: Vec<AddedToken>) -> Result<Tokenizer, Stri
         );
     }
     if let Some(stray) = named.iter().find(|token| !slots.contains(&token.id)) {
-        let (ranks, id) = (slots.start, stray.id);
+        let ranks = slots.start;
+        let id = stray.id;
         return Err(format!(
             "it has {ranks} tokens, but tokenizer_config.json has a marker at {id}; download both again"
         ));
@@ -96,25 +97,33 @@ fn may_have_long_run(text: &str) -> bool {
 }
 
 fn cuts_of_slices(text: &str) -> Vec<usize> {
-    let next_cut = |&start: &usize| {
-        let mut rest = text[start..].chars();
-        // Unlike that of `char_indices`, this `nth` skips whole blocks.
-        rest.nth(SLICE_CHARACTERS).map(|first| text.len() - rest.as_str().len() - first.len_utf8())
-    };
-    std::iter::successors(Some(0), next_cut).skip(1).collect()
+    let mut cuts = Vec::new();
+    let mut rest = text.chars();
+    // Unlike that of `char_indices`, this `nth` skips whole blocks.
+    while rest.nth(SLICE_CHARACTERS - 1).is_some() && !rest.as_str().is_empty() {
+        cuts.push(text.len() - rest.as_str().len());
+    }
+    cuts
 }
 
 fn cuts_of_runs_and_slices(text: &str) -> Vec<usize> {
     let mut cuts = Vec::new();
-    let (mut slice, mut run, mut in_space) = (0, 0, false);
+    let mut slice = 0;
+    let mut run = 0;
+    let mut in_space = false;
     for (at, character) in text.char_indices() {
         let is_space = crate::template::is_space(character);
-        run = if is_space == in_space { run } else { 0 };
+        if is_space != in_space {
+            run = 0;
+        }
         if slice == SLICE_CHARACTERS || run == RUN_CHARACTERS {
             cuts.push(at);
-            (slice, run) = (slice % SLICE_CHARACTERS, 0);
+            slice %= SLICE_CHARACTERS;
+            run = 0;
         }
-        (slice, run, in_space) = (slice + 1, run + 1, is_space);
+        slice += 1;
+        run += 1;
+        in_space = is_space;
     }
     cuts
 }

@@ -110,12 +110,14 @@ impl Vocabulary {
         if let &[first, second] = bytes {
             return self.pairs[usize::from(first)][usize::from(second)];
         }
-        let (key, length) = (key(bytes), bytes.len());
-        let is_same = |entry: &Entry| {
-            (entry.key, entry.length as usize) == (key, length)
-                && (length <= size_of::<u64>() || self.bytes(entry.id) == Some(bytes))
-        };
-        self.by_bytes.find(hash(&self.hasher, bytes), is_same).map(|entry| entry.id)
+        let key = key(bytes);
+        let is_all_in_key = bytes.len() <= size_of::<u64>();
+        let entry = self.by_bytes.find(hash(&self.hasher, bytes), |entry| {
+            entry.key == key
+                && entry.length as usize == bytes.len()
+                && (is_all_in_key || self.bytes(entry.id) == Some(bytes))
+        })?;
+        Some(entry.id)
     }
 
     pub(super) fn len(&self) -> usize {

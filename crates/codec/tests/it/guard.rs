@@ -121,7 +121,7 @@ fn a_marker_cannot_be_put_together_from_trimmed_messages() {
 
 #[test]
 fn brackets_that_no_other_text_could_make_a_marker_of_are_not_masked() {
-    // A mask would not be stripped, so the stencil would not fit.
+    // A mask would not be stripped, so the masked copy would not fit.
     let strips = with_template("{{ messages[0].content | trim('[]<>') }}<|im_end|>");
     for content in ["[1, 2]", "<p>Hello</p>"] {
         assert_eq!(guarded_markers(&strips, &user(content)), ["<|im_end|>"]);

@@ -253,6 +253,11 @@ fn a_servers_right_reading_stands() {
             assert_eq!(Vec::from_iter(reading.calls.iter().map(|read| read.call.clone())), calls);
             assert!(reading.repairs.is_empty() && reading.sound_calls().count() == calls.len());
         }
+        let mut parser = writer.parser();
+        parser.push_reasoning(&sketch);
+        parser.push("\n");
+        parser.push_reasoning(" No.");
+        assert_eq!(parser.finish(false).reasoning, format!("{sketch} No."));
         // With nothing after it, the server has left a call in the reasoning.
         let mut parser = Parser::new(writer.codec.family(), Start::Unknown, &TOOLS);
         parser.push_reasoning(&sketch);

@@ -10,7 +10,7 @@ mod declarations;
 
 use serde_json::{Map, Value};
 
-use super::{Format, Header, Layout, Marker, Serving};
+use super::{Format, Header, Layout, Marker, ParserNames, Serving};
 use crate::Tool;
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&KimiK2];
@@ -49,7 +49,11 @@ impl Format for KimiK2 {
     }
 
     fn serving(&self) -> Serving {
-        Serving::new(["kimi_k2", "kimi_k2"], ["kimi_k2", "kimi_k2"])
+        Serving {
+            vllm: ParserNames { calls: Some("kimi_k2"), reasoning: Some("kimi_k2") },
+            sglang: ParserNames { calls: Some("kimi_k2"), reasoning: Some("kimi_k2") },
+            keeps_reasoning: true,
+        }
     }
 
     fn markers(&self) -> &'static [(&'static str, Marker)] {

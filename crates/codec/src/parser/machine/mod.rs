@@ -319,6 +319,9 @@ impl Machine {
         if !self.to_reread.is_empty() {
             return self.to_reread.push(Input::Field(field));
         }
+        if field == Field::Reasoning {
+            self.end_reasoning_field(After::OtherText);
+        }
         self.set_candidate_aside(field);
         self.prose.follow_server(field == Field::Reasoning);
     }

@@ -31,13 +31,19 @@ pub(super) fn declare(tools: &[Value]) -> Option<String> {
 
 /// Each line is indented by its depth, and copied once for each level around it.
 fn work(value: &Value, depth: u64) -> u64 {
-    let text = |text: &str| depth * (text.len() as u64 + depth * text.split('\n').count() as u64);
     match value {
-        Value::String(string) => text(string),
+        Value::String(string) => work_on_text(string, depth),
         Value::Array(items) => items.iter().map(|item| work(item, depth + 1)).sum(),
-        Value::Object(fields) => fields.iter().map(|(key, field)| text(key) + work(field, depth + 1)).sum(),
+        Value::Object(fields) => {
+            fields.iter().map(|(key, field)| work_on_text(key, depth) + work(field, depth + 1)).sum()
+        }
         _ => depth,
     }
+}
+
+fn work_on_text(text: &str, depth: u64) -> u64 {
+    let lines = text.split('\n').count() as u64;
+    depth * (text.len() as u64 + depth * lines)
 }
 
 fn declare_function(function: &Value) -> Option<String> {
@@ -162,7 +168,8 @@ impl Scope {
                 value if value.is_boolean() => format!("{inner}// Default: {}\n", python_text(value)),
                 value => format!("{inner}// Default: {}\n", json_text(value)),
             };
-            let (comments, mark) = (comments(schema, &inner)?, if optional { "?" } else { "" });
+            let comments = comments(schema, &inner)?;
+            let mark = if optional { "?" } else { "" };
             let text = format!("{comments}{default}{inner}{name}{mark}: {}", self.write(schema, &inner)?);
             members.fields.push(Field { optional, text });
         }
@@ -190,17 +197,26 @@ fn enumeration(values: &[Value], declared: Option<&Value>) -> Option<String> {
         },
         name => name.and_then(Value::as_str),
     };
-    // In Python a boolean is an integer.
-    let fits = |value: &Value| match declared {
+    union(values.iter().map(|value| is_of_type(value, declared).then(|| literal(value))))
+}
+
+/// Null is of every type, and as in Python a boolean is an integer.
+fn is_of_type(value: &Value, declared: Option<&str>) -> bool {
+    match declared {
+        _ if value.is_null() => true,
         Some("string") => value.is_string(),
         Some("number") => value.is_number() || value.is_boolean(),
         Some("integer") => value.is_i64() || value.is_u64() || value.is_boolean(),
         Some("boolean") => value.is_boolean(),
         _ => true,
-    };
-    let spell =
-        |value: &Value| value.as_str().map_or_else(|| python_text(value), |text| format!("\"{text}\""));
-    union(values.iter().map(|value| (value.is_null() || fits(value)).then(|| spell(value))))
+    }
+}
+
+fn literal(value: &Value) -> String {
+    match value {
+        Value::String(text) => format!("\"{text}\""),
+        _ => python_text(value),
+    }
 }
 
 fn listed_type(name: &Value) -> Option<String> {
@@ -248,8 +264,14 @@ fn comment(description: Option<&Value>, indent: &str) -> Option<String> {
     let Some(description) = description.filter(|description| is_truthy(description)) else {
         return Some(String::new());
     };
-    let write = |line: &str| if line.is_empty() { "\n".into() } else { format!("{indent}// {line}\n") };
-    Some(description.as_str()?.split('\n').map(write).collect())
+    let mut text = String::new();
+    for line in description.as_str()?.split('\n') {
+        if !line.is_empty() {
+            text.extend([indent, "// ", line]);
+        }
+        text.push('\n');
+    }
+    Some(text)
 }
 
 /// Whether Python's `if` would take this value.
