@@ -50,9 +50,9 @@ class Parser:
     """Reads one turn as it is written. The result never depends on how the output was cut into chunks.
 
     `model` is a `Codec`, or for text alone the name of a family. `tools` are the declarations, or only the
-    names, that the model was offered; if the list is empty, a call's markup is text. `thinking` says whether the
-    prompt opened the reasoning; if it is left out, a codec's template decides, and otherwise text is held until a
-    marker settles it.
+    names, that the model was offered; if the list is empty, a call's markup is text. `thinking` says whether
+    the prompt opened the reasoning; if it is left out, a codec's template decides, and otherwise text is
+    held until a marker settles it.
     """
 
     def __init__(

@@ -175,3 +175,19 @@ fn wrong_usage_exits_with_2_and_a_wrong_model_with_1() {
         assert!(String::from_utf8_lossy(&output.stderr).contains(expected), "{output:?}");
     }
 }
+
+#[test]
+fn markup_is_text_only_if_no_tool_was_offered() {
+    let output = "<|tool_call_begin|>functions.ls:0<|tool_call_argument_begin|>{}<|tool_call_end|>";
+    let declaring = json!([{"role": "system", "tools": [{"function": {"name": "ls"}}]}]);
+    for (line, is_call) in [
+        (json!({"output": output}), true),
+        (json!({"output": output, "tools": ["cat"]}), true),
+        (json!({"output": output, "tools": [], "messages": declaring}), true),
+        (json!({"output": output, "tools": []}), false),
+    ] {
+        let answer = &lines(&run(&PARSE, line.to_string()))[0];
+        assert_eq!(answer["tool_calls"][0]["name"] == "ls", is_call, "{line}");
+        assert_eq!(answer["content"], if is_call { "" } else { output }, "{line}");
+    }
+}
