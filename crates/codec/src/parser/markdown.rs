@@ -73,23 +73,19 @@ pub(super) struct Markdown {
     /// The run that the text ends with. What it means depends on the byte after it.
     run: Option<Run>,
     last_byte: u8,
+    /// Whether only a backtick or the end of the line can change anything, as is true of nearly every byte.
+    is_in_plain_text: bool,
 }
 
 impl Markdown {
     #[inline]
     pub(super) fn advance(&mut self, text: &str) {
-        let is_mid_line = self.line.column == Column::Text && self.run.is_none();
-        if is_mid_line && text.bytes().all(|byte| byte != b'\n' && byte != b'`') {
-            self.last_byte = text.bytes().next_back().unwrap_or(self.last_byte);
-        } else {
-            self.advance_by_bytes(text);
-        }
-    }
-
-    #[inline(never)]
-    fn advance_by_bytes(&mut self, text: &str) {
         for byte in text.bytes() {
-            self.step(byte);
+            if self.is_in_plain_text && byte != b'\n' && byte != b'`' {
+                self.last_byte = byte;
+            } else {
+                self.step(byte);
+            }
         }
     }
 
@@ -119,6 +115,7 @@ impl Markdown {
             _ => self.line.column = Column::Text,
         }
         self.last_byte = byte;
+        self.is_in_plain_text = self.line.column == Column::Text && self.run.is_none();
         end
     }
 
@@ -156,6 +153,7 @@ impl Markdown {
     pub(super) fn end_marker(&mut self) {
         if matches!(self.code, Some(Code::Fence { .. })) {
             self.line = Line::default();
+            self.is_in_plain_text = false;
         }
     }
 

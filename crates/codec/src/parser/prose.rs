@@ -56,8 +56,10 @@ impl Prose {
             return self.padding.push_str(text);
         }
         let body = if self.framing == Framing::None { text } else { text.trim_end_matches('\n') };
-        self.padding.push_str(body);
-        if !body.is_empty() {
+        if self.padding.is_empty() && !self.after_markup {
+            self.target().push_str(body);
+        } else if !body.is_empty() {
+            self.padding.push_str(body);
             self.release_padding();
         }
         self.padding.push_str(&text[body.len()..]);
@@ -66,7 +68,9 @@ impl Prose {
     /// A shortcut for [`Self::write`] where no whitespace is or will be held back. Returns whether it applied.
     #[inline]
     pub(super) fn append(&mut self, text: &str) -> bool {
-        let applies = !self.after_markup && self.padding.is_empty() && !text.ends_with('\n');
+        let applies = !self.after_markup
+            && self.padding.is_empty()
+            && (self.framing == Framing::None || !text.ends_with('\n'));
         if applies {
             self.markdown.advance(text);
             self.target().push_str(text);
