@@ -24,6 +24,8 @@ pub enum FaultKind {
     WireShape,
     /// Arguments are not JSON, or break their schema.
     BadArguments,
+    /// The answer is not in the format that the caller asked for.
+    BadFormat,
     /// A sound call is written in an unusual way.
     GrammarVariant,
     /// The token limit cut the turn.
@@ -54,6 +56,7 @@ impl FaultKind {
             Self::DeltaBoundary => "delta-boundary",
             Self::WireShape => "wire-shape",
             Self::BadArguments => "bad-arguments",
+            Self::BadFormat => "bad-format",
             Self::GrammarVariant => "grammar-variant",
             Self::Truncation => "truncation",
             Self::Loop => "loop",

@@ -26,9 +26,6 @@ impl Budget {
     }
 }
 
-/// The name that `memory.rs` knows a [`Reservation`] by.
-pub(crate) type Share = Reservation;
-
 /// What one request has taken, which it gives back when dropped.
 pub(crate) struct Reservation {
     budget: Arc<Budget>,

@@ -6,12 +6,10 @@ use axum::{
     Json,
     body::Body,
     extract::State,
-    http::HeaderMap,
+    http::{HeaderMap, HeaderName, HeaderValue},
     response::{IntoResponse, Response},
 };
-use futures_util::{StreamExt, stream::BoxStream};
-use truetoken_codec::{FaultKind, Faults};
-use truetoken_turn::{Driver, Error, ErrorKind, Event, Record, Request};
+use truetoken_turn::{Plan, Route, Session};
 
 use crate::{
     Gateway,
@@ -19,10 +17,68 @@ use crate::{
     api::{Api, CountsTokens},
     body,
     failure::Failure,
-    ids::CallIds,
-    observe::RequestTracker,
+    observe::{ObservedTurn, RequestTracker},
     pass_through, stream,
 };
+
+/// Says why a request went by chat mode, where the gateway has token mode.
+const FALLBACK_HEADER: HeaderName = HeaderName::from_static("x-truetoken-fallback");
+
+/// A request that is ready to be run.
+struct Planned<A: Api> {
+    tracker: RequestTracker,
+    plan: Plan,
+    session: Session,
+    reply_options: A::ReplyOptions,
+}
+
+async fn plan<A: Api>(
+    gateway: &Arc<Gateway>,
+    headers: &HeaderMap,
+    body: Body,
+) -> Result<Planned<A>, Failure> {
+    // 1. Admit the request, and have its API read it.
+    let mut tracker = RequestTracker::admit(gateway, A::NAME, headers)?;
+    let parsed = body::read_json(gateway, body, A::read).await;
+    let (parsed, mut memory) = parsed.map_err(|failure| tracker.refuse(failure))?;
+    let mut request = parsed.request;
+    request.id = Some(tracker.request_id());
+
+    // 2. Name its caller, whose session may add to its history.
+    let caller = Caller::identify(gateway, headers, parsed.user.as_deref());
+    let session = gateway.sessions.session(caller.id());
+    let restored_bytes = session.restorable_bytes(&request.conversation.messages);
+    memory.add_text(restored_bytes).map_err(|failure| tracker.refuse(failure))?;
+    request.memory_guard = Some(Arc::new(memory));
+
+    // 3. Settle its model and its route.
+    let plan = gateway.driver.plan(request).await.map_err(|error| tracker.fail(error))?;
+    tracker.note_plan(&plan);
+    pass_through::check_token_ids(plan.model(), &parsed.token_ids)
+        .map_err(|failure| tracker.refuse(failure))?;
+
+    Ok(Planned { tracker, plan, session, reply_options: parsed.reply_options })
+}
+
+async fn run<A: Api>(gateway: &Gateway, planned: Planned<A>) -> Result<Response, Failure> {
+    let Planned { tracker, plan, session, reply_options } = planned;
+    let model = plan.model().name().to_owned();
+    let is_streamed = plan.request().stream;
+
+    // 4. The driver repairs the history, generates, checks and recovers. The tracker logs and counts the outcome.
+    let mut turn = ObservedTurn::new(gateway.driver.run(plan, Some(session)), tracker);
+
+    // 5. The API encodes the turn.
+    if is_streamed {
+        let first = stream::first_event(&mut turn, gateway.settings.keep_alive).await;
+        let route = turn.log().route;
+        let encoder = A::stream_encoder(reply_options, &model);
+        Ok(with_route(stream::respond(first, turn, encoder, gateway.settings.keep_alive)?, &route))
+    } else {
+        let record = turn.record().await?;
+        Ok(with_route(A::whole_reply(reply_options, &model, record), &turn.log().route))
+    }
+}
 
 /// Runs a turn.
 pub(crate) async fn answer<A: Api>(
@@ -30,7 +86,11 @@ pub(crate) async fn answer<A: Api>(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    try_answer::<A>(gateway, &headers, body).await.unwrap_or_else(refuse::<A>)
+    let outcome = match plan::<A>(&gateway, &headers, body).await {
+        Ok(planned) => run(&gateway, planned).await,
+        Err(failure) => Err(failure),
+    };
+    outcome.unwrap_or_else(refuse::<A>)
 }
 
 /// Counts the tokens of the prompt that [`answer`] would send.
@@ -39,164 +99,28 @@ pub(crate) async fn count_tokens<A: CountsTokens>(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    try_count_tokens::<A>(&gateway, &headers, body).await.unwrap_or_else(refuse::<A>)
+    let Planned { mut tracker, plan, session, .. } = match plan::<A>(&gateway, &headers, body).await {
+        Ok(planned) => planned,
+        Err(failure) => return refuse::<A>(failure),
+    };
+    match gateway.driver.count_prompt(plan, Some(session)).await {
+        Ok(tokens) => {
+            tracker.note_counted();
+            Json(A::token_count_json(tokens)).into_response()
+        }
+        Err(error) => refuse::<A>(tracker.fail(error)),
+    }
 }
 
 fn refuse<A: Api>(failure: Failure) -> Response {
     failure.respond(A::error_json(&failure))
 }
 
-/// A request that is ready for its driver.
-struct Prepared<A: Api> {
-    tracker: RequestTracker,
-    caller: Caller,
-    driver: Driver,
-    request: Request,
-    repairs: Faults,
-    reply_options: A::ReplyOptions,
-}
-
-async fn prepare<A: Api>(
-    gateway: &Arc<Gateway>,
-    headers: &HeaderMap,
-    body: Body,
-) -> Result<Prepared<A>, Failure> {
-    // Admit it.
-    let mut tracker = RequestTracker::admit(gateway, A::NAME, headers)?;
-
-    // Read it.
-    let parsed = body::read_json(gateway, body, A::read).await;
-    let (parsed, mut memory) = parsed.map_err(|failure| tracker.refuse(failure))?;
-    let mut request = parsed.request;
-    let mut repairs = parsed.repairs;
-    request.id = Some(tracker.request_id());
-
-    // Name its caller.
-    let caller = Caller::identify(gateway, headers, parsed.user.as_deref());
-
-    // Get its driver.
-    let driver = gateway.link.driver().await.map_err(|error| tracker.fail(error))?;
-    tracker.set_mode(driver.mode_for(&request).ok());
-
-    // Give back the reasoning that the client dropped.
-    let restored = gateway.memory.restore(caller.id(), &mut request.conversation.messages, &mut memory);
-    if restored.map_err(|failure| tracker.refuse(failure))? {
-        repairs.note(FaultKind::ReasoningHistory, "the client had dropped reasoning");
+fn with_route(mut response: Response, route: &Route) -> Response {
+    if let Route::Fallback(fallback) = route
+        && let Ok(reason) = HeaderValue::try_from(fallback.to_string())
+    {
+        response.headers_mut().insert(FALLBACK_HEADER, reason);
     }
-    request.tether = Some(Arc::new(memory));
-
-    Ok(Prepared { tracker, caller, driver, request, repairs, reply_options: parsed.reply_options })
-}
-
-async fn try_answer<A: Api>(
-    gateway: Arc<Gateway>,
-    headers: &HeaderMap,
-    body: Body,
-) -> Result<Response, Failure> {
-    let Prepared { mut tracker, caller, driver, request, repairs, reply_options } =
-        prepare::<A>(&gateway, headers, body).await?;
-
-    // Run it.
-    driver.mode_for(&request).map_err(|error| tracker.fail(error))?;
-    pass_through::check_chat_fields(&driver, &request.extra).map_err(|failure| tracker.refuse(failure))?;
-    if let Some(field) = driver.beyond_token_mode(&request) {
-        tracker.note_chat_fallback(&field);
-    }
-    let model = driver.model().or(request.model.as_deref()).unwrap_or_default().to_owned();
-    let is_streamed = request.stream;
-    let keep_alive = gateway.settings.keep_alive;
-    tracker.note_attempt();
-    let turn = Turn {
-        events: driver.run(request),
-        gateway,
-        tracker,
-        caller,
-        repairs,
-        call_ids: CallIds::default(),
-        finished: None,
-    };
-
-    // Encode it. `Turn::finish` observes it as the last event passes.
-    if is_streamed {
-        stream::respond(turn, A::stream_encoder(reply_options, &model), keep_alive).await
-    } else {
-        let record = turn.into_record().await?;
-        Ok(A::whole_reply(reply_options, &model, record))
-    }
-}
-
-async fn try_count_tokens<A: CountsTokens>(
-    gateway: &Arc<Gateway>,
-    headers: &HeaderMap,
-    body: Body,
-) -> Result<Response, Failure> {
-    let Prepared { mut tracker, driver, request, .. } = prepare::<A>(gateway, headers, body).await?;
-    let tokens = driver.count_prompt(request).await.map_err(|error| tracker.fail(error))?;
-    tracker.note_counted();
-    Ok(Json(A::token_count_json(tokens)).into_response())
-}
-
-/// A turn in progress, as its client sees it. Dropping it stops the model.
-pub(crate) struct Turn {
-    events: BoxStream<'static, Result<Event, Error>>,
-    gateway: Arc<Gateway>,
-    tracker: RequestTracker,
-    caller: Caller,
-    /// What was put right before the driver got the request.
-    repairs: Faults,
-    call_ids: CallIds,
-    /// The finished turn, while its calls are being sent.
-    finished: Option<Box<Record>>,
-}
-
-impl Turn {
-    /// The next event for the client. Every call comes as an [`Event::Call`] before [`Event::Done`], under the id
-    /// that it has in the record.
-    ///
-    /// It is cancel safe, and must not be called after the last event or a failure.
-    pub(crate) async fn next(&mut self) -> Result<Event, Failure> {
-        loop {
-            if let Some(record) = self.finished.take() {
-                let Some(call) = self.call_ids.next_unsent(&record.message) else {
-                    return Ok(Event::Done(record));
-                };
-                self.finished = Some(record);
-                return Ok(Event::Call(call));
-            }
-            match self.events.next().await {
-                Some(Ok(Event::Call(call))) => return Ok(Event::Call(self.call_ids.assign(call))),
-                Some(Ok(Event::Retrying(_))) => self.tracker.note_attempt(),
-                Some(Ok(Event::Done(record))) => self.finish(record),
-                Some(Ok(event)) => return Ok(event),
-                Some(Err(error)) => return Err(self.fail(error)),
-                None => {
-                    return Err(self.fail(Error::new(ErrorKind::Broken, "the turn ended without a result")));
-                }
-            }
-        }
-    }
-
-    /// The whole turn, for a client that does not stream.
-    async fn into_record(mut self) -> Result<Record, Failure> {
-        loop {
-            if let Event::Done(record) = self.next().await? {
-                return Ok(*record);
-            }
-        }
-    }
-
-    fn finish(&mut self, mut record: Box<Record>) {
-        self.gateway.link.observe(None);
-        record.repairs.extend(self.repairs.iter().copied());
-        // The observer gets the model's own call ids, and the client and the memory get ours.
-        self.tracker.note_delivered(&record);
-        self.call_ids.assign_all(&mut record.message);
-        self.gateway.memory.remember(self.caller.id(), &record.message);
-        self.finished = Some(record);
-    }
-
-    fn fail(&mut self, error: Error) -> Failure {
-        self.gateway.link.observe(Some(&error));
-        self.tracker.fail(error)
-    }
+    response
 }

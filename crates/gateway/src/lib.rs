@@ -12,9 +12,6 @@ mod budget;
 mod connections;
 mod failure;
 mod handler;
-mod ids;
-mod link;
-mod memory;
 mod observe;
 mod pass_through;
 mod request_id;
@@ -28,21 +25,19 @@ use axum::{
     routing::{any, get, post},
 };
 use tokio::{net::TcpListener, sync::Semaphore};
-use truetoken_turn::{Driver, Error, Record};
+use truetoken_turn::{Driver, Error, ErrorKind, Record, SessionStore, retry_while};
 
-pub use self::pass_through::PassRoute;
 use self::{
     api::{Chat, Messages, Responses},
     budget::Budget,
-    link::Link,
-    memory::ReasoningMemory,
     observe::Metrics,
 };
+pub use self::{observe::OutsideCounter, pass_through::PassRoute};
 
 /// The most turns in progress at once.
 pub const MAX_TURNS: usize = 4096;
-/// The reasoning kept for clients that drop it.
-const MEMORY_BYTES: usize = 64 << 20;
+/// What is remembered of all callers' turns together.
+const SESSION_BYTES: usize = 64 << 20;
 
 /// Sees each turn that is delivered. It is called on the turn's own task, so it must not block.
 pub type Observer = Box<dyn Fn(&Record) + Send + Sync>;
@@ -62,6 +57,8 @@ pub struct Settings {
     pub pass_routes: Vec<PassRoute>,
     /// Told of every delivered turn.
     pub observer: Option<Observer>,
+    /// Counts that are kept elsewhere in the program, and shown in `/metrics`.
+    pub counters: Vec<OutsideCounter>,
 }
 
 impl Default for Settings {
@@ -73,6 +70,7 @@ impl Default for Settings {
             request_memory: (4_u64 << 30).try_into().unwrap_or(usize::MAX),
             pass_routes: Vec::new(),
             observer: None,
+            counters: Vec::new(),
         }
     }
 }
@@ -80,9 +78,9 @@ impl Default for Settings {
 /// What every request shares.
 struct Gateway {
     settings: Settings,
-    link: Link,
+    driver: Driver,
     metrics: Metrics,
-    memory: ReasoningMemory,
+    sessions: Arc<SessionStore>,
     /// Turns a key and a user's name into a [`access::Caller`].
     caller_hasher: RandomState,
     turn_slots: Arc<Semaphore>,
@@ -91,32 +89,37 @@ struct Gateway {
 
 /// Serves on `listener` until `shutdown`, and then until the requests in progress have ended.
 ///
-/// `connect` is called until it gives a driver, and again whenever the upstream has been away, since it may come
-/// back as another. Requests meanwhile get its error. If the first upstream to answer does not fit the settings,
-/// that error ends the gateway.
-pub async fn serve<F>(
+/// The upstream may be absent at the start, and requests meanwhile get its error. If the first one to answer does not
+/// fit the settings, that error ends the gateway.
+pub async fn serve(
     listener: TcpListener,
-    settings: Settings,
-    connect: impl Fn() -> F + Send + Sync + 'static,
+    mut settings: Settings,
+    driver: Driver,
     shutdown: impl Future<Output = ()> + Send + 'static,
-) -> io::Result<()>
-where
-    F: Future<Output = Result<Driver, Error>> + Send + 'static,
-{
-    let metrics = Metrics::new();
+) -> io::Result<()> {
     let gateway = Arc::new(Gateway {
         budget: Budget::new(settings.request_memory),
+        metrics: Metrics::new(std::mem::take(&mut settings.counters)),
         settings,
-        link: Link::new(move || Box::pin(connect()), metrics.upstream_up.clone()),
-        metrics,
-        memory: ReasoningMemory::with_capacity(MEMORY_BYTES),
+        driver,
+        sessions: SessionStore::with_capacity(SESSION_BYTES),
         caller_hasher: RandomState::new(),
         turn_slots: Arc::new(Semaphore::new(MAX_TURNS)),
     });
     let router = router(&gateway);
     tokio::select! {
         () = connections::serve(listener, router, gateway.settings.client_timeout, shutdown) => Ok(()),
-        Err(misfit) = gateway.link.wait_for_upstream() => Err(io::Error::other(misfit)),
+        Err(misfit) = wait_for_upstream(&gateway.driver) => Err(io::Error::other(misfit)),
+    }
+}
+
+/// Tries until the upstream answers, so that the log shows how that went before any request comes.
+async fn wait_for_upstream(driver: &Driver) -> Result<(), Error> {
+    // Trying a wrong key again and again could get the address banned.
+    let may_pass = |error: &Error| !matches!(error.kind, ErrorKind::Misconfigured | ErrorKind::Unauthorized);
+    match retry_while(|| driver.pool().connection(), may_pass).await {
+        Err(error) if error.kind == ErrorKind::Misconfigured => Err(error),
+        _ => Ok(()),
     }
 }
 

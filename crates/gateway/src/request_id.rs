@@ -8,8 +8,9 @@ use axum::{
     middleware::Next,
     response::Response,
 };
+use truetoken_turn::fresh_id;
 
-use crate::{api, ids::random_id};
+use crate::api;
 
 const HEADER: HeaderName = HeaderName::from_static("x-request-id");
 /// Where Anthropic's SDKs look for it.
@@ -19,7 +20,7 @@ const MAX_BYTES: usize = 128;
 /// Leaves a sound id in the request's headers, the client's own if it will do, and returns it in the response's.
 pub(crate) async fn assign(mut request: Request, next: Next) -> Response {
     let given = request.headers().get(HEADER).filter(|id| is_sound(id.as_bytes())).cloned();
-    let id = given.unwrap_or_else(|| random_id("req_").try_into().expect("letters and digits"));
+    let id = given.unwrap_or_else(|| fresh_id("req_").try_into().expect("letters and digits"));
     request.headers_mut().insert(HEADER, id.clone());
     let is_messages = api::is_messages(request.uri().path());
     let mut response = next.run(request).await;

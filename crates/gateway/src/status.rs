@@ -9,7 +9,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde_json::{Value, json};
-use truetoken_turn::{Driver, Error, Mode};
+use truetoken_turn::Connection;
 
 use crate::{Gateway, api, failure::Failure, pass_through};
 
@@ -17,25 +17,18 @@ const MODELS_ROUTE: &str = "/v1/models";
 
 /// Anyone may ask, so the answer names a kind of failure and leaves the details to the log.
 pub(crate) async fn health(State(gateway): State<Arc<Gateway>>) -> Response {
-    match check_upstream(&gateway).await {
-        Ok(mode) => Json(json!({"status": "ok", "mode": mode.name()})).into_response(),
+    match gateway.driver.pool().check_health().await {
+        Ok(connection) => Json(json!({"status": "ok", "mode": connection.mode().name()})).into_response(),
         Err(error) => {
             (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": error.kind.name()}))).into_response()
         }
     }
 }
 
-async fn check_upstream(gateway: &Gateway) -> Result<Mode, Error> {
-    let driver = gateway.link.driver().await?;
-    let health = driver.check_health().await;
-    gateway.link.observe(health.as_ref().err());
-    health.map(|()| driver.mode())
-}
-
 pub(crate) async fn metrics(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
     (
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-        gateway.metrics.text(),
+        gateway.metrics.text(gateway.driver.pool().is_up()),
     )
 }
 
@@ -45,8 +38,8 @@ pub(crate) async fn list_models(State(gateway): State<Arc<Gateway>>, request: Re
 }
 
 async fn try_list_models(gateway: &Gateway, request: Request) -> Result<Response, Failure> {
-    let driver = gateway.link.driver().await?;
-    match served_model_card(&driver) {
+    let connection = gateway.driver.pool().connection().await?;
+    match served_model_card(&connection) {
         Some(card) => Ok(Json(json!({"object": "list", "data": [card]})).into_response()),
         None => pass_through::forward(gateway, MODELS_ROUTE, request).await,
     }
@@ -62,11 +55,11 @@ pub(crate) async fn model(State(gateway): State<Arc<Gateway>>, Path(name): Path<
 
 /// The name is looked up in the upstream's list and never put in a URL, where it could spell another route.
 async fn find_model_card(gateway: &Gateway, name: &str) -> Result<Value, Failure> {
-    let driver = gateway.link.driver().await?;
-    if let Some(card) = served_model_card(&driver) {
+    let connection = gateway.driver.pool().connection().await?;
+    if let Some(card) = served_model_card(&connection) {
         return Ok(card);
     }
-    if let Some(server) = driver.server() {
+    if let Some(server) = connection.server() {
         let list = server.endpoint.get(MODELS_ROUTE).await?;
         let mut cards = list["data"].as_array().into_iter().flatten();
         if let Some(card) = cards.find(|card| card["id"] == name) {
@@ -77,10 +70,10 @@ async fn find_model_card(gateway: &Gateway, name: &str) -> Result<Value, Failure
     Err(Failure::new(StatusCode::NOT_FOUND, "model_not_found", message))
 }
 
-fn served_model_card(driver: &Driver) -> Option<Value> {
-    let name = driver.model()?;
-    let mut card = json!({"id": name, "object": "model", "created": 0});
-    if let Some(listed) = driver.server().and_then(|server| server.model(name)?.card.as_object()) {
+fn served_model_card(connection: &Connection) -> Option<Value> {
+    let model = connection.model()?;
+    let mut card = json!({"id": model.name(), "object": "model", "created": 0});
+    if let Some(listed) = model.listed().card.as_object() {
         for (field, value) in listed {
             card[field] = value.clone();
         }

@@ -12,15 +12,15 @@ use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, timeout};
 use truetoken_turn::Event;
 
-use crate::{failure::Failure, handler::Turn};
+use crate::{failure::Failure, observe::ObservedTurn};
 
 /// Events that are ready together leave in one write, up to this size.
 const BATCH_BYTES: usize = 16 << 10;
 
 /// How an API encodes a stream. Each method appends whole server-sent events to `out`.
 pub(crate) trait StreamEncoder: Send + 'static {
-    /// What comes before the turn's first event.
-    fn open(&mut self, out: &mut String);
+    /// What comes before the turn's first event. `prompt_tokens` is the prompt's length, if that is known so early.
+    fn open(&mut self, prompt_tokens: Option<usize>, out: &mut String);
 
     fn encode(&mut self, event: Event, out: &mut String);
 
@@ -38,21 +38,29 @@ pub(crate) trait StreamEncoder: Send + 'static {
     }
 }
 
+/// An event or a failure. `None` stands for a silence that calls for a keep-alive.
+type Next = Option<Result<Event, Failure>>;
+
 /// Most refusals come at once, and clients act on a status better than on an event. So the status waits for
 /// the first event, though no longer than a keep-alive would.
-pub(crate) async fn respond(
-    mut turn: Turn,
+pub(crate) async fn first_event(turn: &mut ObservedTurn, keep_alive: Duration) -> Next {
+    timeout(keep_alive, turn.next()).await.ok()
+}
+
+/// The stream of a turn that began with `first`.
+pub(crate) fn respond(
+    first: Next,
+    mut turn: ObservedTurn,
     mut encoder: impl StreamEncoder,
     keep_alive: Duration,
 ) -> Result<Response, Failure> {
-    // `None` stands for a silence that calls for a keep-alive.
-    let mut next = match timeout(keep_alive, turn.next()).await {
-        Ok(Err(failure)) if !encoder.reports_in_stream(&failure) => return Err(failure),
-        next => next.ok(),
+    let mut next = match first {
+        Some(Err(failure)) if !encoder.reports_in_stream(&failure) => return Err(failure),
+        first => first,
     };
     let body = stream! {
         let mut out = String::new();
-        encoder.open(&mut out);
+        encoder.open(turn.log().prompt_tokens, &mut out);
         // One timer, set again only when it rings, costs less than one for each event.
         let mut timer = pin!(sleep(keep_alive));
         loop {

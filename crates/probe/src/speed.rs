@@ -5,7 +5,7 @@ use std::time::Duration;
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use truetoken_turn::{Dialect, Exchange, Server};
+use truetoken_turn::{Exchange, Server};
 
 use crate::stats::{median, rounded};
 
@@ -85,7 +85,7 @@ pub(crate) struct Counters {
 
 impl Counters {
     pub(crate) async fn read(server: &Server) -> Option<Self> {
-        if !matches!(server.dialect, Dialect::Vllm | Dialect::LlamaCpp) {
+        if !matches!(server.dialect.name(), "vllm" | "llama.cpp") {
             return None;
         }
         let metrics = tokio::time::timeout(METRICS_TIMEOUT, metrics(server)).await.ok()??;
@@ -115,7 +115,7 @@ fn sample(line: &str, counter: &str) -> Option<f64> {
 
 /// What the server says of its speculation: since `before` where it has counters, and else since it started.
 pub(crate) async fn speculation(server: &Server, before: Option<Counters>) -> Option<Speculation> {
-    if server.dialect == Dialect::Sglang {
+    if server.dialect.name() == "sglang" {
         let info = match server.endpoint.get("/server_info").await {
             Ok(info) => info,
             Err(_) => server.endpoint.get("/get_server_info").await.ok()?,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use truetoken_codec::{Codec, Family};
-use truetoken_turn::{Dialect, ServedModel, Server};
+use truetoken_turn::{ServedModel, Server};
 
 use crate::Error;
 
@@ -77,13 +77,13 @@ impl Target {
     }
 
     pub(crate) fn server_name(&self) -> &'static str {
-        match self.server.dialect {
+        match self.server.dialect.name() {
             _ if self.is_gateway() => "truetoken",
-            Dialect::Vllm => "vLLM",
-            Dialect::Sglang => "SGLang",
-            Dialect::LlamaCpp => "llama.cpp",
-            Dialect::OpenRouter => "OpenRouter",
-            Dialect::Moonshot => "Moonshot",
+            "vllm" => "vLLM",
+            "sglang" => "SGLang",
+            "llama.cpp" => "llama.cpp",
+            "openrouter" => "OpenRouter",
+            "moonshot" => "Moonshot",
             _ => "an OpenAI-compatible server",
         }
     }
@@ -95,7 +95,7 @@ fn serves(server: &Server, name: &str, all: &[Server]) -> bool {
         return true;
     }
     // Hosts accept names that they don't list, such as OpenRouter's with a `:nitro` suffix.
-    let takes_unlisted = !(server.dialect.has_token_mode() || is_gateway(server));
+    let takes_unlisted = !(server.capabilities().token_ids || is_gateway(server));
     takes_unlisted && all.iter().all(|other| other.model(name).is_none())
 }
 

@@ -41,7 +41,6 @@ impl Recorder {
     }
 
     /// How many turns were served and not recorded, for any reason.
-    #[expect(dead_code, reason = "for the gateway's metrics")]
     pub(crate) fn unrecorded_turns(&self) -> u64 {
         self.capture.as_ref().map_or(0, |capture| capture.unrecorded_turns())
     }

@@ -6,7 +6,7 @@ use async_stream::try_stream;
 use futures_util::stream::BoxStream;
 use truetoken_codec::Tokenizer;
 use truetoken_engine::{self as engine, Engine, Event, Finish};
-use truetoken_turn::{Backend, Constraint, Error, ErrorKind, Job, Sampled, Sampling};
+use truetoken_turn::{Backend, Constraint, Error, ErrorKind, Job, JobEnd, Sampled, Sampling};
 
 pub(crate) struct Embedded {
     pub(crate) engine: Engine,
@@ -16,15 +16,15 @@ pub(crate) struct Embedded {
 impl Embedded {
     fn request(&self, job: Job) -> Result<engine::Request, Error> {
         let mut request = engine::Request {
+            max_tokens: job.max_tokens.or(self.room(job.prompt.len())).unwrap_or_default(),
             prompt: job.prompt,
-            max_tokens: job.max_tokens,
-            sampling: sampling(&job.sampling),
+            sampling: sampling(&job.sampling.or(&job.model_sampling)),
             stop_ids: job.stop_ids,
             ..Default::default()
         };
         match job.constraint {
             None => {}
-            Some(Constraint::NotBlank) => {
+            Some(Constraint::NotBlank | Constraint::NoCall) => {
                 let tokenizer = Arc::clone(&self.tokenizer);
                 let is_visible = move |id| !tokenizer.bytes(id).unwrap_or_default().trim_ascii().is_empty();
                 request.bar_stop_until = Some(Arc::new(is_visible));
@@ -52,13 +52,18 @@ impl Backend for Embedded {
                         yield Sampled::Ids(vec![id]);
                     },
                     Event::Finished { reason, cached_tokens } => {
-                        yield Sampled::End { cut: reason == Finish::Length, cached_tokens: Some(cached_tokens) };
+                        let cut = reason == Finish::Length;
+                        yield Sampled::End(JobEnd { cut, prompt_tokens: None, cached_tokens: Some(cached_tokens) });
                         break;
                     }
                     _ => {}
                 }
             }
         })
+    }
+
+    fn gives_logprobs(&self) -> bool {
+        false
     }
 
     fn is_alive(&self) -> bool {
@@ -76,7 +81,7 @@ fn sampling(given: &Sampling) -> engine::Sampling {
         frequency_penalty: or(given.frequency_penalty, neutral.frequency_penalty),
         temperature: or(given.temperature, neutral.temperature),
         min_p: or(given.min_p, neutral.min_p),
-        top_k: given.top_k.and_then(|count| count.try_into().ok()),
+        top_k: given.top_k.filter(|&count| count > 0).and_then(|count| count.try_into().ok()),
         top_p: or(given.top_p, neutral.top_p),
         seed: given.seed.map_or_else(rand::random, i64::cast_unsigned),
     }

@@ -7,6 +7,7 @@ mod results;
 use std::{
     io,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -15,10 +16,10 @@ use futures_util::future::join_all;
 use tokio::signal::unix::{SignalKind, signal};
 use truetoken_dataset::{
     Model,
-    generate::{Job, Report, Stop},
+    generate::{Job, Replicas, Report, Stop},
     prompts::{Mix, Source},
 };
-use truetoken_turn::{Driver, Endpoint, Error, ErrorKind, Policy};
+use truetoken_turn::{Connection, Connector, Endpoint, Error, ErrorKind, Replica, retry_while};
 
 use self::progress::Reporter;
 pub(crate) use self::{
@@ -26,7 +27,6 @@ pub(crate) use self::{
     results::warn_of_bad_rows,
 };
 use crate::{
-    connect::{self, Connector},
     environment,
     hub::Dataset,
     terminal::{counted, print_json, printable},
@@ -34,10 +34,10 @@ use crate::{
 
 /// How long requests in flight may take to finish after Ctrl-C. Slurm and Kubernetes kill after 30 seconds.
 const GRACE: Duration = Duration::from_secs(10);
-const CONNECT_RETRY: Duration = Duration::from_secs(1);
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let endpoints: Vec<_> = args.upstream.iter().map(|url| connect::endpoint(url)).collect::<Result<_>>()?;
+    let endpoints: Vec<_> =
+        args.upstream.iter().map(|url| args.model.endpoint(url)).collect::<Result<_>>()?;
     if endpoints.is_empty() {
         environment::warn_of_unread_upstream();
     }
@@ -46,27 +46,29 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let mix = tokio::task::block_in_place(|| Mix::read(&sources, &args.selection())).map_err(plain)?;
     warn_of_bad_rows(mix.counts());
 
-    let (model, drivers) = connect(&args, endpoints).await?;
-    let job = Job::new(mix, model, drivers, args.settings())?;
+    let (model, replicas) = connect(&args, endpoints).await?;
+    let job = Job::new(mix, model, replicas, args.settings())?;
     if args.dry_run {
         let estimate = tokio::task::block_in_place(|| job.estimate(&args.out))?;
-        return match args.json {
-            true => print_json(&results::with_job(&estimate, &job)),
-            false => Ok(results::print_estimate(&mut io::stdout(), &estimate, &job)?),
-        };
+        if args.json {
+            return print_json(&results::with_job(&estimate, &job));
+        }
+        return Ok(results::print_estimate(&mut io::stdout(), &estimate, &job)?);
     }
 
     let report = run_until_signalled(&job, &args.out).await?;
-    match args.json {
-        true => print_json(&results::with_job(&report, &job))?,
-        false => results::print_report(&mut io::stdout(), &report, &args.out)?,
+    if args.json {
+        print_json(&results::with_job(&report, &job))?;
+    } else {
+        results::print_report(&mut io::stdout(), &report, &args.out)?;
     }
     outcome(&report, &args.out)
 }
 
 /// Files and folders first, then the hub's datasets, which are fetched only once every path is known to be sound.
 pub(crate) async fn find_sources(prompts: &[PathBuf]) -> Result<Vec<Source>> {
-    let (mut paths, mut datasets) = (Vec::new(), Vec::new());
+    let mut paths = Vec::new();
+    let mut datasets = Vec::new();
     for path in prompts {
         match path.to_str().filter(|_| !path.exists()).and_then(Dataset::named) {
             Some(dataset) => datasets.push(dataset),
@@ -80,56 +82,84 @@ pub(crate) async fn find_sources(prompts: &[PathBuf]) -> Result<Vec<Source>> {
     Ok(sources)
 }
 
-/// The model, and a driver for each replica that answers. A dry run makes do without any.
-async fn connect(args: &Args, endpoints: Vec<Endpoint>) -> Result<(Model, Vec<Driver>)> {
-    let mut policy = Policy::default();
-    policy.recover = false;
+/// The model, and its replicas. A dry run makes do without any.
+async fn connect(args: &Args, endpoints: Vec<Endpoint>) -> Result<(Model, Option<Replicas>)> {
     if endpoints.is_empty() && args.dry_run {
-        return Ok((args.model.offline_model().await?, Vec::new()));
-    } else if endpoints.is_empty() {
-        let driver = args.model.embed(policy).await?;
-        return Ok((args.model.embedded_model(&driver)?, vec![driver]));
+        return Ok((args.model.offline_model().await?, None));
+    }
+    if endpoints.is_empty() {
+        let connected = Arc::new(args.model.embed().await?);
+        let model = args.model.embedded_model(&connected)?;
+        return Ok((model, Some(Replicas { all: vec![Replica::fixed(Arc::clone(&connected))], connected })));
     }
 
-    let connector = args.model.connector(policy).await?;
-    let (mut drivers, mut absent) = (Vec::<Driver>::new(), Vec::new());
-    for outcome in
-        join_all(endpoints.into_iter().map(|endpoint| reach(&connector, endpoint, args.retries))).await
+    let connector = Arc::new(args.model.connector().await?);
+    let outcomes = join_all(endpoints.iter().map(|endpoint| reach(&connector, endpoint, args.retries))).await;
+    let errors: Vec<_> = outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
+    if let Some(error) =
+        errors.iter().find(|error| !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Stalled))
     {
-        match outcome {
-            Ok(driver) => drivers.push(driver),
-            Err(error) if matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Stalled) => {
-                absent.push(error)
-            }
-            Err(error) => return Err(plain(error)),
-        }
+        return Err(plain(error));
     }
-    if drivers.is_empty() && !(args.dry_run && connector.has_model()) {
-        return Err(plain(absent.remove(0)));
+    let connected = outcomes.iter().flatten().next().cloned();
+    if connected.is_none() && !(args.dry_run && connector.files.is_some()) {
+        return Err(plain(errors[0]));
     }
-    absent
-        .iter()
-        .for_each(|error| tracing::warn!("going on without a server: {}", printable(&error.message)));
-    let Some(first) = drivers.first() else { return Ok((args.model.offline_model().await?, drivers)) };
-    if let Some(other) = drivers.iter().find(|driver| driver.model() != first.model()) {
-        let [one, other] = [first, other].map(|driver| driver.model().unwrap_or_default());
-        bail!("the upstreams serve different models, {one:?} and {other:?}; give replicas of one");
+    for error in errors {
+        tracing::warn!("going on without a server until it is up: {}", printable(&error.message));
     }
-    Ok((connector.model_behind(first).await?, drivers))
+    let Some(connected) = connected else { return Ok((args.model.offline_model().await?, None)) };
+
+    let mut all = Vec::new();
+    for (endpoint, outcome) in endpoints.into_iter().zip(outcomes) {
+        let replica = replica_of(Arc::clone(&connected), Arc::clone(&connector), endpoint);
+        all.push(match outcome {
+            Ok(connection) => replica.starting_with(same_model(connection, &connected)?),
+            Err(_) => replica,
+        });
+    }
+    let model = args.model.upstream_model(&connector, &connected).await?;
+    Ok((model, Some(Replicas { all, connected })))
 }
 
 /// Tries again while the server is there but busy or loading. An address where nobody listens fails at once.
-async fn reach(connector: &Connector, endpoint: Endpoint, retries: u32) -> Result<Driver, Error> {
-    for _ in 0..retries {
-        let error = match connector.connect(endpoint.clone()).await {
-            Err(error) if matches!(error.kind, ErrorKind::Overloaded | ErrorKind::Broken) => error,
-            Err(error) if error.status == Some(503) => error,
-            outcome => return outcome,
-        };
-        tracing::warn!("waiting for {endpoint}: {}", printable(&error.message));
-        tokio::time::sleep(error.retry_after.unwrap_or(CONNECT_RETRY)).await;
+async fn reach(connector: &Connector, endpoint: &Endpoint, retries: u32) -> Result<Arc<Connection>, Error> {
+    let mut tries = 0;
+    let connection = retry_while(
+        || connector.connect(endpoint.clone()),
+        |error| {
+            tries += 1;
+            let is_there =
+                matches!(error.kind, ErrorKind::Overloaded | ErrorKind::Broken) || error.status == Some(503);
+            let waits = is_there && tries <= retries;
+            if waits {
+                tracing::warn!("waiting for {endpoint}: {}", printable(&error.message));
+            }
+            waits
+        },
+    );
+    connection.await.map(Arc::new)
+}
+
+/// A server that is taken up whenever it answers, as long as it serves what `first` does.
+fn replica_of(first: Arc<Connection>, connector: Arc<Connector>, endpoint: Endpoint) -> Replica {
+    Replica::new(move || {
+        let first = Arc::clone(&first);
+        let connector = Arc::clone(&connector);
+        let endpoint = endpoint.clone();
+        async move { same_model(Arc::new(connector.connect(endpoint).await?), &first) }
+    })
+}
+
+fn same_model(connection: Arc<Connection>, first: &Connection) -> Result<Arc<Connection>, Error> {
+    let one = first.model().map(|model| model.name()).unwrap_or_default();
+    let other = connection.model().map(|model| model.name()).unwrap_or_default();
+    if one != other {
+        let message =
+            format!("the upstreams serve different models, {one:?} and {other:?}; give replicas of one");
+        return Err(Error::new(ErrorKind::Misconfigured, message));
     }
-    connector.connect(endpoint).await
+    Ok(connection)
 }
 
 /// The first SIGINT or SIGTERM gives the requests in flight a while to finish, and the second ends that.

@@ -73,7 +73,6 @@ pub(crate) fn queue_lines() {
 }
 
 /// How many lines were lost, because the log was not read or could not be written.
-#[expect(dead_code, reason = "for the gateway's metrics")]
 pub(crate) fn dropped_lines() -> u64 {
     QUEUE.get().map_or(0, LineQueue::dropped_lines)
 }

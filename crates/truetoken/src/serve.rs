@@ -1,22 +1,23 @@
 //! `truetoken serve`: the gateway.
 
+mod defaults;
 mod lifecycle;
 mod listener;
 
 use std::{env, future, num::NonZeroU32, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::FutureExt;
 use truetoken_codec::Quoting;
-use truetoken_gateway::{PassRoute, Settings};
-use truetoken_turn::{FlushReasoning, Policy};
+use truetoken_gateway::{OutsideCounter, PassRoute, Settings};
+use truetoken_turn::{Connection, Connector, Driver, Endpoint, Error, FlushReasoning, Policy, Replica};
 
-use self::lifecycle::Lifecycle;
+use self::{defaults::DefaultArgs, lifecycle::Lifecycle};
 use crate::{
     capture::Recorder,
-    connect::{self, ModelArgs, seconds},
+    connect::{ModelArgs, seconds},
     environment,
-    logging::LogFormat,
+    logging::{self, LogFormat},
 };
 
 #[derive(clap::Args)]
@@ -53,8 +54,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "WHEN", default_value = "stop")]
     flush_reasoning: FlushReasoning,
 
-    /// Stream a call's arguments as they are written. They then arrive unchecked, and a broken call is an error
-    /// rather than tried again
+    /// Stream a call's arguments, and an answer in a JSON format, as they are written. They then arrive unchecked,
+    /// and a broken one is an error rather than tried again
     #[arg(long)]
     stream_arguments: bool,
 
@@ -94,6 +95,9 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     model: ModelArgs,
+
+    #[command(flatten)]
+    defaults: DefaultArgs,
 }
 
 fn attempts(text: &str) -> Result<NonZeroU32, &'static str> {
@@ -113,22 +117,9 @@ fn seconds_or_none(text: &str) -> Result<Duration, &'static str> {
 
 /// Gives the exit status.
 pub(crate) async fn run(args: Args) -> Result<u8> {
-    let endpoint = args.upstream.as_deref().map(connect::endpoint).transpose()?;
-    let mut policy = Policy::default();
-    policy.attempts = args.attempts;
-    policy.flush_reasoning = args.flush_reasoning;
-    policy.stream_arguments = args.stream_arguments;
-    policy.quoting = if args.reference_markers { Quoting::Reference } else { Quoting::Guarded };
-    let mut settings = Settings::default();
-    settings.api_key =
-        env::var("TRUETOKEN_API_KEY").ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
-    settings.keep_alive = args.keep_alive;
-    settings.client_timeout = args.client_timeout;
-    settings.request_memory = args.request_memory;
-    settings.pass_routes = args.pass_route;
-    let has_unsaved_work = args.capture.is_some();
-    let recorder = Recorder::new(args.capture);
-    settings.observer = recorder.observer();
+    let endpoint = args.upstream.as_deref().map(|url| args.model.endpoint(url)).transpose()?;
+    let recorder = Recorder::new(args.capture.clone());
+    let settings = args.settings(&recorder);
 
     // Before the model is fetched, so that a port in use shows at once.
     let listener = listener::bind(&args.host, args.port).await.with_context(|| {
@@ -140,32 +131,86 @@ pub(crate) async fn run(args: Args) -> Result<u8> {
             "anyone who can reach {address} can use the model; set TRUETOKEN_API_KEY to ask for a key"
         );
     }
-    let lifecycle = Lifecycle { address, drain_timeout: args.drain_timeout, has_unsaved_work };
 
-    let connect: Box<dyn Fn() -> BoxFuture<'static, _> + Send + Sync> = if let Some(endpoint) = endpoint {
-        let connector = Arc::new(args.model.connector(policy).await?);
-        Box::new(move || {
-            let (connector, endpoint, recorder) =
-                (Arc::clone(&connector), endpoint.clone(), recorder.clone());
-            Box::pin(async move {
-                let driver = connector.connect(endpoint).await?;
-                let connected = driver.clone();
-                let find_model = move || {
-                    let connector = Arc::clone(&connector);
-                    let driver = connected.clone();
-                    async move { connector.model_behind(&driver).await }
-                };
-                recorder.open(find_model).await;
-                Ok(driver)
-            })
-        })
-    } else {
-        let driver = args.model.embed(policy).await?;
-        let embedded = driver.clone();
-        recorder.open(move || future::ready(args.model.embedded_model(&embedded))).await;
-        Box::new(move || Box::pin(future::ready(Ok(driver.clone()))))
+    let replica = match endpoint {
+        Some(endpoint) => {
+            let connector = args.model.connector().await?;
+            let upstream = Arc::new(Upstream { args: args.model.clone(), connector, endpoint, recorder });
+            Replica::new(move || Arc::clone(&upstream).connect())
+        }
+        None => embed(args.model.clone(), &recorder).await?,
     };
-    let served =
-        lifecycle.run(|drain| truetoken_gateway::serve(listener, settings, connect, drain.map(drop)));
-    Ok(served.await?)
+    let driver = Driver::new(replica.into(), args.policy());
+    let lifecycle =
+        Lifecycle { address, drain_timeout: args.drain_timeout, has_unsaved_work: args.capture.is_some() };
+    Ok(lifecycle.run(|drain| truetoken_gateway::serve(listener, settings, driver, drain.map(drop))).await?)
+}
+
+impl Args {
+    fn policy(&self) -> Policy {
+        let mut policy = Policy::default();
+        policy.attempts = self.attempts;
+        policy.flush_reasoning = self.flush_reasoning;
+        policy.stream_arguments = self.stream_arguments;
+        policy.quoting = if self.reference_markers { Quoting::Reference } else { Quoting::Guarded };
+        policy.defaults = self.defaults.clone().into();
+        policy
+    }
+
+    fn settings(&self, recorder: &Recorder) -> Settings {
+        let key = env::var("TRUETOKEN_API_KEY").unwrap_or_default();
+        let mut settings = Settings::default();
+        settings.api_key = Some(key.trim().to_owned()).filter(|key| !key.is_empty());
+        settings.keep_alive = self.keep_alive;
+        settings.client_timeout = self.client_timeout;
+        settings.request_memory = self.request_memory;
+        settings.pass_routes.clone_from(&self.pass_route);
+        settings.observer = recorder.observer();
+        let recorder = recorder.clone();
+        settings.counters = vec![
+            OutsideCounter {
+                name: "log_lines_dropped",
+                help: "Lines that were lost because the log was not read",
+                read: Box::new(logging::dropped_lines),
+            },
+            OutsideCounter {
+                name: "capture_dropped",
+                help: "Turns that were served and not captured",
+                read: Box::new(move || recorder.unrecorded_turns()),
+            },
+        ];
+        settings
+    }
+}
+
+/// What it takes to connect to the upstream, as often as it is replaced.
+struct Upstream {
+    args: ModelArgs,
+    connector: Connector,
+    endpoint: Endpoint,
+    recorder: Recorder,
+}
+
+impl Upstream {
+    async fn connect(self: Arc<Self>) -> Result<Arc<Connection>, Error> {
+        let connection = Arc::new(self.connector.connect(self.endpoint.clone()).await?);
+        let upstream = Arc::clone(&self);
+        let connected = Arc::clone(&connection);
+        self.recorder.open(move || Arc::clone(&upstream).recorded_model(Arc::clone(&connected))).await;
+        Ok(connection)
+    }
+
+    async fn recorded_model(
+        self: Arc<Self>,
+        connection: Arc<Connection>,
+    ) -> Result<truetoken_dataset::Model> {
+        self.args.upstream_model(&self.connector, &connection).await
+    }
+}
+
+async fn embed(args: ModelArgs, recorder: &Recorder) -> Result<Replica> {
+    let connection = Arc::new(args.embed().await?);
+    let embedded = Arc::clone(&connection);
+    recorder.open(move || future::ready(args.embedded_model(&embedded))).await;
+    Ok(Replica::fixed(connection))
 }

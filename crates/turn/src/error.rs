@@ -21,7 +21,33 @@ pub struct Error {
     pub status: Option<u16>,
     /// How long the server asked us to wait.
     pub retry_after: Option<Duration>,
+    /// What the server objected to, where its words show that.
+    pub refusal: Option<Refusal>,
     pub(crate) quotes_server: bool,
+}
+
+/// What a server objected to in a request. Its words are sorted once, where its error is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// It was started without a parser for calls.
+    NoCallParser,
+    /// It cannot force a call, or not with this request.
+    ToolChoice,
+    /// It takes only a subset of JSON Schema in tools.
+    ToolSchema,
+    /// It does not know `stream_options`.
+    StreamOptions,
+    /// The limit on the output is more than its context has left, though the prompt may fit.
+    TokenLimit,
+    /// It does not take this `reasoning_effort`.
+    ReasoningEffort,
+    /// It cannot limit the reasoning.
+    ThinkingBudget,
+    /// It does not take reasoning in the history under this name.
+    ReasoningField(&'static str),
+    /// Its model cannot see images.
+    Images,
 }
 
 /// The kinds of [`Error`].
@@ -77,6 +103,7 @@ impl Error {
             param: None,
             status: None,
             retry_after: None,
+            refusal: None,
             quotes_server: false,
         }
     }
@@ -89,6 +116,10 @@ impl Error {
     /// The message, unless it could hold a user's text.
     pub fn loggable(&self) -> Option<&str> {
         (!self.quotes_server && self.kind != ErrorKind::Refused).then_some(&self.message)
+    }
+
+    pub(crate) fn misconfigured(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Misconfigured, message)
     }
 
     pub(crate) fn broken(message: impl Into<String>) -> Self {
@@ -109,7 +140,7 @@ impl From<truetoken_codec::Error> for Error {
         if error.is_callers_fault() {
             Self::refused("messages", error.to_string())
         } else {
-            Self::new(ErrorKind::Misconfigured, error.to_string())
+            Self::misconfigured(error.to_string())
         }
     }
 }

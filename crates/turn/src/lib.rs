@@ -1,16 +1,26 @@
 //! Runs one assistant turn on a model server, and repairs it when it breaks.
 //!
-//! This crate owns the clients for each kind of [`Server`], the [`Backend`] trait behind token mode, and the
-//! [`Driver`], which repairs the history, generates, checks and recovers, and ends in a [`Record`]. It must
-//! not know which API its caller serves, or what becomes of a record.
+//! | Module | Owns |
+//! |---|---|
+//! | `request`, `record` | What goes into a turn, and what comes out |
+//! | `server` | One module for each kind of server. No other code knows which one it is talking to. |
+//! | `pool` | Connecting: which model, family and mode, and which replica |
+//! | `route` | The one decision between token mode, chat mode and a refusal |
+//! | `history`, `session` | The repair of a conversation, and what is remembered for it |
+//! | `tokens`, `chat` | The two ways to make an attempt |
+//! | `driver` | The loop around them: attempt, check, recover, deliver |
+//!
+//! This crate must not know which API its caller serves, or what becomes of a record.
 //!
 //! ```no_run
 //! use truetoken_codec::{Message, Role};
-//! use truetoken_turn::{Driver, Endpoint, Policy, Request, Server};
+//! use truetoken_turn::{Connector, Driver, Endpoint, Policy, Request};
 //!
 //! # async fn example() -> Result<(), truetoken_turn::Error> {
-//! let server = Server::detect(Endpoint::new("http://127.0.0.1:30000", None)?, None).await?;
-//! let driver = Driver::chat(server, Some("moonshotai/Kimi-K2.5".into()), None, Policy::default());
+//! let endpoint = Endpoint::new("http://127.0.0.1:30000", None)?;
+//! let connection = Connector::default().connect(endpoint).await?;
+//! let driver = Driver::new(connection.into(), Policy::default());
+//!
 //! let mut request = Request::default();
 //! request.conversation.messages.push(Message::new(Role::User, "Count to 20"));
 //! println!("{}", driver.complete(request).await?.message.text());
@@ -22,17 +32,30 @@ mod chat;
 mod driver;
 mod error;
 mod history;
+mod http;
 mod policy;
+mod pool;
 mod record;
 mod request;
+mod route;
+mod server;
+mod session;
 mod tokens;
-mod upstream;
+mod usage;
 
 pub use chat::Exchange;
-pub use driver::{Driver, Mode, schema_violation};
-pub use error::{Error, ErrorKind};
-pub use policy::{FlushReasoning, Policy};
-pub use record::{Event, Extras, Finish, Output, Record, TokenOutput, Usage};
-pub use request::{Request, Sampling, ToolChoice};
-pub use tokens::{Backend, Constraint, Job, Sampled};
-pub use upstream::{Dialect, Endpoint, ServedModel, Server};
+pub use driver::{Driver, Events, Plan, schema_violation};
+pub use error::{Error, ErrorKind, Refusal};
+pub use http::Endpoint;
+pub use policy::{Defaults, FlushReasoning, Policy};
+pub use pool::{
+    Affinity, Connection, Connector, FileSource, Lease, ModeChoice, Model, ModelFiles, Pool, Replica,
+    choose_model, retry_while,
+};
+pub use record::{AttemptLog, Event, Extras, Finish, Output, Record, TokenOutput, TurnLog};
+pub use request::{Format, HistoryForm, Passthrough, Request, Sampling, Thinking, ToolChoice};
+pub use route::{Fallback, Mode, Route};
+pub use server::{Capabilities, Dialect, Hosting, ServedModel, Server};
+pub use session::{Session, SessionStore, fresh_id};
+pub use tokens::{Backend, Constraint, Job, JobEnd, Logprob, Sampled};
+pub use usage::{TokenCounts, Usage};

@@ -1,11 +1,14 @@
-//! The operator's choices about how far repair goes.
+//! The operator's choices: how far repair goes, and what requests get where they say nothing.
 
 use std::{num::NonZeroU32, str::FromStr};
 
+use serde_json::{Map, Value};
 use truetoken_codec::Quoting;
 
+use crate::{Request, Sampling, Thinking};
+
 /// How a [`Driver`](crate::Driver) treats every turn.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Policy {
     /// Whether to mend a broken turn. If not, it ends as the model left it, with its faults in
@@ -15,10 +18,13 @@ pub struct Policy {
     pub attempts: NonZeroU32,
     /// When a turn of reasoning alone becomes content.
     pub flush_reasoning: FlushReasoning,
-    /// Whether to show a streamed turn's calls as they are written. One that has been shown cannot be tried again.
+    /// Whether to show a streamed turn's calls and JSON answers as they are written, before they are checked. What
+    /// has been shown cannot be tried again.
     pub stream_arguments: bool,
     /// What becomes of markers in the caller's strings, in token mode.
     pub quoting: Quoting,
+    /// What requests get where they say nothing.
+    pub defaults: Defaults,
 }
 
 impl Default for Policy {
@@ -29,6 +35,44 @@ impl Default for Policy {
             flush_reasoning: FlushReasoning::default(),
             stream_arguments: false,
             quoting: Quoting::default(),
+            defaults: Defaults::default(),
+        }
+    }
+}
+
+impl Policy {
+    /// For recording or measuring what a model writes: no turn is mended.
+    pub fn without_recovery() -> Self {
+        Self { recover: false, ..Self::default() }
+    }
+}
+
+/// The operator's settings for requests that leave them out. They outrank the server's and the model's own.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Defaults {
+    /// How tokens are chosen.
+    pub sampling: Sampling,
+    /// Whether the model thinks.
+    pub thinks: Option<bool>,
+    /// How much it does.
+    pub thinking: Thinking,
+    /// Template variables.
+    pub variables: Map<String, Value>,
+}
+
+impl Defaults {
+    pub(crate) fn fill(&self, request: &mut Request) {
+        request.sampling = request.sampling.or(&self.sampling);
+        request.conversation.thinking = request.conversation.thinking.or(self.thinks);
+
+        let thinking = &mut request.thinking;
+        thinking.effort = thinking.effort.take().or_else(|| self.thinking.effort.clone());
+        thinking.budget = thinking.budget.or(self.thinking.budget);
+        thinking.keep |= self.thinking.keep;
+
+        for (name, value) in &self.variables {
+            request.conversation.variables.entry(name).or_insert_with(|| value.clone());
         }
     }
 }
@@ -52,7 +96,10 @@ impl FromStr for FlushReasoning {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let mut flush = Self { on_stop: false, on_length: false };
-        for ending in text.split(',').filter(|_| text != "never") {
+        if text == "never" {
+            return Ok(flush);
+        }
+        for ending in text.split(',') {
             match ending.trim() {
                 "stop" => flush.on_stop = true,
                 "length" => flush.on_length = true,

@@ -3,6 +3,8 @@
 use serde_json::{Map, Value, json};
 use truetoken_codec::{Conversation, Family, Fault, Faults, Message, Start, ToolCall};
 
+use crate::{Route, TokenCounts, Usage};
+
 /// A step in a turn. The text of all its steps is the text of [`Record::message`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -11,13 +13,11 @@ pub enum Event {
     Reasoning(String),
     /// More of the answer.
     Content(String),
-    /// A call as far as it is written, under [`Policy::stream_arguments`](crate::Policy::stream_arguments). If
-    /// the turn finishes with calls, those that were begun are its first.
+    /// A call: whole, or under [`Policy::stream_arguments`](crate::Policy::stream_arguments) as far as it is
+    /// written.
     Call(ToolCall),
     /// More of the arguments of the call that was begun last.
     Arguments(String),
-    /// An attempt had this fault, and another begins.
-    Retrying(Fault),
     /// The last event.
     Done(Box<Record>),
 }
@@ -32,7 +32,8 @@ pub struct Record {
     pub family: Family,
     /// The conversation as the model saw it, with its history repaired.
     pub conversation: Conversation,
-    /// The turn as delivered. Its calls are whole, and have the ids that the model or its server gave them.
+    /// The turn as delivered. Its calls are whole. They have fresh ids if the turn had a
+    /// [`Session`](crate::Session), and else those that the model or its server gave them.
     pub message: Message,
     /// Why it ended.
     pub finish: Finish,
@@ -40,16 +41,52 @@ pub struct Record {
     pub stop_string: Option<String>,
     /// How many tries it took.
     pub attempts: u32,
-    /// The sum over all attempts, unless the server gave no count.
+    /// The delivered turn's prompt and output, unless the server gave no count. Charges are summed over attempts.
     pub usage: Option<Usage>,
     /// What the model wrote in the attempt that was delivered.
     pub output: Output,
-    /// The reply's fields that we don't know, in chat mode.
+    /// The reply's fields that we only hand on, log-probabilities among them.
     pub extras: Extras,
     /// What was wrong, and was put right.
     pub repairs: Faults,
     /// What is still wrong with the output.
     pub defects: Faults,
+}
+
+impl Record {
+    /// The log-probabilities of the output's tokens in the chat API's form, if they were asked for and given.
+    pub fn logprobs(&self) -> Option<&Vec<Value>> {
+        self.extras.choice.get("logprobs")?["content"].as_array()
+    }
+}
+
+/// How a turn has gone so far. Unlike a [`Record`], a failed or cancelled turn has one too.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TurnLog {
+    /// The way to the model.
+    pub route: Route,
+    /// The length of the prompt, where it is known before the model has answered.
+    pub prompt_tokens: Option<usize>,
+    /// Every attempt that has ended.
+    pub attempts: Vec<AttemptLog>,
+}
+
+impl TurnLog {
+    /// The tokens that all attempts took together, as far as the server counted them.
+    pub fn tokens_spent(&self) -> TokenCounts {
+        self.attempts.iter().map(|attempt| attempt.tokens).sum()
+    }
+}
+
+/// One try at a turn.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AttemptLog {
+    /// What was wrong with its output. An attempt that failed or was cancelled before its end has none.
+    pub fault: Option<Fault>,
+    /// What it took of the server.
+    pub tokens: TokenCounts,
 }
 
 /// Why a turn ended.
@@ -97,13 +134,13 @@ pub struct TokenOutput {
     pub start: Start,
     /// What followed the prompt, with the end token if the model wrote one.
     pub ids: Vec<u32>,
-    /// For each of `ids`, whether the model chose it. Recovery put in the others.
+    /// For each of `ids`, whether the model chose it. The others are a prefill, or markup that we put in.
     pub chosen: Vec<bool>,
     /// False if the server left some ids out, and their text was encoded again.
     pub exact: bool,
 }
 
-/// Fields that we don't know, by where they stood in a chat reply.
+/// Fields that we only hand on, by where they stand in a chat reply.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Extras {
@@ -120,81 +157,5 @@ impl Extras {
     pub(crate) fn is_answer(&self) -> bool {
         let answers = ["refusal", "function_call", "audio", "images"].map(|field| self.message.get(field));
         answers.into_iter().flatten().any(|answer| answer != "" && *answer != json!([]))
-    }
-}
-
-/// What a turn cost.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Usage {
-    /// The tokens that were sent.
-    pub prompt_tokens: usize,
-    /// The tokens that were sampled.
-    pub completion_tokens: usize,
-    /// The other fields of the chat API's `usage`.
-    pub details: Map<String, Value>,
-}
-
-impl Usage {
-    pub(crate) fn counted(
-        prompt_tokens: usize,
-        completion_tokens: usize,
-        cached_tokens: Option<usize>,
-    ) -> Self {
-        let cached =
-            cached_tokens.map(|count| ("prompt_tokens_details".into(), json!({"cached_tokens": count})));
-        Self { prompt_tokens, completion_tokens, details: cached.into_iter().collect() }
-    }
-
-    pub(crate) fn from_json(mut fields: Map<String, Value>) -> Self {
-        let mut take =
-            |name| fields.shift_remove(name).and_then(|count| usize::try_from(count.as_u64()?).ok());
-        let [prompt, completion, _] = ["prompt_tokens", "completion_tokens", "total_tokens"].map(&mut take);
-        // Only Moonshot has this one at the top.
-        let mut usage = Self::counted(prompt.unwrap_or(0), completion.unwrap_or(0), take("cached_tokens"));
-        usage.details.extend(fields.into_iter().filter(|(_, value)| !value.is_null()));
-        usage
-    }
-
-    /// The part of the prompt that the server had in its cache, if it says.
-    pub fn cached_tokens(&self) -> Option<u64> {
-        self.details.get("prompt_tokens_details")?["cached_tokens"].as_u64()
-    }
-
-    /// The charge, if the provider gives one.
-    pub fn cost(&self) -> Option<f64> {
-        self.details.get("cost")?.as_f64()
-    }
-
-    /// The chat API's form.
-    pub fn to_json(&self) -> Value {
-        let counts = [
-            ("prompt_tokens", self.prompt_tokens),
-            ("completion_tokens", self.completion_tokens),
-            ("total_tokens", self.prompt_tokens.saturating_add(self.completion_tokens)),
-        ];
-        let counts = counts.into_iter().map(|(name, count)| (name.into(), count.into()));
-        Value::Object(counts.chain(self.details.clone()).collect())
-    }
-
-    pub(crate) fn add(&mut self, other: Self) {
-        self.prompt_tokens = self.prompt_tokens.saturating_add(other.prompt_tokens);
-        self.completion_tokens = self.completion_tokens.saturating_add(other.completion_tokens);
-        add_fields(&mut self.details, other.details);
-    }
-}
-
-fn add_fields(totals: &mut Map<String, Value>, more: Map<String, Value>) {
-    for (name, value) in more {
-        match (totals.entry(name).or_insert(Value::Null), value) {
-            (Value::Object(totals), Value::Object(more)) => add_fields(totals, more),
-            (total @ Value::Number(_), Value::Number(more)) => {
-                *total = match total.as_u64().zip(more.as_u64()) {
-                    Some((total, more)) => total.saturating_add(more).into(),
-                    None => total.as_f64().zip(more.as_f64()).map(|(total, more)| total + more).into(),
-                };
-            }
-            (total, value) => *total = value,
-        }
     }
 }

@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 use truetoken_codec::{Conversation, Message, Role, ToolCall};
+use truetoken_turn::Affinity;
 
-use super::{CallMatch, Session, history::History, replicas::Affinity, request::Turn};
+use super::{CallMatch, Session, history::History, request::Turn};
 use crate::{
     Error, Row,
     prompts::{Cue, Pick, RecordedCall},

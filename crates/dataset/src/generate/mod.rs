@@ -8,7 +8,6 @@ mod conversation;
 mod estimate;
 mod history;
 mod providers;
-mod replicas;
 mod report;
 mod request;
 mod retry;
@@ -17,19 +16,16 @@ mod settings;
 use std::{
     path::Path,
     pin::pin,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
 use futures_util::{StreamExt, stream};
 use serde_json::{Map, Value};
 use tokio::{sync::Notify, time};
-use truetoken_turn::Driver;
+use truetoken_turn::{Connection, Driver, Policy, Pool, Replica};
 
-use self::{
-    budget::Budget, history::History, providers::ReasoningLosses, replicas::Replicas,
-    settings::RequestTemplate,
-};
+use self::{budget::Budget, history::History, providers::ReasoningLosses, settings::RequestTemplate};
 pub use self::{
     estimate::Estimate,
     report::{Failures, Report, Stop},
@@ -42,11 +38,20 @@ const TICK: Duration = Duration::from_millis(250);
 /// The most work that a power cut can lose.
 const SYNC_INTERVAL: Duration = Duration::from_secs(5);
 
+/// The servers of one model.
+pub struct Replicas {
+    /// All of them, whether or not they are up yet.
+    pub all: Vec<Replica>,
+    /// The connection to one that is.
+    pub connected: Arc<Connection>,
+}
+
 /// A mix of prompts, ready to be sent to a model.
 pub struct Job {
     mix: Mix,
     model: Model,
-    drivers: Vec<Driver>,
+    /// Absent in a job that can only be estimated.
+    driver: Option<Driver>,
     settings: Settings,
     template: RequestTemplate,
 }
@@ -54,6 +59,7 @@ pub struct Job {
 /// A job while it runs. Its conversations share one task, so its lock is never contended.
 struct Session<'a> {
     job: &'a Job,
+    driver: &'a Driver,
     run: Run,
     state: Mutex<State>,
     /// Wakes the conversations that wait for room at a replica, or in the budget.
@@ -64,20 +70,29 @@ struct Session<'a> {
 
 struct State {
     writer: Writer,
-    replicas: Replicas,
     budget: Budget,
     reasoning_losses: ReasoningLosses,
     report: Report,
     /// How many turns have failed for good since the last row.
     failures_in_a_row: usize,
+    /// How many of those failed because the server was away.
+    outages_in_a_row: usize,
 }
 
 impl Job {
-    /// `drivers` are replicas of `model`. They should not recover, or rows will hold their repairs. A job without
-    /// any can only be estimated.
-    pub fn new(mix: Mix, model: Model, drivers: Vec<Driver>, settings: Settings) -> Result<Self, Error> {
-        let template = RequestTemplate::new(&settings, &model, drivers.first())?;
-        Ok(Self { mix, model, drivers, settings, template })
+    /// A job without replicas can only be estimated.
+    pub fn new(
+        mix: Mix,
+        model: Model,
+        replicas: Option<Replicas>,
+        settings: Settings,
+    ) -> Result<Self, Error> {
+        let connection = replicas.as_ref().map(|replicas| replicas.connected.as_ref());
+        let template = RequestTemplate::new(&settings, &model, connection)?;
+        let pool = replicas.map(|replicas| Pool::new(replicas.all, settings.concurrency.get()));
+        // A row is what the model wrote, so no turn is mended.
+        let driver = pool.map(|pool| Driver::new(pool, Policy::without_recovery()));
+        Ok(Self { mix, model, driver, settings, template })
     }
 
     /// The prompts.
@@ -96,7 +111,7 @@ impl Job {
         let mut manifest = self.manifest();
         // Only a server could say what it calls the model.
         if let Some(run) = &run
-            && self.drivers.is_empty()
+            && self.driver.is_none()
         {
             manifest.model.clone_from(&run.manifest().model);
         }
@@ -117,21 +132,27 @@ impl Job {
         folder: &Path,
         on_progress: impl FnMut(&Report) -> Option<Duration>,
     ) -> Result<Report, Error> {
-        if self.drivers.is_empty() {
+        let Some(driver) = &self.driver else {
             return Err(Error::Refused("there is no server to generate with".into()));
-        }
+        };
         let (writer, run) = Writer::open(folder, self.manifest(), self.mix.shard)?;
         let history = History::read(&run, self.mix.shard)?;
         let state = State {
             writer,
-            replicas: Replicas::new(self.drivers.len(), self.settings.concurrency.get()),
             budget: Budget::new(self, &history),
             reasoning_losses: ReasoningLosses::default(),
             report: Report::starting(&self.mix, &history),
             failures_in_a_row: 0,
+            outages_in_a_row: 0,
         };
-        let session =
-            Session { job: self, run, state: state.into(), room: Notify::new(), stopping: Notify::new() };
+        let session = Session {
+            job: self,
+            driver,
+            run,
+            state: state.into(),
+            room: Notify::new(),
+            stopping: Notify::new(),
+        };
 
         let picks = stream::iter(history::unfinished(&self.mix.picks, &history));
         let conversations = picks

@@ -1,11 +1,11 @@
 //! Asks for one turn until it is a row, or is given up.
 
 use truetoken_codec::Conversation;
+use truetoken_turn::{self as turn, Affinity, Lease, Record, Request};
 
 use super::{
     Session, Stop,
     budget::Admission,
-    replicas::Affinity,
     retry::{Next, Retries},
 };
 use crate::{
@@ -32,12 +32,12 @@ impl Turn<'_> {
 /// A place in a replica's window, given back when dropped.
 pub(super) struct Slot<'a> {
     session: &'a Session<'a>,
-    pub(super) replica: usize,
+    lease: Lease,
 }
 
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
-        self.session.state().replicas.release(self.replica);
+        // Those who wait share this task, so they run only once the lease is gone too.
         self.session.room.notify_waiters();
     }
 }
@@ -56,14 +56,13 @@ impl Session<'_> {
             // A reply that was thrown away must not be sampled again, so each loss changes the seed.
             let sample = format!("{} {}", turn.label().id, retries.losses());
             let request = job.template.request(&turn.conversation, &sample, &avoided);
-            let reply = job.drivers[slot.replica].complete(request).await;
-            *affinity = Affinity::Avoid(slot.replica);
+            let reply = self.complete(request, &slot).await;
+            *affinity = Affinity::Avoid(slot.lease.index());
             let next = match reply.and_then(|record| Ok(job.model.row(record, turn.label())?)) {
                 Ok(mut row) => {
-                    self.state().replicas.on_reply(slot.replica);
                     self.charge(&mut row);
                     if !lacks_reasoning(&row) {
-                        *affinity = Affinity::Prefer(slot.replica);
+                        *affinity = Affinity::Prefer(slot.lease.index());
                         self.store(&row)?;
                         return Ok(Some(row));
                     }
@@ -82,6 +81,11 @@ impl Session<'_> {
         Ok(None)
     }
 
+    async fn complete(&self, request: Request, slot: &Slot<'_>) -> Result<Record, turn::Error> {
+        let plan = self.driver.plan_on(slot.lease.clone(), request).await?;
+        self.driver.run(plan, None).into_record().await
+    }
+
     /// Waits for room at a replica and in the budget. `None` if the job is stopping.
     async fn acquire_slot(&self, affinity: Affinity) -> Option<Slot<'_>> {
         loop {
@@ -91,11 +95,11 @@ impl Session<'_> {
                 if state.report.stop.is_some() {
                     return None;
                 }
-                let admission = state.budget.admit(state.replicas.in_flight());
+                let admission = state.budget.admit(self.driver.pool().leased());
                 if admission == Admission::Go
-                    && let Some(replica) = state.replicas.acquire(affinity)
+                    && let Some(lease) = self.driver.pool().lease(affinity)
                 {
-                    return Some(Slot { session: self, replica });
+                    return Some(Slot { session: self, lease });
                 }
                 admission
             };
@@ -129,6 +133,7 @@ impl Session<'_> {
         state.writer.rows.append(row)?;
         state.reasoning_losses.count_kept(&row.provider);
         state.failures_in_a_row = 0;
+        state.outages_in_a_row = 0;
         let report = &mut state.report;
         report.rows += 1;
         report.new_rows += 1;

@@ -29,6 +29,15 @@ pub(super) enum Next {
     GiveUp,
 }
 
+/// The run of failed turns that one more counts toward.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Streak {
+    None,
+    Failures,
+    /// Outages are failures too, but fewer of them stop the job.
+    Outages,
+}
+
 /// What has gone wrong with one turn so far.
 pub(super) struct Retries<'a> {
     session: &'a Session<'a>,
@@ -92,7 +101,7 @@ impl<'a> Retries<'a> {
             self.exclude(name);
         }
         if self.losses_by_allowed_providers() >= MAX_LOSSES_PER_TURN {
-            return self.give_up(REASONING_LOST_KIND, REASONING_LOST.detail, MAX_FAILURES_IN_A_ROW);
+            return self.give_up(REASONING_LOST_KIND, REASONING_LOST.detail, Streak::Failures);
         }
         self.count_retry(REASONING_LOST_KIND);
         Ok(Next::Retry)
@@ -122,7 +131,7 @@ impl<'a> Retries<'a> {
             self.session.stop(no_provider_keeps_reasoning(&self.excluded.join(" and ")));
             return Ok(Next::GiveUp);
         }
-        self.give_up(error.kind.name(), &error.message, MAX_FAILURES_IN_A_ROW)
+        self.give_up(error.kind.name(), &error.message, Streak::Failures)
     }
 
     /// Sorts a failed request by its kind, and backs off before one that is worth sending again.
@@ -134,10 +143,8 @@ impl<'a> Retries<'a> {
             ErrorKind::OutOfCredit => session.stop(Stop::OutOfCredit(message.clone())),
             ErrorKind::Unauthorized | ErrorKind::Misconfigured => session.stop(Stop::Failed(message.clone())),
             // Any number of long prompts in a row says nothing against the server.
-            ErrorKind::ContextOverflow => return self.give_up(kind.name(), message, usize::MAX),
-            ErrorKind::Refused => return self.give_up(kind.name(), message, MAX_FAILURES_IN_A_ROW),
-            ErrorKind::Overloaded => session.state().replicas.on_overload(slot.replica),
-            ErrorKind::Unavailable | ErrorKind::Stalled => session.state().replicas.on_down(slot.replica),
+            ErrorKind::ContextOverflow => return self.give_up(kind.name(), message, Streak::None),
+            ErrorKind::Refused => return self.give_up(kind.name(), message, Streak::Failures),
             _ => {}
         }
         let stopping = session.stopping.notified();
@@ -149,8 +156,8 @@ impl<'a> Retries<'a> {
             self.forget_failures_if_others_succeed();
         }
         if self.failures >= session.job.settings.retries {
-            let max_in_a_row = if is_outage { MAX_OUTAGES_IN_A_ROW } else { MAX_FAILURES_IN_A_ROW };
-            return self.give_up(kind.name(), message, max_in_a_row);
+            let streak = if is_outage { Streak::Outages } else { Streak::Failures };
+            return self.give_up(kind.name(), message, streak);
         }
         let first_wait = if is_outage { OUTAGE_BACKOFF } else { REQUEST_BACKOFF };
         let wait = backoff(first_wait, self.failures).max(error.retry_after.unwrap_or_default());
@@ -178,8 +185,8 @@ impl<'a> Retries<'a> {
         *self.session.state().report.retries.entry(kind).or_default() += 1;
     }
 
-    /// Records the turn as failed. Also stops the job, if that makes `max_in_a_row` failed turns in a row.
-    fn give_up(&self, kind: &'static str, message: &str, max_in_a_row: usize) -> Result<Next, Error> {
+    /// Records the turn as failed. Also stops the job, if that makes its `streak` too long.
+    fn give_up(&self, kind: &'static str, message: &str, streak: Streak) -> Result<Next, Error> {
         self.log(kind, message, None)?;
         let mut state = self.session.state();
         let failures = state.report.failures.entry(kind).or_default();
@@ -187,10 +194,12 @@ impl<'a> Retries<'a> {
             failures.example = message.into();
         }
         failures.count += 1;
-        state.failures_in_a_row += 1;
+        state.failures_in_a_row += usize::from(streak != Streak::None);
+        state.outages_in_a_row += usize::from(streak == Streak::Outages);
         let count = state.failures_in_a_row;
+        let is_too_long = count >= MAX_FAILURES_IN_A_ROW || state.outages_in_a_row >= MAX_OUTAGES_IN_A_ROW;
         drop(state);
-        if count >= max_in_a_row {
+        if is_too_long {
             self.session
                 .stop(Stop::Failed(format!("{count} turns failed in a row; the last time, {message}")));
         }

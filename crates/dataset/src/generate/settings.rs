@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, str::FromStr};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use truetoken_codec::{Conversation, Message, Quoting, Role, Start};
-use truetoken_turn::{Dialect, Driver, Request, Sampling, ToolChoice};
+use truetoken_turn::{Connection, Hosting, Request, Sampling, ToolChoice};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{Error, Model};
@@ -156,20 +156,28 @@ pub(super) struct RequestTemplate {
 }
 
 impl RequestTemplate {
-    pub(super) fn new(settings: &Settings, model: &Model, driver: Option<&Driver>) -> Result<Self, Error> {
+    pub(super) fn new(
+        settings: &Settings,
+        model: &Model,
+        connection: Option<&Connection>,
+    ) -> Result<Self, Error> {
         let codec = &model.codec;
-        let server = driver.and_then(Driver::server);
-        let is_router = server.is_some_and(|server| server.dialect == Dialect::OpenRouter);
-        if driver.is_some() && !is_router && settings.routing != Routing::default() {
+        let server = connection.and_then(Connection::server);
+        let is_router = server.is_some_and(|server| server.capabilities().routes_providers);
+        if connection.is_some() && !is_router && settings.routing != Routing::default() {
             return Err(Error::Refused(
                 "only OpenRouter routes between providers; leave out the routing flags".into(),
             ));
         }
         let given = &settings.sampling;
-        if server.is_some_and(|server| server.dialect == Dialect::Moonshot) && *given != Sampling::default() {
-            return Err(Error::Refused(
-                "Moonshot's API fixes its sampling; leave out the sampling flags".into(),
-            ));
+        if let Some(server) = server
+            && server.capabilities().fixed_sampling
+            && *given != Sampling::default()
+        {
+            let title = server.dialect.title();
+            return Err(Error::Refused(format!(
+                "{title}'s API fixes its sampling; leave out the sampling flags"
+            )));
         }
 
         let thinks = settings.thinking.unwrap_or(thinks_by_default(model)?);
@@ -182,7 +190,7 @@ impl RequestTemplate {
         recorded.insert("thinking".into(), thinks.into());
         recorded.insert("seed".into(), settings.seed.unwrap_or(0).into());
 
-        let is_hosted = server.is_some_and(|server| !server.dialect.has_token_mode());
+        let is_hosted = server.is_some_and(|server| server.capabilities().hosting != Hosting::Own);
         let listed_price = server.and_then(|server| Price::listed(&server.model(&model.name)?.card));
         Ok(Self {
             sampling: if is_hosted { without_neutral_extensions(filled) } else { filled },
@@ -230,11 +238,11 @@ impl RequestTemplate {
         if let Some(routing) = &self.routing {
             let provider = routing.to_json(avoided_providers);
             if !provider.is_empty() {
-                request.extra.insert("provider".into(), provider.into());
+                request.passthrough.insert("provider", provider.into());
             }
             // By default, OpenRouter silently cuts the middle out of a long prompt on endpoints with a context of
             // 8,192 tokens or less. See "Message Transforms" in its docs.
-            request.extra.insert("plugins".into(), json!([{"id": "context-compression", "enabled": false}]));
+            request.passthrough.insert("plugins", json!([{"id": "context-compression", "enabled": false}]));
         }
         request
     }

@@ -54,7 +54,7 @@ impl Sizes {
 /// The segment of each of the answer's ids, by what the parser makes of it.
 pub(super) fn of(answer: &Answer, codec: &Codec) -> Result<Vec<Segment>> {
     let tokenizer = codec.tokenizer()?;
-    let mut parser = Parser::new(codec.family(), answer.question.start, &answer.question.conversation.tools);
+    let mut parser = Parser::for_unknown_tools(codec.family(), answer.question.start);
     // The parser holds back whitespace, half a character or a call's name, until a later token shows what it was.
     let mut segments = Vec::new();
     let mut latest = Segment::Content;

@@ -1,10 +1,12 @@
 //! Evaluation on a server that was launched with the drafter, from the counts that it reports.
 
+use std::sync::Arc;
+
 use futures_util::{StreamExt, stream};
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use truetoken_turn::{Dialect, Driver, Output, Request, Sampling, Server};
+use truetoken_turn::{Connection, Driver, Mode, Output, Policy, Replica, Request, Sampling, Server};
 
 use super::{
     Evaluation, Question, Report,
@@ -16,24 +18,28 @@ use crate::{Error, error::Result};
 const MAX_POSITIONS: usize = 256;
 
 impl Evaluation {
-    /// Has a vLLM, SGLang or llama.cpp server answer the prompts, and calls `progress` after each. `driver` must
-    /// be in token mode, and should not recover.
-    pub async fn on_server(&self, driver: &Driver, mut progress: impl FnMut()) -> Result<Report> {
-        let (Some(server), Some(model), Some(_)) = (driver.server(), driver.model(), driver.codec()) else {
+    /// Has a vLLM, SGLang or llama.cpp server answer the prompts, and calls `progress` after each. The
+    /// connection must be in token mode.
+    pub async fn on_server(&self, connection: Connection, mut progress: impl FnMut()) -> Result<Report> {
+        let connection = Arc::new(connection);
+        let (Some(server), Some(model), Mode::Tokens) =
+            (connection.server(), connection.model(), connection.mode())
+        else {
             return Err(Error::Refused("only a server in token mode can report on a drafter".into()));
         };
-        let context = server.model(model).and_then(|model| model.context).unwrap_or(usize::MAX);
+        let driver = &Driver::new(Replica::fixed(Arc::clone(&connection)).into(), Policy::without_recovery());
+        let context = model.listed().context.unwrap_or(usize::MAX);
         // SGLang reports on each request. The others have counters, so the sources take turns.
-        let counters = async || match server.dialect {
-            Dialect::Sglang => Ok(Tally::default()),
+        let counters = async || match server.dialect.name() {
+            "sglang" => Ok(Tally::default()),
             _ => read_counters(server).await,
         };
         let mut trials = Vec::new();
         for (source, questions) in &self.sources {
             let mut trial = Trial { source, answers: Vec::new(), tally: Tally::default(), races: Vec::new() };
             let before = counters().await?;
-            let ask = async |question| match server.dialect {
-                Dialect::Sglang => self.ask_sglang(server, question, context).await,
+            let ask = async |question| match server.dialect.name() {
+                "sglang" => self.ask_sglang(server, question, context).await,
                 _ => Ok((self.ask_driver(driver, question).await?, Tally::default())),
             };
             let mut replies = stream::iter(self.fitting(questions, context).map(ask))
@@ -168,9 +174,9 @@ fn since(before: Tally, mut after: Tally) -> Result<Tally> {
 }
 
 fn not_speculating(server: &Server) -> Error {
-    let flag = match server.dialect {
-        Dialect::Sglang => "--speculative-algorithm EAGLE3 and --speculative-draft-model-path",
-        Dialect::LlamaCpp => "--model-draft, in a build whose /metrics counts drafts",
+    let flag = match server.dialect.name() {
+        "sglang" => "--speculative-algorithm EAGLE3 and --speculative-draft-model-path",
+        "llama.cpp" => "--model-draft, in a build whose /metrics counts drafts",
         _ => "--speculative-config",
     };
     Error::Refused(format!("the upstream reports no drafts; launch it with the drafter, using {flag}"))

@@ -10,7 +10,7 @@ use reqwest::Method;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use truetoken_engine::Engine;
-use truetoken_turn::{Dialect, Endpoint, Server};
+use truetoken_turn::{Endpoint, Server};
 
 use crate::{Corpus, Error, corpus::Document, error::Result, files, states::SLOTS, tensors::all_finite};
 
@@ -115,7 +115,7 @@ impl Source<'_> {
     fn check(self, wanted: &Wanted, longest: usize) -> Result<()> {
         let context = match self {
             Self::Engine(engine) => Some(engine.context_length()),
-            Self::Server(server, _) if !matches!(server.dialect, Dialect::Vllm | Dialect::Sglang) => {
+            Self::Server(server, _) if !matches!(server.dialect.name(), "vllm" | "sglang") => {
                 let (dialect, flags) = (server.dialect, vllm::flags(wanted));
                 return Err(Error::Refused(format!(
                     "the upstream ({dialect}) cannot return hidden states; use vLLM, launched with {flags}"
@@ -137,7 +137,7 @@ impl Source<'_> {
     async fn states(self, ids: &[u32], wanted: &Wanted) -> Result<Vec<f32>> {
         match self {
             Self::Engine(engine) => Ok(engine.hidden_states(ids.into(), &wanted.slots).await?),
-            Self::Server(server, _) if server.dialect == Dialect::Sglang => {
+            Self::Server(server, _) if server.dialect.name() == "sglang" => {
                 sglang::states(&server.endpoint, ids, wanted).await
             }
             Self::Server(server, model) => vllm::states(&server.endpoint, model, ids, wanted).await,

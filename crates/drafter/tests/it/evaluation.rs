@@ -20,7 +20,7 @@ use truetoken_drafter::{
     Error,
     eval::{Evaluation, Report, Settings},
 };
-use truetoken_turn::{Driver, Endpoint, Policy, Server};
+use truetoken_turn::{Connector, Endpoint, ModelFiles};
 
 use crate::support::{HIDDEN, VOCABULARY, World, assert_fails, edit_json, save};
 
@@ -162,15 +162,9 @@ async fn on_server(owner: &'static str, routes: Router) -> Result<Report, Error>
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let endpoint = Endpoint::new(&listener.local_addr().unwrap().to_string(), None)?;
     tokio::spawn(axum::serve(listener, routes.route("/v1/models", get(models))).into_future());
-    let mut policy = Policy::default();
-    policy.recover = false;
-    let driver = Driver::tokens(
-        Server::detect(endpoint, None).await?,
-        "tiny".into(),
-        Arc::new(world.codec()),
-        policy,
-    )?;
-    evaluation(&world)?.on_server(&driver, || {}).await
+    let files = ModelFiles { source: "tiny".into(), codec: Arc::new(world.codec()) };
+    let connection = Connector::for_token_mode(files, None).connect(endpoint).await?;
+    evaluation(&world)?.on_server(connection, || {}).await
 }
 
 /// A vLLM with two engines and earlier traffic. `metrics` gets the count of all requests so far.

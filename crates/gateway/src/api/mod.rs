@@ -9,7 +9,6 @@ mod responses;
 
 use axum::response::Response;
 use serde_json::Value;
-use truetoken_codec::Faults;
 use truetoken_turn::{Record, Request};
 
 pub(crate) use self::{
@@ -43,11 +42,17 @@ pub(crate) trait CountsTokens: Api {
 /// What an API reads from a request's body.
 pub(crate) struct ParsedRequest<ReplyOptions> {
     pub(crate) request: Request,
-    /// What was left out or replaced so that the request could be served.
-    pub(crate) repairs: Faults,
+    /// The fields that hand token ids to the upstream.
+    pub(crate) token_ids: Vec<TokenIdField>,
     /// Whom the client says that it asks for.
     pub(crate) user: Option<String>,
     pub(crate) reply_options: ReplyOptions,
+}
+
+/// A field of token ids, which can be checked only once the model is known.
+pub(crate) struct TokenIdField {
+    pub(crate) name: &'static str,
+    pub(crate) ids: Value,
 }
 
 /// The response to a failure, in the shape of the API that `path` belongs to.

@@ -4,13 +4,13 @@ use std::{collections::BTreeMap, num::NonZeroUsize};
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use truetoken_codec::Conversation;
-use truetoken_turn::Sampling;
+use truetoken_turn::{Format, Request, Sampling};
 
 use crate::{body::Fields, failure::Failure};
 
 pub(super) const MAX_MESSAGES: usize = 100_000;
 pub(super) const MAX_TOOLS: usize = 4096;
+const MAX_TOP_LOGPROBS: usize = 100;
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_STRING_BYTES: usize = 1024;
 /// The name is repeated in every chunk, and outlives its request in what we learn of the model.
@@ -34,6 +34,8 @@ pub(super) fn read_limit(fields: &mut Fields, name: &str) -> Result<Option<usize
 struct ThinkingField {
     r#type: Option<String>,
     keep: Option<String>,
+    effort: Option<String>,
+    budget_tokens: Option<usize>,
 }
 
 impl ThinkingField {
@@ -52,6 +54,7 @@ impl ThinkingField {
 struct ReasoningField {
     enabled: Option<bool>,
     effort: Option<String>,
+    max_tokens: Option<i64>,
 }
 
 /// The effort that turns thinking off.
@@ -59,7 +62,7 @@ const NO_EFFORT: &str = "none";
 
 /// Each server has its own switch for thinking, and clients are set up for any of them. The one closest to the
 /// template wins, and an effort turns thinking on only where nothing turns it off.
-pub(super) fn read_thinking(fields: &mut Fields, conversation: &mut Conversation) -> Result<(), Failure> {
+pub(super) fn read_thinking(fields: &mut Fields, request: &mut Request) -> Result<(), Failure> {
     let mut variables: Map<String, Value> =
         fields.take("chat_template_kwargs", "an object")?.unwrap_or_default();
     let thinking: ThinkingField =
@@ -68,7 +71,7 @@ pub(super) fn read_thinking(fields: &mut Fields, conversation: &mut Conversation
         fields.take("reasoning", r#"an object such as {"enabled": false}"#)?.unwrap_or_default();
     let mut effort = fields.take_string("reasoning_effort")?;
     if effort.is_none() || reasoning.effort.as_deref() == Some(NO_EFFORT) {
-        effort = reasoning.effort;
+        effort = reasoning.effort.clone();
     }
     let switches = [
         take_template_switch(&mut variables, "thinking")?,
@@ -78,15 +81,34 @@ pub(super) fn read_thinking(fields: &mut Fields, conversation: &mut Conversation
         reasoning.enabled,
         effort.as_ref().map(|effort| effort != NO_EFFORT),
     ];
-    conversation.thinking = switches.into_iter().flatten().next();
-    if let Some(effort) = effort.filter(|effort| effort != NO_EFFORT) {
-        variables.entry("reasoning_effort").or_insert(effort.into());
-    }
-    if thinking.keep.as_deref() == Some("all") {
-        variables.entry("preserve_thinking").or_insert(true.into());
-    }
-    conversation.variables = variables;
+    request.conversation.thinking = switches.into_iter().flatten().next();
+    request.thinking.effort = take_template_effort(&mut variables).or(thinking.effort).or(effort);
+    request.thinking.effort.take_if(|effort| effort == NO_EFFORT);
+    request.thinking.keep = thinking.keep.as_deref() == Some("all");
+    request.thinking.budget =
+        read_server_budget(fields)?.or(thinking.budget_tokens).or(as_budget(reasoning.max_tokens));
+    request.conversation.variables = variables;
     Ok(())
+}
+
+/// vLLM's and llama.cpp's names for a limit on the reasoning.
+fn read_server_budget(fields: &mut Fields) -> Result<Option<usize>, Failure> {
+    let vllm = fields.take("thinking_token_budget", "a whole number")?;
+    let llama_cpp = fields.take("reasoning_budget_tokens", "a whole number")?;
+    Ok(as_budget(vllm.or(llama_cpp)))
+}
+
+/// A negative number means no limit.
+fn as_budget(tokens: Option<i64>) -> Option<usize> {
+    tokens?.try_into().ok()
+}
+
+/// An effort in words is mapped to one that the model takes. Any other value is the template's to read.
+fn take_template_effort(variables: &mut Map<String, Value>) -> Option<String> {
+    let effort =
+        variables.get("reasoning_effort")?.as_str().filter(|&effort| effort != NO_EFFORT)?.to_owned();
+    variables.shift_remove("reasoning_effort");
+    Some(effort)
 }
 
 fn take_template_switch(variables: &mut Map<String, Value>, name: &str) -> Result<Option<bool>, Failure> {
@@ -126,4 +148,31 @@ pub(super) fn read_stop(fields: &mut Fields, name: &str) -> Result<Vec<String>, 
         return Err(Failure::invalid(name, format!("must be {expected}")));
     }
     Ok(strings)
+}
+
+/// Reads the format of an answer, whose `schema` stands beside its `type`.
+pub(super) fn read_format(mut format: Fields) -> Result<Format, Failure> {
+    match format.require_string("type")?.as_str() {
+        "text" => Ok(Format::Text),
+        "json_object" => Ok(Format::JsonObject),
+        "json_schema" => read_schema_format(format),
+        _ => Err(Failure::invalid("type", r#"must be "text", "json_object" or "json_schema""#)),
+    }
+}
+
+pub(super) fn read_schema_format(mut described: Fields) -> Result<Format, Failure> {
+    match described.take_value("schema") {
+        Some(schema) if schema.is_object() => Ok(Format::Schema { schema, labels: described.into_unread() }),
+        _ => Err(Failure::invalid("schema", "must be a JSON Schema object")),
+    }
+}
+
+pub(super) fn read_top_logprobs(fields: &mut Fields) -> Result<Option<usize>, Failure> {
+    let expected = format!("a whole number from 0 to {MAX_TOP_LOGPROBS}");
+    match fields.take("top_logprobs", &expected)? {
+        Some(count) if count > MAX_TOP_LOGPROBS => {
+            Err(Failure::invalid("top_logprobs", format!("must be {expected}")))
+        }
+        count => Ok(count),
+    }
 }

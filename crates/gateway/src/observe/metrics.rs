@@ -1,6 +1,10 @@
 //! What the gateway counts. Every label is one of our own words, so their number is bounded.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::{Mutex, PoisonError},
+    time::Duration,
+};
 
 use prometheus_client::{
     encoding::text::encode,
@@ -13,10 +17,23 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 use truetoken_codec::Fault;
-use truetoken_turn::{Mode, Record};
+use truetoken_turn::{Mode, Record, TokenCounts};
 
 /// One counter for each set of values of `LABELS` labels.
 type Counters<const LABELS: usize> = Family<[(&'static str, &'static str); LABELS], Counter>;
+
+/// The most names of unknown fields that are logged. Callers choose them.
+const MAX_LOGGED_FIELDS: usize = 256;
+
+/// A count that is kept outside the gateway.
+pub struct OutsideCounter {
+    /// The metric's name, without `truetoken_` and `_total`.
+    pub name: &'static str,
+    /// What it counts.
+    pub help: &'static str,
+    /// Gives the count so far.
+    pub read: Box<dyn Fn() -> u64 + Send + Sync>,
+}
 
 pub(crate) struct Metrics {
     registry: Registry,
@@ -24,20 +41,28 @@ pub(crate) struct Metrics {
     repairs: Counters<1>,
     defects: Counters<1>,
     tokens: Counters<1>,
+    retry_tokens: Counters<1>,
+    ignored_fields: Counter,
+    logged_fields: Mutex<HashSet<String>>,
     turn_seconds: Histogram,
     pub(super) attempts: Counter,
     pub(super) chat_fallbacks: Counter,
     pub(super) turns_in_progress: Gauge,
-    pub(crate) upstream_up: Gauge,
+    upstream_up: Gauge,
+    outside: Vec<(OutsideCounter, Counter)>,
 }
 
 impl Metrics {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(outside_counters: Vec<OutsideCounter>) -> Self {
         let mut registry = Registry::with_prefix("truetoken");
         let requests = register(&mut registry, "requests", "Requests for a turn, by API, mode and outcome");
         let repairs = register(&mut registry, "repairs", "Faults that were put right, by kind");
         let defects = register(&mut registry, "defects", "Faults that no attempt put right, by kind");
         let tokens = register(&mut registry, "tokens", "Tokens of delivered turns, prompt or completion");
+        let retry_tokens =
+            register(&mut registry, "retry_tokens", "Tokens that retried turns took beyond those delivered");
+        let ignored_fields =
+            register(&mut registry, "ignored_fields", "Requests with a field that token mode does not know");
         let attempts = register(&mut registry, "attempts", "Tries at a turn, the first included");
         let chat_fallbacks =
             register(&mut registry, "chat_fallbacks", "Requests that token mode left to chat mode");
@@ -46,8 +71,17 @@ impl Metrics {
             register(&mut registry, "upstream_up", "Whether the upstream answered when last asked");
         let turn_seconds = Histogram::new(exponential_buckets(0.125, 2.0, 14));
         registry.register("turn_seconds", "Time from a request to the end of its turn", turn_seconds.clone());
+        let mut outside = Vec::new();
+        for source in outside_counters {
+            let counter = register(&mut registry, source.name, source.help);
+            outside.push((source, counter));
+        }
         Self {
             registry,
+            retry_tokens,
+            ignored_fields,
+            logged_fields: Mutex::default(),
+            outside,
             requests,
             repairs,
             defects,
@@ -61,7 +95,11 @@ impl Metrics {
     }
 
     /// The OpenMetrics text, which Prometheus reads.
-    pub(crate) fn text(&self) -> String {
+    pub(crate) fn text(&self, is_upstream_up: bool) -> String {
+        self.upstream_up.set(is_upstream_up.into());
+        for (source, counter) in &self.outside {
+            counter.inner().store((source.read)(), std::sync::atomic::Ordering::Relaxed);
+        }
         let mut text = String::new();
         encode(&mut text, &self.registry).expect("writing to a string cannot fail");
         text
@@ -77,9 +115,23 @@ impl Metrics {
         count_kinds(&self.repairs, &record.repairs);
         self.count_defects(&record.defects);
         if let Some(usage) = &record.usage {
-            self.tokens.get_or_create(&[("kind", "prompt")]).inc_by(usage.prompt_tokens as u64);
-            self.tokens.get_or_create(&[("kind", "completion")]).inc_by(usage.completion_tokens as u64);
+            count_tokens(&self.tokens, usage.counts());
         }
+    }
+
+    pub(super) fn count_retry_tokens(&self, tokens: TokenCounts) {
+        count_tokens(&self.retry_tokens, tokens);
+    }
+
+    /// Counts a request that has these fields, if any. Returns the names that are new, to be logged once.
+    pub(super) fn count_ignored_fields(&self, fields: &[&str]) -> Vec<String> {
+        if fields.is_empty() {
+            return Vec::new();
+        }
+        self.ignored_fields.inc();
+        let mut logged = self.logged_fields.lock().unwrap_or_else(PoisonError::into_inner);
+        let names = fields.iter().map(|field| format!("{field:.64}"));
+        names.filter(|name| logged.len() < MAX_LOGGED_FIELDS && logged.insert(name.clone())).collect()
     }
 
     pub(super) fn count_defects(&self, defects: &[Fault]) {
@@ -99,4 +151,9 @@ fn count_kinds(counters: &Counters<1>, faults: &[Fault]) {
     for kind in kinds {
         counters.get_or_create(&[("kind", kind.name())]).inc();
     }
+}
+
+fn count_tokens(counters: &Counters<1>, tokens: TokenCounts) {
+    counters.get_or_create(&[("kind", "prompt")]).inc_by(tokens.prompt as u64);
+    counters.get_or_create(&[("kind", "completion")]).inc_by(tokens.completion as u64);
 }

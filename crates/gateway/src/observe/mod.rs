@@ -3,15 +3,17 @@
 //! [`Observer`]: crate::Observer
 
 mod metrics;
+mod turn;
 
 use std::{sync::Arc, time::Instant};
 
 use axum::http::HeaderMap;
 use tokio::sync::OwnedSemaphorePermit;
 use truetoken_codec::Fault;
-use truetoken_turn::{Error, ErrorKind, Mode, Record};
+use truetoken_turn::{Error, ErrorKind, Mode, Plan, Record, Route, TokenCounts, TurnLog};
 
-pub(crate) use self::metrics::Metrics;
+pub use self::metrics::OutsideCounter;
+pub(crate) use self::{metrics::Metrics, turn::ObservedTurn};
 use crate::{Gateway, MAX_TURNS, failure::Failure, request_id};
 
 /// The outcome of a request that has no other when it is dropped.
@@ -26,7 +28,9 @@ pub(crate) struct RequestTracker {
     api: &'static str,
     mode: Option<Mode>,
     outcome: &'static str,
-    attempts: u32,
+    attempts: usize,
+    /// What the attempts took beyond the turn that was delivered.
+    retry_tokens: Option<TokenCounts>,
     began: Instant,
     _turn_slot: OwnedSemaphorePermit,
 }
@@ -55,6 +59,7 @@ impl RequestTracker {
             mode: None,
             outcome: CANCELLED,
             attempts: 0,
+            retry_tokens: None,
             began: Instant::now(),
             _turn_slot: turn_slot,
         })
@@ -64,19 +69,41 @@ impl RequestTracker {
         Arc::clone(&self.request_id)
     }
 
-    pub(crate) fn set_mode(&mut self, mode: Option<Mode>) {
-        self.mode = mode;
+    /// Notes the route that the request takes, and the fields that have no effect on it.
+    pub(crate) fn note_plan(&mut self, plan: &Plan) {
+        self.mode = Some(plan.route().mode());
+        for field in self.gateway.metrics.count_ignored_fields(&plan.ignored_fields()) {
+            tracing::info!(
+                request_id = &*self.request_id,
+                field,
+                "ignoring a field that token mode does not know"
+            );
+        }
     }
 
-    /// Notes that token mode cannot honour the request's `field`.
-    pub(crate) fn note_chat_fallback(&self, field: &str) {
-        tracing::info!(request_id = &*self.request_id, field = format!("{field:.64}"), "going by chat mode");
-        self.gateway.metrics.chat_fallbacks.inc();
-    }
-
-    pub(crate) fn note_attempt(&mut self) {
-        self.attempts += 1;
-        self.gateway.metrics.attempts.inc();
+    /// Notes how the turn went, once it has ended in whatever way.
+    fn note_attempts(&mut self, log: &TurnLog, delivered: Option<&Record>) {
+        let metrics = &self.gateway.metrics;
+        self.mode = Some(log.route.mode());
+        if let Route::Fallback(fallback) = &log.route {
+            let request_id = &*self.request_id;
+            tracing::info!(
+                request_id,
+                field = fallback.field,
+                reason = fallback.reason,
+                "going by chat mode"
+            );
+            metrics.chat_fallbacks.inc();
+        }
+        self.attempts = log.attempts.len();
+        if self.attempts > 1 {
+            // The first was counted when it began.
+            metrics.attempts.inc_by(self.attempts as u64 - 1);
+            let usage = delivered.and_then(|record| record.usage.as_ref());
+            let retry_tokens = log.tokens_spent().less(usage.map(|usage| usage.counts()).unwrap_or_default());
+            metrics.count_retry_tokens(retry_tokens);
+            self.retry_tokens = Some(retry_tokens);
+        }
     }
 
     /// Notes that the request got the length of its prompt, which is all that it asked for.
@@ -84,7 +111,7 @@ impl RequestTracker {
         self.outcome = "counted";
     }
 
-    pub(crate) fn note_delivered(&mut self, record: &Record) {
+    fn note_delivered(&mut self, record: &Record) {
         if let Some(observer) = &self.gateway.settings.observer {
             observer(record);
         }
@@ -100,6 +127,8 @@ impl RequestTracker {
             attempts = self.attempts,
             prompt_tokens = usage.map(|usage| usage.prompt_tokens),
             completion_tokens = usage.map(|usage| usage.completion_tokens),
+            retry_prompt_tokens = self.retry_tokens.map(|tokens| tokens.prompt),
+            retry_completion_tokens = self.retry_tokens.map(|tokens| tokens.completion),
             ms = elapsed.as_millis() as u64,
             repairs = describe(&record.repairs),
             defects = describe(&record.defects),
@@ -129,6 +158,9 @@ impl RequestTracker {
             mode = self.mode.map(Mode::name),
             error = error.kind.name(),
             upstream_status = error.status,
+            attempts = self.attempts,
+            retry_prompt_tokens = self.retry_tokens.map(|tokens| tokens.prompt),
+            retry_completion_tokens = self.retry_tokens.map(|tokens| tokens.completion),
             cause = error.loggable(),
             "turn failed"
         );

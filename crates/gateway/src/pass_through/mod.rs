@@ -11,12 +11,17 @@ use axum::{
     http::{HeaderMap, HeaderName, Method, header},
     response::{IntoResponse, Response},
 };
-use serde_json::{Map, Value};
-use truetoken_turn::{Dialect, Driver};
+use truetoken_turn::{Hosting, Model, Server};
 
 pub use self::routes::PassRoute;
 use self::token_ids::AllowedIds;
-use crate::{Gateway, api, body, failure::Failure, request_id};
+use crate::{
+    Gateway,
+    api::{self, TokenIdField},
+    body,
+    failure::Failure,
+    request_id,
+};
 
 /// Past this, only an error's status is passed on.
 const MAX_ERROR_BYTES: usize = 1 << 20;
@@ -53,15 +58,15 @@ fn not_allowed(method: &Method, path: &str) -> Failure {
 /// Sends the request to the upstream's `path`, with the upstream's key. The caller vouches for the path.
 pub(crate) async fn forward(gateway: &Gateway, path: &str, request: Request) -> Result<Response, Failure> {
     let (head, body) = request.into_parts();
-    let driver = gateway.link.driver().await?;
-    let Some(server) = driver.server() else {
+    let connection = gateway.driver.pool().connection().await?;
+    let Some(server) = connection.server() else {
         return Err(Failure::unknown_route(format!(
             "there is no route {path}, and no upstream to pass it to"
         )));
     };
 
     let mut upload = body::read(gateway, body).await?;
-    let allowed_ids = allowed_ids(&driver);
+    let allowed_ids = allowed_ids(server, connection.model().map(Arc::as_ref));
     let is_compressed = head.headers.get(header::CONTENT_ENCODING).is_some_and(|name| name != "identity");
     let upload = body::parse_off_thread(move || {
         allowed_ids.check_body(&mut upload.bytes, is_compressed)?;
@@ -76,7 +81,7 @@ pub(crate) async fn forward(gateway: &Gateway, path: &str, request: Request) -> 
     let endpoint = server.endpoint.on_behalf_of(Some(request_id::of(&head.headers)));
     let request = endpoint.request(head.method, &route).headers(forwarded_headers(&head.headers));
     let sent = endpoint.send(request.body(upload.bytes)).await;
-    let response = sent.inspect_err(|error| gateway.link.observe(Some(error)))?;
+    let response = sent.inspect_err(|error| gateway.driver.pool().observe_failure(error))?;
 
     let status = response.status();
     let headers = forwarded_headers(response.headers());
@@ -89,23 +94,21 @@ pub(crate) async fn forward(gateway: &Gateway, path: &str, request: Request) -> 
     Ok((status, headers, endpoint.without_key(&String::from_utf8_lossy(&error))).into_response())
 }
 
-/// Checks the fields of a chat request that chat mode passes on unread. SGLang takes `input_ids` there in place of
-/// the rendered messages.
-pub(crate) fn check_chat_fields(driver: &Driver, unread: &Map<String, Value>) -> Result<(), Failure> {
-    match unread.get("input_ids") {
-        Some(ids) => allowed_ids(driver).check_field("input_ids", ids),
-        None => Ok(()),
-    }
+/// Checks the token ids that a request for a turn hands on to its server.
+pub(crate) fn check_token_ids(model: &Model, fields: &[TokenIdField]) -> Result<(), Failure> {
+    let Some(server) = model.server() else { return Ok(()) };
+    let allowed = allowed_ids(server, Some(model));
+    fields.iter().try_for_each(|field| allowed.check_field(field.name, &field.ids))
 }
 
-fn allowed_ids(driver: &Driver) -> AllowedIds {
-    let dialect = driver.server().map(|server| server.dialect);
+fn allowed_ids(server: &Server, model: Option<&Model>) -> AllowedIds {
+    let capabilities = server.capabilities();
     // A host's other routes run other models, with vocabularies of their own.
-    if !dialect.is_some_and(Dialect::has_token_mode) {
+    if capabilities.hosting != Hosting::Own {
         return AllowedIds::Any;
     }
-    let tokenizer = driver.codec().and_then(|codec| codec.tokenizer().ok());
-    AllowedIds::new(tokenizer.map(|tokenizer| tokenizer.len()), dialect == Some(Dialect::Sglang))
+    let tokenizer = model.and_then(Model::codec).and_then(|codec| codec.tokenizer().ok());
+    AllowedIds::new(tokenizer.map(|tokenizer| tokenizer.len()), capabilities.trusts_token_ids)
 }
 
 fn forwarded_headers(headers: &HeaderMap) -> HeaderMap {

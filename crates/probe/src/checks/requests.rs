@@ -3,7 +3,6 @@
 use std::str::FromStr;
 
 use serde_json::{Deserializer, Value};
-use truetoken_turn::Dialect;
 
 use super::{Check, Expect, Script};
 use crate::{Error, Options, Target, text};
@@ -75,7 +74,7 @@ fn check(request: &Value, number: usize, target: &Target, options: &Options) -> 
     let mut body = request.clone();
     body["model"] = target.model.as_str().into();
     if let Some(limit) = options.max_tokens {
-        let is_newer = target.server.dialect == Dialect::Moonshot || body["max_completion_tokens"].is_u64();
+        let is_newer = target.server.dialect.name() == "moonshot" || body["max_completion_tokens"].is_u64();
         let field = if is_newer { "max_completion_tokens" } else { "max_tokens" };
         body[field] = limit.get().into();
     }

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use truetoken_codec::FaultKind;
-use truetoken_turn::Dialect;
 
 use super::{
     Case,
@@ -67,13 +66,11 @@ pub(super) fn advise(case: &Case<'_>) -> Advice {
 
 /// What to do about a bug in the server.
 pub(super) fn mend_server(case: &Case<'_>) -> String {
-    let mend = match case.target.server.dialect {
-        dialect if dialect.has_token_mode() => {
+    let mend = match case.target.server.dialect.name() {
+        _ if case.target.server.capabilities().token_ids => {
             format!("Upgrade {}, and report the curl line if the fault stays.", case.target.server_name())
         }
-        Dialect::OpenRouter => {
-            "Keep to providers that pass, with `provider.only` or `provider.ignore`.".into()
-        }
+        "openrouter" => "Keep to providers that pass, with `provider.only` or `provider.ignore`.".into(),
         _ => "Send the curl line to whoever runs the server.".into(),
     };
     if case.is_streaming_only { mend + " Requests that are not streamed are spared." } else { mend }
@@ -143,7 +140,7 @@ fn empty_turn_cause(case: &Case<'_>, culprit: Option<Culprit>) -> String {
             empty.count, empty.trials
         );
     }
-    let lacks_only_files = case.target.server.dialect.has_token_mode() && case.target.files.is_none();
+    let lacks_only_files = case.target.server.capabilities().token_ids && case.target.files.is_none();
     if culprit.is_none() && lacks_only_files {
         return format!("{cause} To settle which, probe with --model {}.", model_files(case.target));
     }
@@ -332,8 +329,8 @@ fn quoted_marker(case: &Case<'_>) -> Advice {
 }
 
 fn wrong_template(case: &Case<'_>) -> Advice {
-    let fix = match case.target.server.dialect {
-        Dialect::LlamaCpp => "Give llama.cpp the model's template with `--chat-template-file`.",
+    let fix = match case.target.server.dialect.name() {
+        "llama.cpp" => "Give llama.cpp the model's template with `--chat-template-file`.",
         _ => "Load the model's current files with `--trust-remote-code`, and drop any `--chat-template`.",
     };
     Advice {

@@ -14,7 +14,7 @@ use crate::{
 /// Whether `truetoken serve` covers a fault on this server, and how to start it.
 pub(super) fn remedy(case: &Case<'_>, cover: Cover) -> Remedy {
     let target = case.target;
-    let has_tokens = target.server.dialect.has_token_mode() && case.family != Family::PLAIN;
+    let has_tokens = target.server.capabilities().token_ids && case.family != Family::PLAIN;
     let (covers, how) = match cover {
         _ if target.is_gateway() => (Coverage::No, "This is the gateway already; its log names each repair."),
         Cover::Always(how) => (Coverage::Yes, how),

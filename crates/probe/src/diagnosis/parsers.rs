@@ -1,7 +1,5 @@
 //! Advice on leaked markup: which of the server's parsers is missing, and the flags that start it.
 
-use truetoken_turn::Dialect;
-
 use super::{Case, advice};
 use crate::judge::Symptom;
 
@@ -18,22 +16,22 @@ pub(super) fn advise(case: &Case<'_>) -> (String, String) {
         (false, false) => return faulty_parser(case),
     };
     let flags = |dialect| flags(case, dialect, lacks_calls, lacks_reasoning);
-    let mut fix = match case.target.server.dialect {
+    let mut fix = match case.target.server.dialect.name() {
         _ if case.target.is_gateway() => "Restart `truetoken serve` with the model's --family.".into(),
-        dialect @ (Dialect::Vllm | Dialect::Sglang | Dialect::LlamaCpp) => {
+        dialect @ ("vllm" | "sglang" | "llama.cpp") => {
             format!("Restart {} with `{}`.", case.target.server_name(), flags(dialect))
         }
-        Dialect::OpenAi => format!(
+        "openai" => format!(
             "If the server is SGLang, restart it with `{}`; if it is vLLM, with `{}`.",
-            flags(Dialect::Sglang),
-            flags(Dialect::Vllm)
+            flags("sglang"),
+            flags("vllm")
         ),
         _ => advice::mend_server(case),
     };
     if fix.contains(UNKNOWN_NAME) {
         fix += &format!(" The server's --help lists the choices for {UNKNOWN_NAME}.");
     }
-    if case.shows(Symptom::CallsInReasoning) && case.target.server.dialect.has_token_mode() {
+    if case.shows(Symptom::CallsInReasoning) && case.target.server.capabilities().token_ids {
         fix += " If it has those flags already, upgrade it.";
     }
     (format!("The server does not parse this model's {missing}."), fix)
@@ -41,17 +39,17 @@ pub(super) fn advise(case: &Case<'_>) -> (String, String) {
 
 const UNKNOWN_NAME: &str = "NAME";
 
-fn flags(case: &Case<'_>, dialect: Dialect, calls: bool, reasoning: bool) -> String {
+fn flags(case: &Case<'_>, dialect: &str, calls: bool, reasoning: bool) -> String {
     let serving = case.family.serving();
-    let names = if dialect == Dialect::Vllm { serving.vllm } else { serving.sglang };
+    let names = if dialect == "vllm" { serving.vllm } else { serving.sglang };
     let named = |flag: &str, name: Option<&str>| format!("{flag} {}", name.unwrap_or(UNKNOWN_NAME));
     let flags = match dialect {
         // It derives both parsers from the model's template.
-        Dialect::LlamaCpp => {
+        "llama.cpp" => {
             vec![(true, "--jinja".into()), (reasoning, "--reasoning-format deepseek".into())]
         }
         _ => vec![
-            (calls && dialect == Dialect::Vllm, "--enable-auto-tool-choice".into()),
+            (calls && dialect == "vllm", "--enable-auto-tool-choice".into()),
             (calls, named("--tool-call-parser", names.calls)),
             (reasoning, named("--reasoning-parser", names.reasoning)),
         ],

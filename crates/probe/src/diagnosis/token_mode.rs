@@ -1,13 +1,11 @@
 //! Replays a request in token mode, to find who empties its turns. In a chat reply, a model that stops and a parser
 //! that drops its call look the same; in token mode no parser is in the way.
 
-use std::sync::Arc;
-
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::Value;
 use truetoken_codec::{FaultKind, Message};
-use truetoken_turn::{Driver, Policy, Record, Request, Sampling};
+use truetoken_turn::{Connector, Driver, ModelFiles, Policy, Record, Request, Sampling};
 
 use crate::{
     checks::RequestBuilder,
@@ -41,13 +39,12 @@ pub(super) async fn replay(
     builder: RequestBuilder<'_>,
 ) -> Option<TokenModeResult> {
     let target = builder.target;
-    let mut policy = Policy::default();
-    policy.recover = false;
-    let codec = Arc::clone(target.codec()?);
-    let driver = Driver::tokens(target.server.clone(), target.model.clone(), codec, policy).ok()?;
+    let (source, codec) = target.files.clone()?;
+    let connector = Connector::for_token_mode(ModelFiles { source, codec }, Some(target.model.clone()));
+    let connection = connector.connect_to(target.server.clone()).await.ok()?;
+    let driver = Driver::new(connection.into(), Policy::without_recovery());
     let request = request_of(body)?;
-    let runs_in_token_mode = driver.mode_for(&request).is_ok_and(|mode| mode == driver.mode());
-    if !runs_in_token_mode || session.stats().interruption.is_some() {
+    if driver.plan(request.clone()).await.is_err() || session.stats().interruption.is_some() {
         return None;
     }
     let turns = stream::repeat_with(|| driver.complete(request.clone())).take(TOKEN_TRIALS);

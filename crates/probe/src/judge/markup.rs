@@ -82,7 +82,7 @@ fn has_call(text: &str, family: Family) -> bool {
 }
 
 fn read(text: &str, family: Family, start: Start) -> Reading {
-    let mut parser = Parser::new(family, start, &[]);
+    let mut parser = Parser::for_unknown_tools(family, start);
     parser.push(text);
     parser.finish(false)
 }

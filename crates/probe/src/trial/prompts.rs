@@ -4,7 +4,7 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use truetoken_codec::{Conversation, Quoting, Tokenizer};
-use truetoken_turn::{Dialect, Server};
+use truetoken_turn::Server;
 
 use super::WireRecord;
 use crate::{
@@ -23,7 +23,7 @@ pub(super) async fn compare(
 ) -> (Outcome, Option<WireRecord>) {
     let server = &builder.target.server;
     let Some(codec) = builder.target.codec() else { return inapplicable("needs --model") };
-    let route = if server.dialect == Dialect::LlamaCpp { "/apply-template" } else { "/tokenize" };
+    let route = if server.dialect.name() == "llama.cpp" { "/apply-template" } else { "/tokenize" };
     for conversation in conversations {
         let ours = match codec.render(conversation, Quoting::Reference) {
             Ok(prompt) => prompt,
@@ -88,11 +88,11 @@ async fn post(server: &Server, route: &str, body: &Value) -> Option<Value> {
 
 /// vLLM's and SGLang's `/tokenize` take messages. llama.cpp's takes only text, which its `/apply-template` gives.
 async fn prompt_ids(server: &Server, route: &str, body: &Value) -> Option<Vec<u32>> {
-    if !server.dialect.has_token_mode() {
+    if !server.capabilities().token_ids {
         return None;
     }
     let mut answer = post(server, route, body).await?;
-    if server.dialect == Dialect::LlamaCpp {
+    if server.dialect.name() == "llama.cpp" {
         let text = json!({"model": body["model"], "content": answer["prompt"], "add_special": true, "parse_special": true});
         answer = post(server, "/tokenize", &text).await?;
     }

@@ -14,11 +14,11 @@ use truetoken_codec::{Codec, Family};
 use truetoken_dataset::prompts::{Mix, Selection};
 use truetoken_drafter::eval::{Evaluation, Figures, Report, Settings};
 use truetoken_engine::{DrafterConfig, ModelConfig};
-use truetoken_turn::Dialect;
+use truetoken_turn::{Connector, Dialect, ModelFiles};
 
 use super::status;
 use crate::{
-    connect::{self, Connector},
+    connect,
     generate::{find_sources, warn_of_bad_rows, within},
     hub::{self, Need},
     progress::Progress,
@@ -153,9 +153,11 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let count_one = move || progress.show(progress.done() + 1, |progress| status(progress, "prompts"));
     let report = if let Some(endpoint) = endpoint {
         let ServerArgs { served_model, dialect, .. } = &args.server;
-        let connector = Connector::measuring(&args.model, served_model.clone(), *dialect, codec);
-        let driver = connector.connect(endpoint).await.map_err(truetoken_drafter::Error::from)?;
-        evaluation.on_server(&driver, count_one).await?
+        let files = ModelFiles { source: args.model.clone(), codec };
+        let mut connector = Connector::for_token_mode(files, served_model.clone());
+        connector.dialect = *dialect;
+        let connection = connector.connect(endpoint).await.map_err(truetoken_drafter::Error::from)?;
+        evaluation.on_server(connection, count_one).await?
     } else {
         ModelConfig::read(&files).map_err(|error| {
             anyhow!("{error}; launch a server with the drafter, and give it as --upstream")

@@ -11,7 +11,7 @@ use serde::Serialize;
 use truetoken_codec::Codec;
 use truetoken_drafter::{Corpus, Extraction, Selection, Source, Taps, Target};
 use truetoken_engine::{Engine, ModelConfig};
-use truetoken_turn::{Dialect, Server};
+use truetoken_turn::{Dialect, Server, choose_model};
 
 use super::status;
 use crate::{
@@ -156,10 +156,8 @@ impl Args {
     }
 
     fn served_name(&self, server: &Server) -> Result<String> {
-        let is_ours = |name: &String| name.eq_ignore_ascii_case(&self.model);
-        let listed = server.models.iter().find(|model| server.models.len() == 1 || is_ours(&model.name));
-        let name = self.served_model.as_ref().or(listed.map(|model| &model.name));
-        name.cloned().context("the upstream does not list exactly one model; choose one with --served-model")
+        let name = choose_model(server, self.served_model.as_deref(), Some(&self.model))?;
+        name.context("the upstream lists no model; name it with --served-model")
     }
 
     async fn load_engine(&self) -> Result<Engine> {

@@ -141,7 +141,7 @@ impl TargetArgs {
 
     /// The files that the server loaded, if they are on this machine too.
     fn local_files(&self, target: &Target) -> Option<(String, Arc<Codec>)> {
-        let listed = target.server.model(&target.model).filter(|_| target.server.dialect.has_token_mode())?;
+        let listed = target.server.model(&target.model).filter(|_| target.server.capabilities().token_ids)?;
         let folder = listed.source.as_ref().filter(|source| Path::new(source).is_dir())?;
         Some((folder.clone(), self.open(Path::new(folder)).ok()?))
     }

@@ -1,180 +1,189 @@
-//! Writes a chat request in a server's dialect.
+//! The parts from which each server's module builds a chat request.
 
-use serde_json::{Map, Value, json};
-use truetoken_codec::{Message, Role};
+use std::sync::Arc;
 
-use super::habits::Habit;
-use crate::{Dialect, Request, ToolChoice, driver::Allowance};
+use serde_json::{Value, json};
+use truetoken_codec::Message;
 
-/// One attempt's request.
-pub(super) struct Body<'a> {
-    pub(super) request: &'a Request,
-    pub(super) model: &'a str,
-    pub(super) dialect: Dialect,
-    pub(super) habit: Habit,
-    pub(super) allowance: Allowance,
+use super::{quirks::Quirks, simplify_tool_schemas};
+use crate::{
+    Passthrough, ServedModel, ToolChoice,
+    driver::{AttemptSettings, Prepared},
+};
+
+/// All that decides one attempt's request.
+pub(crate) struct ChatAttempt {
+    pub(super) turn: Arc<Prepared>,
+    pub(super) model: Arc<ServedModel>,
+    pub(super) quirks: Quirks,
+    pub(super) settings: AttemptSettings,
     /// What to ask of the server, which may be more or less than the caller asked of us.
-    pub(super) tool_choice: &'a ToolChoice,
+    pub(super) tool_choice: ToolChoice,
+    pub(super) shows_tools: bool,
 }
 
-impl Body<'_> {
-    pub(super) fn to_json(&self) -> Value {
-        let mut body = Value::Object(self.request.extra.clone());
-        body["model"] = self.model.into();
-        body["messages"] =
-            self.request.conversation.messages.iter().map(|message| self.message(message)).collect();
-        body["stream"] = self.allowance.stream.into();
-        if self.allowance.stream && !self.habit.refuses_stream_options {
+impl ChatAttempt {
+    /// The fields that every server spells alike. Reasoning in the history goes under each of `reasoning_fields`:
+    /// servers ignore a name that is not theirs without a word.
+    pub(crate) fn common_body(&self, reasoning_fields: &[&str]) -> Value {
+        let request = &self.turn.request;
+        let mut body = Value::Object(request.passthrough.all_fields());
+        body["model"] = self.model.name.as_str().into();
+        body["messages"] = self.messages().map(|message| message_json(message, reasoning_fields)).collect();
+        body["stream"] = self.settings.stream.into();
+        if self.settings.stream && !self.quirks.refuses_stream_options {
             body["stream_options"] = json!({"include_usage": true});
         }
-        self.write_sampling(&mut body);
+        if let Some(limit) = self.settings.max_tokens {
+            body["max_tokens"] = limit.into();
+        }
+        if let Some(format) = request.format.to_json() {
+            body["response_format"] = format;
+        }
+        if let Some(count) = request.logprobs {
+            body["logprobs"] = true.into();
+            if count > 0 {
+                body["top_logprobs"] = count.into();
+            }
+        }
         self.write_tools(&mut body);
-        self.write_thinking(&mut body);
         body
     }
 
-    fn message(&self, message: &Message) -> Value {
-        let mut json = message.to_json();
-        let mut reasoning = json.shift_remove("reasoning_content").filter(|text| text != "");
-        if self.dialect != Dialect::OpenRouter && self.dialect != Dialect::OpenAi {
-            json.shift_remove("reasoning_details");
-        }
-        if self.dialect == Dialect::Moonshot
-            && message.role == Role::Assistant
-            && !message.tool_calls.is_empty()
-        {
-            // It refuses a turn with calls if that has empty content, or no reasoning while thinking is on.
-            if message.text().trim().is_empty() {
-                json.shift_remove("content");
+    /// Hands signed or encrypted reasoning back to a host that issued it.
+    pub(crate) fn restore_reasoning_details(&self, body: &mut Value) {
+        for (index, message) in self.messages().enumerate() {
+            if let Some(details) = message.extra.get("reasoning_details") {
+                body["messages"][index]["reasoning_details"] = details.clone();
             }
-            if self.request.conversation.thinking != Some(false) {
-                reasoning.get_or_insert(" ".into());
-            }
-        }
-        if let Some(reasoning) = reasoning {
-            json.extend(self.reasoning_fields().iter().map(|&field| (field.into(), reasoning.clone())));
-        }
-        json.into()
-    }
-
-    /// The names under which the server reads reasoning in history. It ignores the wrong one without a word.
-    fn reasoning_fields(&self) -> &[&'static str] {
-        match (self.dialect, &self.habit.reasoning_field) {
-            (Dialect::Sglang | Dialect::LlamaCpp | Dialect::Moonshot, _) => &["reasoning_content"],
-            (Dialect::OpenRouter, _) => &["reasoning"],
-            (Dialect::OpenAi, Some(field)) => std::slice::from_ref(field),
-            // Which one vLLM reads depends on its version.
-            (Dialect::Vllm | Dialect::OpenAi, _) => &["reasoning_content", "reasoning"],
         }
     }
 
-    fn write_sampling(&self, body: &mut Value) {
-        let newer_name = self.dialect == Dialect::Moonshot
-            || (self.dialect == Dialect::OpenAi
-                && self.request.as_written.contains_key("max_completion_tokens"));
-        if let Some(limit) = self.allowance.tokens {
-            body[if newer_name { "max_completion_tokens" } else { "max_tokens" }] = limit.into();
-        }
-        // Moonshot fixes its sampling, and refuses any other values.
-        if self.dialect == Dialect::Moonshot {
-            return;
-        }
-        let mut sampling = self.request.sampling.clone();
-        sampling.seed = self.allowance.seed;
-        let keep_all = if self.dialect == Dialect::Sglang { -1 } else { 0 };
-        if self.dialect != Dialect::OpenAi {
-            sampling.top_k = sampling.top_k.map(|count| if count > 0 { count } else { keep_all });
+    /// `no_top_k` is the server's number for keeping every token, if we know it.
+    pub(crate) fn write_sampling(&self, body: &mut Value, no_top_k: Option<i64>) {
+        let mut sampling = self.turn.request.sampling.clone();
+        sampling.seed = self.settings.seed;
+        if let Some(off) = no_top_k {
+            sampling = sampling.with_no_top_k_as(off);
         }
         for (name, value) in sampling.to_json() {
-            let renamed = self.dialect == Dialect::LlamaCpp && name == "repetition_penalty";
-            body[if renamed { "repeat_penalty" } else { &name }] = value;
+            body[name] = value;
         }
+    }
+
+    /// For a server that renders the model's own template.
+    pub(crate) fn write_template_variables(&self, body: &mut Value) {
+        let mut variables = self.turn.request.conversation.variables.clone();
+        if let Some(thinks) = self.thinks() {
+            variables.extend(self.turn.family.thinking_variables(thinks));
+        }
+        if self.quirks.refuses_effort {
+            variables.shift_remove("reasoning_effort");
+        }
+        if !variables.is_empty() {
+            body["chat_template_kwargs"] = variables.into();
+        }
+    }
+
+    /// For a server that cannot be told which tool to call.
+    pub(crate) fn show_only_the_named_tool(&self, body: &mut Value) {
+        if let ToolChoice::Named(name) = &self.turn.request.tool_choice {
+            body["tools"] = json!([self.turn.tool(name)]);
+        }
+    }
+
+    pub(crate) fn model(&self) -> &ServedModel {
+        &self.model
+    }
+
+    pub(crate) fn passthrough(&self) -> &Passthrough {
+        &self.turn.request.passthrough
+    }
+
+    /// Whether the last message is the start of the turn.
+    pub(crate) fn has_prefill(&self) -> bool {
+        self.turn.prefill.is_some()
+    }
+
+    pub(crate) fn thinks(&self) -> Option<bool> {
+        self.turn.request.conversation.thinking
+    }
+
+    /// The effort in the caller's words, unless thinking is off.
+    pub(crate) fn asked_effort(&self) -> Option<&str> {
+        self.turn.request.thinking.effort.as_deref().filter(|_| self.thinks() != Some(false))
+    }
+
+    /// The nearest effort that the model takes, if it takes one.
+    pub(crate) fn model_effort(&self) -> Option<&Value> {
+        self.turn
+            .request
+            .conversation
+            .variables
+            .get("reasoning_effort")
+            .filter(|_| !self.quirks.refuses_effort)
+    }
+
+    pub(crate) fn was_effort_refused(&self) -> bool {
+        self.quirks.refuses_effort
+    }
+
+    pub(crate) fn thinking_budget(&self) -> Option<usize> {
+        let is_wanted = self.thinks() != Some(false) && !self.quirks.refuses_thinking_budget;
+        self.turn.request.thinking.budget.filter(|_| is_wanted)
+    }
+
+    /// The name under which this server has been seen to take reasoning.
+    pub(crate) fn learned_reasoning_field(&self) -> Option<&'static str> {
+        self.quirks.reasoning_field
+    }
+
+    fn messages(&self) -> impl Iterator<Item = &Message> {
+        self.turn.request.conversation.messages.iter().chain(&self.turn.prefill)
     }
 
     fn write_tools(&self, body: &mut Value) {
-        let tools = &self.request.conversation.tools;
-        if tools.is_empty() {
+        if self.turn.tools.is_empty() || !self.shows_tools {
             return;
         }
-        body["tools"] = json!(tools);
-        body["tool_choice"] = match self.tool_choice {
+        let request = &self.turn.request;
+        // The others are declared in messages.
+        if !request.conversation.tools.is_empty() {
+            body["tools"] = json!(request.conversation.tools);
+        }
+        body["tool_choice"] = match &self.tool_choice {
             ToolChoice::Auto => "auto".into(),
             ToolChoice::None => "none".into(),
             ToolChoice::Required => "required".into(),
-            // llama.cpp takes only a word here, and reads an object as `auto`.
-            ToolChoice::Named(_) if self.dialect == Dialect::LlamaCpp => "required".into(),
             ToolChoice::Named(name) => json!({"type": "function", "function": {"name": name}}),
         };
-        // Where the server cannot be told which tool to call, the model is shown no other.
-        if let ToolChoice::Named(name) = &self.request.tool_choice
-            && !body["tool_choice"].is_object()
-        {
-            body["tools"] = json!([self.request.tool(name)]);
+        if !matches!(self.tool_choice, ToolChoice::Named(_)) {
+            self.show_only_the_named_tool(body);
         }
-        if self.request.single_call && self.dialect != Dialect::Moonshot {
+        if request.single_call {
             body["parallel_tool_calls"] = false.into();
-        } else if self.dialect == Dialect::LlamaCpp {
-            // Its default is one call.
-            body["parallel_tool_calls"] = true.into();
         }
-        if self.habit.lacks_call_parser {
+        if self.quirks.lacks_call_parser {
             body["skip_special_tokens"] = false.into();
         }
-    }
-
-    fn write_thinking(&self, body: &mut Value) {
-        let (conversation, written) = (&self.request.conversation, &self.request.as_written);
-        let as_written = |name| written.get(name).and_then(Value::as_object).cloned().unwrap_or_default();
-        let effort = conversation.variables.get("reasoning_effort");
-        let mut write = |name: &str, fields: Map<String, Value>| {
-            if !fields.is_empty() {
-                body[name] = fields.into();
-            }
-        };
-        let switches = || written.iter().filter(|(name, _)| *name != "max_completion_tokens");
-        match self.dialect {
-            Dialect::OpenAi if switches().next().is_some() => {
-                switches().for_each(|(name, value)| body[name] = value.clone());
-            }
-            Dialect::OpenRouter => {
-                let mut reasoning = as_written("reasoning");
-                reasoning.extend(conversation.thinking.map(|thinks| ("enabled".into(), thinks.into())));
-                reasoning.extend(effort.map(|effort| ("effort".into(), effort.clone())));
-                if let Some(budget) = as_written("thinking").remove("budget_tokens") {
-                    reasoning.entry("max_tokens").or_insert(budget);
-                }
-                write("reasoning", reasoning);
-                write("chat_template_kwargs", as_written("chat_template_kwargs"));
-            }
-            Dialect::Moonshot => {
-                let mut thinking = as_written("thinking");
-                let kind = conversation.thinking.map(|thinks| if thinks { "enabled" } else { "disabled" });
-                thinking.extend(kind.map(|kind| ("type".into(), kind.into())));
-                write("thinking", thinking);
-                effort.into_iter().for_each(|effort| body["reasoning_effort"] = effort.clone());
-            }
-            Dialect::Vllm | Dialect::Sglang | Dialect::LlamaCpp | Dialect::OpenAi => {
-                let mut variables = conversation.variables.clone();
-                // Kimi's template reads the first, and Qwen's and GLM's the second.
-                if let Some(thinks) = conversation.thinking {
-                    variables
-                        .extend(["thinking", "enable_thinking"].map(|name| (name.into(), thinks.into())));
-                }
-                write("chat_template_kwargs", variables);
-                // Like any other field that we don't know, they are the server's to honour or refuse.
-                if let Some((switch, _)) = self.request.unknown_switch() {
-                    write(switch, as_written(switch));
-                }
-                let budget = [
-                    as_written("thinking").remove("budget_tokens"),
-                    as_written("reasoning").remove("max_tokens"),
-                ];
-                match (self.dialect, budget.into_iter().flatten().next()) {
-                    (Dialect::Vllm, Some(budget)) => body["thinking_token_budget"] = budget,
-                    (Dialect::LlamaCpp, Some(budget)) => body["reasoning_budget_tokens"] = budget,
-                    _ => {}
-                }
-            }
+        if self.quirks.needs_simple_schemas {
+            simplify_tool_schemas(body);
         }
     }
+}
+
+fn message_json(message: &Message, reasoning_fields: &[&str]) -> Value {
+    let mut json = message.to_json();
+    json.shift_remove("reasoning_details");
+    if let Some(reasoning) = json.shift_remove("reasoning_content").filter(|text| text != "") {
+        for &field in reasoning_fields {
+            json.insert(field.into(), reasoning.clone());
+        }
+    }
+    json.into()
+}
+
+/// Takes a field out of a JSON object.
+pub(crate) fn remove_field(object: &mut Value, name: &str) -> Option<Value> {
+    object.as_object_mut()?.shift_remove(name)
 }

@@ -1,13 +1,20 @@
 //! One chat request and the server's own answer, for callers that judge a server rather than mend it.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use serde::Deserialize;
 use serde_json::Value;
 use truetoken_codec::Message;
 
-use super::{body::Body, chunk::Chunk, habits::Habit, reply::Reply};
-use crate::{Error, Request, Server, Usage, driver::Allowance, upstream::Replies};
+use super::{ChatAttempt, chunk::Chunk, quirks::Quirks, reply::Reply};
+use crate::{
+    Error, Request, ServedModel, Server, Usage,
+    driver::{AttemptSettings, Prepared},
+    http::Replies,
+};
 
 /// What a server answered, as far as it got. Nothing in it is repaired.
 #[derive(Clone, Debug, Default)]
@@ -42,25 +49,34 @@ pub struct Exchange {
 impl Server {
     /// The chat API's form of a request in this server's dialect, with its history as it stands.
     pub fn chat_body(&self, model: &str, request: &Request) -> Value {
-        let (habit, allowance) = (Habit::default(), Allowance::first(request));
-        Body { request, model, dialect: self.dialect, habit, allowance, tool_choice: &request.tool_choice }
-            .to_json()
+        let model = self.resolve(model).unwrap_or_else(|| ServedModel::named(model));
+        self.dialect.0.chat_body(&ChatAttempt {
+            turn: Arc::new(Prepared::as_given(request.clone(), model.family)),
+            model: Arc::new(model),
+            quirks: Quirks::default(),
+            settings: AttemptSettings::first(request),
+            tool_choice: request.tool_choice.clone(),
+            shows_tools: true,
+        })
     }
 
     /// Sends `body` to the chat API once, and reads the answer to its end.
     pub async fn exchange(&self, body: &Value) -> Exchange {
         let start = Instant::now();
-        let (stream, json) = (body["stream"] == true, body.to_string().into());
+        let stream = body["stream"] == true;
+        let json = body.to_string().into();
         let mut replies = match self.endpoint.post_unchecked("/v1/chat/completions", stream, json).await {
             Ok(replies) => replies,
             Err(error) => return Exchange { error: Some(error), ..Exchange::default() },
         };
         replies.transcript = Some(Vec::new());
-        let (mut exchange, mut reply) = (Exchange::default(), Reply::default());
+        let mut exchange = Exchange::default();
+        let mut reply = Reply::default();
         exchange.error = exchange.read(&mut replies, &mut reply, start).await.err();
         let transcript = replies.transcript.take().unwrap_or_default();
-        let (reasoning_field, finish_reason, usage) =
-            (reply.reasoning_field, reply.finish_reason.take(), reply.usage.take());
+        let reasoning_field = reply.reasoning_field;
+        let finish_reason = reply.finish_reason.take();
+        let usage = reply.usage.take();
         let (message, extras) = reply.into_message();
         Exchange {
             status: Some(replies.status()),

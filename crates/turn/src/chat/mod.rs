@@ -3,10 +3,14 @@
 mod body;
 mod chunk;
 mod exchange;
-mod habits;
+mod forced_json;
+mod quirks;
 mod reply;
+mod schema_subset;
 mod turn;
 
+pub(crate) use body::{ChatAttempt, remove_field};
 pub use exchange::Exchange;
-pub(crate) use habits::Habits;
+pub(crate) use quirks::LearnedQuirks;
+pub(crate) use schema_subset::simplify_tool_schemas;
 pub(crate) use turn::ChatTurn;

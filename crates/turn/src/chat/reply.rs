@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 use truetoken_codec::{Message, Role, ToolCall, take_reasoning};
 
 use super::chunk::{Chunk, Extra, Fields};
-use crate::{Error, Extras, Usage, upstream};
+use crate::{Error, Extras, Usage, http};
 
 /// The most calls in one turn.
 const MOST_CALLS: usize = 1024;
@@ -50,7 +50,7 @@ impl Reply {
         let Some(choice) = choice else { return Ok(Delta::default()) };
         // OpenRouter reports a provider's failure here.
         if choice.extra.iter().any(|(name, _)| name == "error") {
-            return Err(upstream::from_report(None, None, &Value::from_iter(choice.extra)));
+            return Err(http::from_report(None, None, &Value::from_iter(choice.extra)));
         }
         let is_first = !std::mem::replace(&mut self.has_choice, true);
         self.finish_reason =

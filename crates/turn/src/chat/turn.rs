@@ -1,164 +1,247 @@
 //! One turn in chat mode. Each attempt is a new request, since servers cannot be trusted to continue one.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
-use truetoken_codec::{Codec, Family, FaultKind, Faults, Parser, Reading, Start, ToolCall};
+use truetoken_codec::{Family, FaultKind, Faults, Message, Parser, Reading, Start, ToolCall};
 
-use super::{Habits, body::Body, habits::Habit, reply::Reply};
-use crate::{
-    Dialect, Error, ErrorKind, Output, Request, Server, ToolChoice,
-    driver::{Allowance, Attempt, Attempts, Ending, Remedy, RunawayWatch, calls_in_text},
-    upstream::Replies,
+use super::{
+    ChatAttempt,
+    forced_json::{ForcedJson, Held},
+    quirks::Quirks,
+    reply::Reply,
 };
+use crate::{
+    Error, ErrorKind, Hosting, Model, Output, Refusal, Server, TokenCounts, ToolChoice, Usage,
+    driver::{Attempt, AttemptSettings, Attempts, Ending, Prepared, Remedy, RunawayGuard, calls_in_text},
+    http::Replies,
+};
+
+/// A retry that is not streamed cannot be stopped, so it may only write this much more than twice the attempt before.
+const RETRY_HEADROOM: usize = 4096;
 
 pub(crate) struct ChatTurn {
     server: Arc<Server>,
-    habits: Arc<Habits>,
-    request: Arc<Request>,
-    model: String,
-    family: Family,
+    model: Arc<Model>,
+    turn: Arc<Prepared>,
     prompt_opens_reasoning: bool,
-    habit: Habit,
-    /// The habit as it was last shared, so that a turn that learns nothing undoes nothing.
-    known: Habit,
-    allowance: Allowance,
-    /// Whether to require a call that the caller only allowed.
-    forces_call: bool,
+    quirks: Quirks,
+    /// The quirks as they were last shared, so that a turn that learns nothing undoes nothing.
+    shared_quirks: Quirks,
+    settings: AttemptSettings,
+    /// A limit of our own on this attempt, below the caller's.
+    own_limit: Option<usize>,
+    remedy: Option<Remedy>,
     /// Whether the server takes a `tool_choice` that forces a call, which can depend on the request.
     can_force: bool,
     /// Absent until the attempt's request has been accepted.
-    replies: Option<Replies>,
-    reply: Reply,
+    response: Option<Response>,
+    /// What the attempt has spent on requests that were sent again.
+    discarded: Vec<Usage>,
     parser: Parser,
-    watch: RunawayWatch,
     repairs: Faults,
 }
 
+/// The answer to one request, as far as it has come.
+struct Response {
+    replies: Replies,
+    reply: Reply,
+    forced_json: ForcedJson,
+    guard: RunawayGuard,
+}
+
 impl ChatTurn {
-    pub(crate) fn begin(
-        server: Arc<Server>,
-        habits: Arc<Habits>,
-        request: Arc<Request>,
-        model: String,
-        family: Family,
-        codec: Option<&Codec>,
-    ) -> Self {
-        // The template knows. Without it, an operator's alias may say less than where the model came from.
-        let thinking = request.conversation.thinking;
-        let source = server.model(&model).and_then(|listed| listed.source.as_deref());
-        let name = source.filter(|source| Family::of_model_name(source) == family).unwrap_or(&model);
-        let prompt_opens_reasoning = match codec.and_then(|codec| codec.start(thinking).ok()) {
-            Some(start) => start == Start::Reasoning,
-            None => family.opens_reasoning(name, thinking),
-        };
-        let known = habits.of(&model);
-        let mut turn = Self {
-            habit: known,
-            known,
-            allowance: Allowance::first(&request),
-            forces_call: false,
-            can_force: server.dialect != Dialect::Moonshot,
-            replies: None,
-            reply: Reply::default(),
-            parser: Parser::new(family, Start::Unknown, &[]),
-            watch: RunawayWatch::default(),
+    pub(crate) fn begin(server: Arc<Server>, model: Arc<Model>, turn: Arc<Prepared>) -> Self {
+        let quirks = model.quirks.of(model.name());
+        Self {
+            prompt_opens_reasoning: model.opens_reasoning(turn.request.conversation.thinking),
+            quirks,
+            shared_quirks: quirks,
+            settings: AttemptSettings::first(&turn.request),
+            own_limit: None,
+            remedy: None,
+            can_force: server.capabilities().forces_calls,
+            response: None,
+            discarded: Vec::new(),
+            parser: Parser::new(turn.family, Start::Content, &[]),
             repairs: Faults::default(),
             server,
-            habits,
-            request,
             model,
-            family,
-            prompt_opens_reasoning,
-        };
-        turn.parser = turn.new_parser();
-        turn
-    }
-
-    /// Where the prompt opens the reasoning, `content` is either that from a server without a parser, or an answer.
-    fn new_parser(&self) -> Parser {
-        let start = match self.habit.start {
-            _ if !self.prompt_opens_reasoning => Start::Content,
-            Some(Start::Reasoning) => Start::Reasoning,
-            // Holding text back costs nothing when it is not streamed.
-            Some(start) if self.allowance.stream => start,
-            _ => Start::Unknown,
-        };
-        Parser::new(self.family, start, &self.request.conversation.tools)
-    }
-
-    /// What the server is asked for. The driver enforces the caller's own choice whatever the server does.
-    fn tool_choice(&self) -> &ToolChoice {
-        match &self.request.tool_choice {
-            _ if self.habit.lacks_call_parser => &ToolChoice::None,
-            ToolChoice::Auto if self.forces_call && self.can_force => &ToolChoice::Required,
-            ToolChoice::Required | ToolChoice::Named(_) if !self.can_force => &ToolChoice::Auto,
-            choice => choice,
+            turn,
         }
     }
 
-    async fn send(&mut self) -> Result<Replies, Error> {
-        let (request, model, tool_choice) =
-            (Arc::clone(&self.request), self.model.clone(), self.tool_choice().clone());
-        let (dialect, habit, allowance) = (self.server.dialect, self.habit, self.allowance);
-        let body = move || {
-            Body { request: &request, model: &model, dialect, habit, allowance, tool_choice: &tool_choice }
-                .to_json()
+    fn new_parser(&self) -> Parser {
+        let mut parser = Parser::new(self.turn.family, self.start_of_content(), &self.turn.tools);
+        if let Some(prefill) = &self.turn.prefill {
+            parser.push(&prefill.text());
+        }
+        parser
+    }
+
+    /// Where the prompt opens the reasoning, `content` is either that from a server without a parser, or an answer.
+    fn start_of_content(&self) -> Start {
+        match self.quirks.start {
+            _ if !self.prompt_opens_reasoning || self.turn.prefill.is_some() => Start::Content,
+            Some(Start::Reasoning) => Start::Reasoning,
+            Some(start) if self.settings.stream => start,
+            // Holding text back costs nothing when it is not streamed.
+            _ => Start::Unknown,
+        }
+    }
+
+    /// What the server is asked for. The driver enforces the caller's own choice whatever the server does.
+    fn tool_choice(&self) -> ToolChoice {
+        let asked = &self.turn.request.tool_choice;
+        if self.quirks.lacks_call_parser {
+            ToolChoice::None
+        } else if asked.is_forced() && !self.can_force {
+            ToolChoice::Auto
+        } else if *asked == ToolChoice::Auto && self.can_force && self.forces_call_itself() {
+            ToolChoice::Required
+        } else {
+            asked.clone()
+        }
+    }
+
+    /// Whether this attempt requires a call that the caller only allowed.
+    fn forces_call_itself(&self) -> bool {
+        self.remedy == Some(Remedy::Answer { or_force_call: true })
+    }
+
+    async fn send(&mut self) -> Result<Response, Error> {
+        let attempt = ChatAttempt {
+            turn: Arc::clone(&self.turn),
+            model: Arc::clone(&self.model.listed),
+            quirks: self.quirks,
+            settings: AttemptSettings {
+                max_tokens: self.own_limit.or(self.settings.max_tokens),
+                ..self.settings
+            },
+            tool_choice: self.tool_choice(),
+            // A model that sees no tools is less tempted by them.
+            shows_tools: self.remedy != Some(Remedy::AnswerWithoutCalls),
         };
-        let endpoint = self.server.endpoint.on_behalf_of(self.request.id.clone());
-        endpoint.post("/v1/chat/completions", allowance.stream, body).await
+        let forced_json = ForcedJson::new(attempt.tool_choice.is_forced());
+        let api = self.server.dialect.0;
+        let endpoint = self.server.endpoint.on_behalf_of(self.turn.request.id.clone());
+        self.parser = self.new_parser();
+        let replies = endpoint
+            .post("/v1/chat/completions", self.settings.stream, move || api.chat_body(&attempt))
+            .await?;
+        Ok(Response { replies, reply: Reply::default(), forced_json, guard: RunawayGuard::default() })
     }
 
     /// Changes the request where the server's refusal shows a way round it. Returns whether it did.
-    fn work_around(&mut self, refusal: &str) -> bool {
-        let forced = matches!(self.tool_choice(), ToolChoice::Required | ToolChoice::Named(_));
-        let has_reasoning =
-            || self.request.conversation.messages.iter().any(|message| message.reasoning.is_some());
-        let detail = if refusal.contains("-call-parser")
-            && self.family.has_calls()
-            && !self.habit.lacks_call_parser
-        {
-            self.habit.lacks_call_parser = true;
-            "the server has no parser for calls"
-        } else if forced && (self.forces_call || refusal.contains("tool_choice")) {
-            self.can_force = false;
-            "the server cannot force a call"
-        } else if refusal.contains("stream_options") && !self.habit.refuses_stream_options {
-            self.habit.refuses_stream_options = true;
-            "the server refused `stream_options`"
-        } else if refusal.contains("reasoning") && self.habit.reasoning_field.is_none() && has_reasoning() {
-            let field = if refusal.contains("reasoning_content") { "reasoning" } else { "reasoning_content" };
-            self.habit.reasoning_field = Some(field);
-            "the server refused one of the names for reasoning"
-        } else {
+    fn work_around(&mut self, error: &Error) -> bool {
+        let is_about_limit =
+            error.kind == ErrorKind::ContextOverflow || error.refusal == Some(Refusal::TokenLimit);
+        if is_about_limit && self.own_limit.is_some() {
+            self.lift_own_limit();
+            return true;
+        }
+        // The context is then the tighter limit, and the server stops there by itself.
+        if error.refusal == Some(Refusal::TokenLimit) && self.settings.max_tokens.take().is_some() {
+            return true;
+        }
+        if error.kind != ErrorKind::Refused {
+            return false;
+        }
+        let Some(detail) = self.adopt_quirk(error.refusal).or_else(|| self.stop_forcing(error.refusal))
+        else {
             return false;
         };
         self.repairs.note(FaultKind::RequestRejected, detail);
         true
     }
 
-    async fn read_chunk(&mut self) -> Result<Option<Ending>, Error> {
-        let replies = match &mut self.replies {
-            Some(replies) => replies,
-            None => {
-                let replies = self.send().await?;
-                self.replies.insert(replies)
+    /// Takes note of a refusal that is new, and says what it showed.
+    fn adopt_quirk(&mut self, refusal: Option<Refusal>) -> Option<&'static str> {
+        let quirks = &mut self.quirks;
+        let request = &self.turn.request;
+        let (quirk, detail) = match refusal? {
+            Refusal::NoCallParser if self.turn.family.has_calls() => {
+                (&mut quirks.lacks_call_parser, "the server has no parser for calls")
             }
+            Refusal::ToolSchema => (&mut quirks.needs_simple_schemas, "the server refused a tool's schema"),
+            Refusal::StreamOptions => {
+                (&mut quirks.refuses_stream_options, "the server refused `stream_options`")
+            }
+            Refusal::ThinkingBudget if request.thinking.budget.is_some() => {
+                (&mut quirks.refuses_thinking_budget, "the server cannot limit the reasoning")
+            }
+            Refusal::ReasoningEffort if request.thinking.effort.is_some() => {
+                (&mut quirks.refuses_effort, "the server refused the effort")
+            }
+            Refusal::ReasoningField(refused) if quirks.reasoning_field.is_none() => {
+                request.conversation.messages.iter().find(|message| message.reasoning.is_some())?;
+                quirks.reasoning_field =
+                    Some(if refused == "reasoning" { "reasoning_content" } else { "reasoning" });
+                return Some("the server refused one of the names for reasoning");
+            }
+            _ => return None,
         };
-        let Some(chunk) = replies.next().await? else {
-            let is_complete = replies.is_complete();
-            return self.ending(is_complete).map(Some);
-        };
-        let delta = self.reply.add(chunk)?;
-        self.parser.push_reasoning(&delta.reasoning);
-        self.parser.push(&delta.content);
-        [delta.reasoning, delta.content, delta.arguments]
-            .iter()
-            .try_for_each(|text| self.watch.push(text.as_bytes()))?;
-        Ok(self.watch.has_run_away().then_some(Ending::Runaway))
+        let was_known = mem::replace(quirk, true);
+        (!was_known).then_some(detail)
     }
 
-    fn ending(&mut self, is_complete: bool) -> Result<Ending, Error> {
-        let ending = match self.reply.finish_reason.as_deref().map(str::to_lowercase).as_deref() {
+    fn stop_forcing(&mut self, refusal: Option<Refusal>) -> Option<&'static str> {
+        let may_be_the_cause =
+            self.forces_call_itself() || matches!(refusal, Some(Refusal::ToolChoice | Refusal::NoCallParser));
+        if !(may_be_the_cause && self.tool_choice().is_forced()) {
+            return None;
+        }
+        self.can_force = false;
+        Some("the server cannot force a call")
+    }
+
+    /// A stream needs no limit of ours, since we can stop it.
+    fn lift_own_limit(&mut self) {
+        self.own_limit = None;
+        self.settings.stream = true;
+    }
+
+    async fn read_chunk(&mut self) -> Result<Option<Ending>, Error> {
+        let response = match &mut self.response {
+            Some(response) => response,
+            None => {
+                let response = self.send().await?;
+                self.response.insert(response)
+            }
+        };
+        let Some(chunk) = response.replies.next().await? else { return self.end_response() };
+        let mut delta = response.reply.add(chunk)?;
+        for text in [&delta.reasoning, &delta.content, &delta.arguments] {
+            response.guard.push(text.as_bytes())?;
+        }
+        if let Some(prefill) = &self.turn.prefill
+            && self.server.capabilities().repeats_prefill
+            && !response.replies.is_stream()
+            && let Some(rest) = delta.content.strip_prefix(&prefill.text())
+        {
+            delta.content = rest.into();
+        }
+        self.parser.push_reasoning(&delta.reasoning);
+        self.parser.push(&response.forced_json.filter(delta.content));
+        Ok(response.guard.has_run_away().then_some(Ending::Runaway))
+    }
+
+    /// Returns how the attempt ended, unless only our own limit did, and its request goes out again.
+    fn end_response(&mut self) -> Result<Option<Ending>, Error> {
+        let ending = self.ending()?;
+        if ending != Ending::Length || self.own_limit.is_none() {
+            return Ok(Some(ending));
+        }
+        let usage = self.response.take().and_then(|response| response.reply.usage);
+        let spent = usage.as_ref().map_or(0, |usage| usage.completion_tokens);
+        self.settings.max_tokens = self.settings.max_tokens.map(|limit| limit.saturating_sub(spent).max(1));
+        self.discarded.extend(usage);
+        self.lift_own_limit();
+        Ok(None)
+    }
+
+    fn ending(&mut self) -> Result<Ending, Error> {
+        let Response { reply, replies, .. } = self.response.as_ref().ok_or_else(Error::broke_off)?;
+        let ending = match reply.finish_reason.as_deref().map(str::to_lowercase).as_deref() {
             Some("stop" | "tool_calls") => Ending::Stop,
             Some("length" | "max_tokens" | "model_length") => Ending::Length,
             Some("content_filter" | "sensitive" | "safety") => Ending::Filtered,
@@ -171,21 +254,22 @@ impl ChatTurn {
                 Ending::Stop
             }
             Some(_) => return Err(Error::aborted()),
-            // The servers that we know always give one, and a call with no arguments may have lost them.
-            None if !(is_complete && self.reply.has_choice && self.server.dialect == Dialect::OpenAi)
-                || self.reply.calls().any(|call| call.arguments.is_empty()) =>
-            {
-                return Err(Error::broke_off());
-            }
             None => {
+                // The servers that we know always give one, and a call with no arguments may have lost them.
+                let may_omit_it = self.server.capabilities().hosting == Hosting::Unknown;
+                let looks_whole = replies.is_complete()
+                    && reply.has_choice
+                    && reply.calls().all(|call| !call.arguments.is_empty());
+                if !(may_omit_it && looks_whole) {
+                    return Err(Error::broke_off());
+                }
                 self.repairs.note(FaultKind::WireShape, "the finish reason was missing");
                 Ending::Stop
             }
         };
-        let used = self.reply.usage.as_ref().map(|usage| usage.completion_tokens);
-        if ending == Ending::Stop
-            && used.zip(self.allowance.tokens).is_some_and(|(used, limit)| used >= limit)
-        {
+        let limit = self.own_limit.or(self.settings.max_tokens).unwrap_or(usize::MAX);
+        let reached_limit = reply.usage.as_ref().is_some_and(|usage| usage.completion_tokens >= limit);
+        if ending == Ending::Stop && reached_limit {
             self.repairs
                 .note(FaultKind::Truncation, "a turn that used all its tokens was not labelled `length`");
             return Ok(Ending::Length);
@@ -193,38 +277,79 @@ impl ChatTurn {
         Ok(ending)
     }
 
+    /// The calls in content that was held back. Anything else that was held goes to the parser after all.
+    fn release_forced_json(&mut self, forced_json: ForcedJson, ending: Ending) -> Vec<ToolCall> {
+        match forced_json.finish() {
+            Held::Calls(calls) => {
+                self.repairs.note(FaultKind::MarkersLeak, "the server left a forced call in the text");
+                return calls;
+            }
+            Held::Other(text) if ending == Ending::Stop => self.parser.push(&text),
+            // Most likely the start of a call, which a cut turn does not show.
+            Held::Other(_) => {}
+        }
+        Vec::new()
+    }
+
     /// Learns where `content` begins from a marker or a reasoning field, and forgets it on contradiction.
-    fn learn(&mut self, reading: &Reading, has_reasoning_field: bool, ending: Ending) {
-        let shown = match (has_reasoning_field, reading.saw_reasoning_marker) {
-            (true, _) => Some(Start::LikelyContent),
-            (false, true) => Some(Start::Reasoning),
-            (false, false) => None,
+    fn learn(&mut self, reading: &Reading, message: &Message, ending: Ending) {
+        let shown = if message.reasoning.is_some() {
+            Some(Start::LikelyContent)
+        } else {
+            reading.saw_reasoning_marker.then_some(Start::Reasoning)
         };
-        // OpenRouter may send the next turn to another provider.
-        if self.prompt_opens_reasoning && self.server.dialect != Dialect::OpenRouter {
-            self.habit.start = match (self.habit.start, shown) {
-                (Some(known), Some(shown)) => Some(known).filter(|&known| known == shown),
+        // The next turn may go to another provider.
+        if self.prompt_opens_reasoning && !self.server.capabilities().routes_providers {
+            self.quirks.start = match (self.quirks.start, shown) {
+                (Some(known), Some(shown)) if known != shown => None,
                 (Some(_), None) if reading.in_reasoning && ending == Ending::Stop => None,
                 (known, shown) => known.or(shown),
             };
         }
-        if std::mem::replace(&mut self.known, self.habit) != self.habit {
-            self.habits.learn(&self.model, self.habit);
+        if self.quirks != self.shared_quirks {
+            self.shared_quirks = self.quirks;
+            self.model.quirks.learn(self.model.name(), self.quirks);
         }
+    }
+
+    /// Notes what the server should have parsed and did not, and a finish reason that its calls contradict.
+    fn note_server_faults(&mut self, reading: &Reading, message: &Message, said_calls: bool, ending: Ending) {
+        if reading.saw_reasoning_marker {
+            self.repairs.note(FaultKind::MarkersLeak, "the server left reasoning markers in the text");
+        }
+        let has_calls = !reading.calls.is_empty();
+        if reading.calls.len() > message.tool_calls.len() {
+            self.repairs.note(FaultKind::MarkersLeak, "the server left calls in the text");
+        } else if ending == Ending::Stop && has_calls != said_calls {
+            self.repairs.note(FaultKind::WireShape, "the finish reason did not agree with the calls");
+        }
+    }
+
+    /// Few servers count the reasoning. Without a tokenizer, it gets its share of the output by length.
+    fn count_reasoning(&self, reading: &Reading, usage: &mut Usage) {
+        if reading.reasoning.is_empty() || usage.reasoning_tokens().is_some_and(|count| count > 0) {
+            return;
+        }
+        let tokenizer = self.model.codec().and_then(|codec| codec.tokenizer().ok());
+        if let Some(Ok(ids)) = tokenizer.map(|tokenizer| tokenizer.encode_text(&reading.reasoning)) {
+            return usage.set_reasoning_tokens(ids.len());
+        }
+        let call_bytes: usize =
+            reading.calls.iter().map(|call| call.call.name.len() + call.call.arguments.len()).sum();
+        let all_bytes = reading.reasoning.len() + reading.content.len() + call_bytes;
+        usage.set_reasoning_tokens(
+            usage.completion_tokens.saturating_mul(reading.reasoning.len()).div_ceil(all_bytes),
+        );
     }
 }
 
 impl Attempts for ChatTurn {
-    const CONTINUES: bool = false;
-
     async fn advance(&mut self) -> Result<Option<Ending>, Error> {
-        match self.read_chunk().await {
-            Err(error)
-                if error.kind == ErrorKind::Refused
-                    && !self.reply.has_choice
-                    && self.work_around(&error.message) =>
-            {
-                self.replies = None;
+        let outcome = self.read_chunk().await;
+        let has_output = self.response.as_ref().is_some_and(|response| response.reply.has_choice);
+        match outcome {
+            Err(error) if !has_output && self.work_around(&error) => {
+                self.response = None;
                 Ok(None)
             }
             outcome => outcome,
@@ -236,47 +361,71 @@ impl Attempts for ChatTurn {
     }
 
     fn calls(&self) -> impl Iterator<Item = &ToolCall> {
-        let has_parsed_calls = self.reply.calls().next().is_some();
-        self.reply.calls().chain(calls_in_text(&self.parser).take_while(move |_| !has_parsed_calls))
+        let parsed = self.response.iter().flat_map(|response| response.reply.calls());
+        let has_parsed_calls =
+            self.response.as_ref().is_some_and(|response| response.reply.calls().next().is_some());
+        parsed.chain(calls_in_text(&self.parser).take_while(move |_| !has_parsed_calls))
+    }
+
+    fn tokens_spent(&self) -> TokenCounts {
+        let current = self.response.as_ref().and_then(|response| response.reply.usage.as_ref());
+        self.discarded.iter().chain(current).map(Usage::counts).sum()
     }
 
     fn conclude(&mut self, ending: Ending) -> Attempt {
-        self.replies = None;
-        let mut reply = std::mem::take(&mut self.reply);
-        let (usage, finish_reason) = (reply.usage.take(), reply.finish_reason.take());
-        self.habit.reasoning_field = reply.reasoning_field.or(self.habit.reasoning_field);
+        let (mut reply, forced_json) = match self.response.take() {
+            Some(response) => (response.reply, response.forced_json),
+            None => Default::default(),
+        };
+        let mut usage = reply.usage.take();
+        let said_calls = reply.finish_reason.as_deref() == Some("tool_calls");
+        self.quirks.reasoning_field = reply.reasoning_field.or(self.quirks.reasoning_field);
         let (message, extras) = reply.into_message();
-        let spare = self.new_parser();
-        let parser = std::mem::replace(&mut self.parser, spare);
-        let reading = parser.finish_with_calls(ending != Ending::Stop, message.tool_calls.iter().cloned());
-        self.learn(&reading, message.reasoning.is_some(), ending);
 
-        let (mut repairs, mut defects) = (std::mem::take(&mut self.repairs), Faults::default());
-        if reading.saw_reasoning_marker {
-            repairs.note(FaultKind::MarkersLeak, "the server left reasoning markers in the text");
+        let mut calls = self.release_forced_json(forced_json, ending);
+        // A server that parsed the calls may show their JSON too.
+        if !message.tool_calls.is_empty() {
+            calls.clone_from(&message.tool_calls);
         }
-        if self.family == Family::PLAIN && Family::of_template(&reading.content) != Family::PLAIN {
+        let fresh_parser = self.new_parser();
+        let reading =
+            mem::replace(&mut self.parser, fresh_parser).finish_with_calls(ending != Ending::Stop, calls);
+        self.learn(&reading, &message, ending);
+        self.note_server_faults(&reading, &message, said_calls, ending);
+        if let Some(usage) = &mut usage {
+            self.count_reasoning(&reading, usage);
+        }
+
+        let mut defects = Faults::default();
+        if self.turn.family == Family::PLAIN && Family::of_template(&reading.content) != Family::PLAIN {
             defects.note(
                 FaultKind::MarkersLeak,
                 "a `plain` model wrote a family's markup; name it with --family",
             );
         }
-        if reading.calls.len() > message.tool_calls.len() {
-            repairs.note(FaultKind::MarkersLeak, "the server left calls in the text");
-        } else if ending == Ending::Stop
-            && reading.calls.is_empty() == (finish_reason.as_deref() == Some("tool_calls"))
-        {
-            repairs.note(FaultKind::WireShape, "the finish reason did not agree with the calls");
+        Attempt {
+            reading,
+            ending,
+            usage,
+            discarded: mem::take(&mut self.discarded),
+            output: Output::Chat(message),
+            extras,
+            repairs: mem::take(&mut self.repairs),
+            defects,
         }
-        Attempt { reading, ending, usage, output: Output::Chat(message), extras, repairs, defects }
     }
 
-    fn retry(&mut self, remedy: Remedy, allowance: Allowance) -> Result<(), Error> {
-        self.forces_call = matches!(remedy, Remedy::Answer { or_force_call: true });
+    fn retry(&mut self, remedy: Remedy, settings: AttemptSettings) -> Result<(), Error> {
+        // After a loop, the attempt before says nothing of how long a sound one is.
+        let usual_tokens =
+            if settings.stream { 8 * RETRY_HEADROOM } else { settings.last_attempt_tokens * 2 };
+        let own_limit = usual_tokens.saturating_add(RETRY_HEADROOM);
+        self.own_limit =
+            Some(own_limit).filter(|&own| settings.max_tokens.is_none_or(|callers| own < callers));
+        self.settings = settings;
+        self.remedy = Some(remedy);
         // The server may have been restarted with its parser, which under `none` swallows the calls.
-        self.habit.lacks_call_parser = false;
-        (self.allowance, self.watch) = (allowance, RunawayWatch::default());
-        self.parser = self.new_parser();
+        self.quirks.lacks_call_parser = false;
         Ok(())
     }
 }

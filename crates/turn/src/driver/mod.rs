@@ -1,227 +1,223 @@
-//! Chooses the way to the model for each request, and runs the turn.
+//! Runs a turn: [`Driver::plan`] settles the model and the route, and [`Driver::run`] does the rest.
+//!
+//! | Step | Module |
+//! |---|---|
+//! | Make the request ready for the model | [`prepared`] |
+//! | Attempt, and show what is safe to show | [`run`], [`sent`] |
+//! | Judge the attempt | [`check`] |
+//! | Choose the next one | [`recover`] |
+//! | Send the rest, and the record | [`deliver`] |
 
 mod attempt;
 mod check;
-mod outlet;
+mod deliver;
+mod events;
+mod prepared;
 mod recover;
+mod repetition;
 mod run;
-mod runaway;
 mod schema;
+mod sent;
 mod stop;
 
 use std::sync::Arc;
 
 use async_stream::try_stream;
 use futures_util::{StreamExt, stream::BoxStream};
-use truetoken_codec::{Codec, Family, Faults, Prompt};
+use truetoken_codec::{Codec, Prompt};
 
-use self::run::Turn;
-pub use self::schema::schema_violation;
 pub(crate) use self::{
-    attempt::{Allowance, Attempt, Attempts, Ending, calls_in_text},
+    attempt::{Attempt, AttemptSettings, Attempts, Ending, calls_in_text},
+    prepared::Prepared,
     recover::Remedy,
-    runaway::RunawayWatch,
+    repetition::{Loop, RunawayGuard},
 };
+pub use self::{events::Events, schema::schema_violation};
+use self::{events::SharedLog, run::Context};
 use crate::{
-    Backend, Error, ErrorKind, Event, Policy, Record, Request, Server,
-    chat::{ChatTurn, Habits},
-    history,
-    tokens::{self, TokenTurn},
+    Affinity, Error, ErrorKind, Event, Lease, Mode, Model, Policy, Pool, Record, Refusal, Request, Route,
+    Session,
+    chat::ChatTurn,
+    history::attachments::{self, Takes},
+    route::{self, Ways},
+    tokens::TokenTurn,
 };
 
-/// A way to reach a model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    /// Prompt ids out, and sampled ids back.
-    Tokens,
-    /// The server's chat API.
-    Chat,
-}
-
-impl Mode {
-    /// The name in logs and metrics.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Tokens => "tokens",
-            Self::Chat => "chat",
-        }
-    }
-}
-
-/// Runs turns on one server, any number at once. Clones share what they learn of it.
+/// Runs turns on a pool of servers, any number at once. Clones share the pool.
 #[derive(Clone)]
 pub struct Driver {
-    tokens: Option<(Arc<dyn Backend>, Arc<Codec>)>,
-    chat: Option<(Arc<Server>, Arc<Habits>)>,
-    /// The model's files, which chat mode can do without.
-    files: Option<Arc<Codec>>,
-    model: Option<String>,
-    family: Option<Family>,
-    policy: Policy,
+    pool: Pool,
+    policy: Arc<Policy>,
+}
+
+/// A request whose replica, model and route are settled.
+pub struct Plan {
+    request: Request,
+    lease: Lease,
+    model: Arc<Model>,
+    ways: Ways,
+    route: Route,
+}
+
+impl Plan {
+    /// The request, with the operator's defaults.
+    pub fn request(&self) -> &Request {
+        &self.request
+    }
+
+    /// The model that will answer.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The way to it.
+    pub fn route(&self) -> &Route {
+        &self.route
+    }
+
+    /// The names of the request's fields that we don't know, and that this route cannot send on.
+    pub fn ignored_fields(&self) -> Vec<&str> {
+        route::ignored_fields(&self.request, &self.ways, &self.route)
+    }
+
+    /// The plan for a server that refused the request's attachments, if the turn can do without them.
+    fn without_attachments(&self) -> Option<Self> {
+        let ways = Ways { attachments: Takes::NOTHING, ..self.ways };
+        let route = route::route(&self.request, &ways).ok()?;
+        Some(Self {
+            request: self.request.clone(),
+            lease: self.lease.clone(),
+            model: Arc::clone(&self.model),
+            ways,
+            route,
+        })
+    }
 }
 
 impl Driver {
-    /// Chat mode. Without a `model`, each request names its own. Without a `family`, it is the model's.
-    pub fn chat(server: Server, model: Option<String>, family: Option<Family>, policy: Policy) -> Self {
-        Self {
-            tokens: None,
-            chat: Some((Arc::new(server), Arc::default())),
-            files: None,
-            model,
-            family,
-            policy,
-        }
+    /// A driver for this pool.
+    pub fn new(pool: Pool, policy: Policy) -> Self {
+        Self { pool, policy: Arc::new(policy) }
     }
 
-    /// Chat mode with the model's template at hand, which tells where its output begins better than its name does.
-    pub fn chat_with_codec(server: Server, model: Option<String>, codec: Arc<Codec>, policy: Policy) -> Self {
-        Self { files: Some(Arc::clone(&codec)), ..Self::chat(server, model, Some(codec.family()), policy) }
+    /// The servers.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
     }
 
-    /// Token mode on a server, with chat mode for the requests that it cannot honour.
-    pub fn tokens(server: Server, model: String, codec: Arc<Codec>, policy: Policy) -> Result<Self, Error> {
-        let driver = Self::with_backend(tokens::connect(&server, &model)?, model, codec, policy)?;
-        Ok(Self { chat: Some((Arc::new(server), Arc::default())), ..driver })
+    /// Settles how a request will be served, on the least busy replica, or refuses it.
+    pub async fn plan(&self, request: Request) -> Result<Plan, Error> {
+        self.plan_on(self.pool.lease_any(Affinity::None), request).await
     }
 
-    /// Token mode alone, on any backend. A request that it cannot honour is refused.
-    pub fn with_backend(
-        backend: Arc<dyn Backend>,
-        model: String,
-        codec: Arc<Codec>,
-        policy: Policy,
-    ) -> Result<Self, Error> {
-        codec.tokenizer()?;
-        Ok(Self {
-            family: Some(codec.family()),
-            files: Some(Arc::clone(&codec)),
-            tokens: Some((backend, codec)),
-            chat: None,
-            model: Some(model),
-            policy,
-        })
+    /// Like [`Driver::plan`], on a replica that the caller chose.
+    pub async fn plan_on(&self, lease: Lease, mut request: Request) -> Result<Plan, Error> {
+        let connection = lease.connection().await?;
+        let model = connection.model_for(request.model.as_deref())?;
+        self.policy.defaults.fill(&mut request);
+        let ways = Ways::to(&model, &request, self.policy.recover).await?;
+        request.prefill = route::is_prefill(&request, &ways);
+        let route = route::route(&request, &ways)?;
+        Ok(Plan { request, lease, model, ways, route })
     }
 
-    /// The server, unless the driver has only a backend.
-    pub fn server(&self) -> Option<&Server> {
-        self.chat.as_ref().map(|(server, _)| &**server)
-    }
-
-    /// The name under which the model is asked, unless each request gives its own.
-    pub fn model(&self) -> Option<&str> {
-        self.model.as_deref()
-    }
-
-    /// The model's files, in token mode.
-    pub fn codec(&self) -> Option<&Arc<Codec>> {
-        self.tokens.as_ref().map(|(_, codec)| codec)
-    }
-
-    /// The mode for a request that needs nothing special.
-    pub fn mode(&self) -> Mode {
-        if self.tokens.is_some() { Mode::Tokens } else { Mode::Chat }
-    }
-
-    /// The mode that this request will go by, or its refusal.
-    pub fn mode_for(&self, request: &Request) -> Result<Mode, Error> {
-        let Some((_, codec)) = &self.tokens else { return Ok(Mode::Chat) };
-        match request.beyond_token_mode(codec.family()) {
-            None => Ok(Mode::Tokens),
-            Some(_) if self.chat.is_some() => Ok(Mode::Chat),
-            Some((field, reason)) => {
-                let message =
-                    format!("`{field}` {reason}; leave it out, or serve a model server with --upstream");
-                Err(Error::refused(field, message))
-            }
-        }
-    }
-
-    /// The field that sends this request by chat mode, though the driver has token mode.
-    pub fn beyond_token_mode(&self, request: &Request) -> Option<String> {
-        request.beyond_token_mode(self.codec()?.family()).map(|(field, _)| field)
-    }
-
-    /// Fails unless a turn could be run now.
-    pub async fn check_health(&self) -> Result<(), Error> {
-        match (self.server(), &self.tokens) {
-            (Some(server), _) => server.check_health().await,
-            (None, Some((backend, _))) if backend.is_alive() => Ok(()),
-            (None, _) => {
-                Err(Error::new(ErrorKind::Unavailable, "the model has stopped; restart the program"))
-            }
-        }
-    }
-
-    /// Runs a turn. The stream ends after [`Event::Done`] or an error, and dropping it stops the model.
-    pub fn run(&self, request: Request) -> BoxStream<'static, Result<Event, Error>> {
-        let driver = self.clone();
-        Box::pin(try_stream! {
-            let mut events = driver.begin(request).await?;
-            while let Some(event) = events.next().await {
-                yield event?;
-            }
-        })
+    /// Runs a turn. With a `session`, its calls get fresh ids, and what the caller drops of it is restored later.
+    pub fn run(&self, plan: Plan, session: Option<Session>) -> Events {
+        let log = SharedLog::new(plan.route.clone());
+        let lease = plan.lease.clone();
+        let stream = self.clone().serve(plan, session, log.clone()).inspect(move |event| match event {
+            Ok(Event::Done(_)) => lease.observe(None),
+            Ok(_) => {}
+            Err(error) => lease.observe(Some(error)),
+        });
+        Events { stream: stream.boxed(), log }
     }
 
     /// Runs a turn for its record alone.
     pub async fn complete(&self, request: Request) -> Result<Record, Error> {
-        let mut events = self.begin(request).await?;
-        loop {
-            if let Event::Done(record) = events.next().await.ok_or_else(Error::broke_off)?? {
-                return Ok(*record);
-            }
-        }
+        self.run(self.plan(request).await?, None).into_record().await
     }
 
     /// The length of a request's prompt. Where we cannot render it, the server is asked for one token, and counts.
-    pub async fn count_prompt(&self, mut request: Request) -> Result<usize, Error> {
-        if let (Mode::Tokens, Some((_, codec))) = (self.mode_for(&request)?, &self.tokens) {
-            history::repair(&mut request.conversation.messages, codec.family(), &mut Faults::default())?;
-            return Ok(self.render(codec, &Arc::new(request)).await?.ids.len());
+    pub async fn count_prompt(&self, mut plan: Plan, session: Option<Session>) -> Result<usize, Error> {
+        plan.request.max_tokens = Some(1);
+        plan.request.stream = false;
+        let counter = Self::new(self.pool.clone(), Policy { recover: false, ..Policy::clone(&self.policy) });
+        if plan.route == Route::Tokens && !attachments::has_any(&plan.request.conversation.messages) {
+            let turn = Arc::new(Prepared::new(plan.request, &plan.model, Mode::Tokens, session.as_ref())?);
+            let codec = plan.model.token_mode()?.codec;
+            let prompt = self.render(&codec, &turn).await?;
+            return TokenTurn::count_prompt(&codec, &turn, &prompt);
         }
-        (request.max_tokens, request.stream) = (Some(1), false);
-        let driver = Self { policy: Policy { recover: false, ..self.policy }, ..self.clone() };
-        let usage = driver.complete(request).await?.usage;
-        let uncounted = || Error::refused("messages", "the upstream does not count tokens");
-        usage.map(|usage| usage.prompt_tokens).ok_or_else(uncounted)
+        match counter.run(plan, session).into_record().await?.usage {
+            Some(usage) => Ok(usage.prompt_tokens),
+            None => Err(Error::refused("messages", "the upstream does not count tokens")),
+        }
+    }
+
+    /// The turn's events. If the server refuses a request that has attachments, it is sent again without them: a
+    /// conversation would otherwise end for good at the first one.
+    fn serve(
+        self,
+        plan: Plan,
+        session: Option<Session>,
+        log: SharedLog,
+    ) -> BoxStream<'static, Result<Event, Error>> {
+        Box::pin(try_stream! {
+            let has_attachments = attachments::has_taken(&plan.request.conversation.messages, plan.ways.attachments);
+            let second_plan = if has_attachments { plan.without_attachments() } else { None };
+            let mut events = self.begin(plan, session.clone(), log.clone()).await?;
+            let mut next = events.next().await;
+            if let (Some(Err(error)), Some(plan)) = (&next, second_plan)
+                && error.kind == ErrorKind::Refused
+            {
+                if error.refusal == Some(Refusal::Images) {
+                    plan.model.quirks.learn_that_images_are_refused(plan.model.name());
+                }
+                log.lock().route = plan.route.clone();
+                events = self.begin(plan, session, log).await?;
+                next = events.next().await;
+            }
+            while let Some(event) = next {
+                yield event?;
+                next = events.next().await;
+            }
+        })
+    }
+
+    async fn begin(
+        &self,
+        plan: Plan,
+        session: Option<Session>,
+        log: SharedLog,
+    ) -> Result<BoxStream<'static, Result<Event, Error>>, Error> {
+        let Plan { mut request, model, ways, route, .. } = plan;
+        attachments::replace_with_notes(
+            &mut request.conversation.messages,
+            ways.attachments,
+            &mut request.repairs,
+        );
+        let turn = Arc::new(Prepared::new(request, &model, route.mode(), session.as_ref())?);
+        let policy = Arc::clone(&self.policy);
+        let context = Context { turn: Arc::clone(&turn), model: Arc::clone(&model), policy, session, log };
+
+        if route.mode() == Mode::Chat {
+            return Ok(run::run(context, ChatTurn::begin(model.chat_mode()?, model, turn)));
+        }
+        let token_mode = model.token_mode()?;
+        let prompt = self.render(&token_mode.codec, &turn).await?;
+        let attempts = TokenTurn::begin(token_mode, &model, turn, prompt, self.policy.recover)?;
+        context.log.lock().prompt_tokens = Some(attempts.prompt_tokens());
+        Ok(run::run(context, attempts))
     }
 
     /// On a thread of its own, since a long prompt would hold up every other stream on this one.
-    async fn render(&self, codec: &Arc<Codec>, request: &Arc<Request>) -> Result<Prompt, Error> {
-        let (codec, request, quoting) = (Arc::clone(codec), Arc::clone(request), self.policy.quoting);
-        let rendered = tokio::task::spawn_blocking(move || codec.render(&request.conversation, quoting));
-        let failed = |_| Error::new(ErrorKind::Misconfigured, "rendering the prompt failed; see the log");
-        Ok(rendered.await.map_err(failed)??)
-    }
-
-    async fn begin(&self, mut request: Request) -> Result<BoxStream<'static, Result<Event, Error>>, Error> {
-        let mode = self.mode_for(&request)?;
-        let model = self.model.clone().or_else(|| request.model.clone()).ok_or_else(|| {
-            Error::refused(
-                "model",
-                "`model` is needed, since the upstream does not list exactly one; see /v1/models",
-            )
-        })?;
-        let listed = || self.server()?.model(&model).map(|listed| listed.family);
-        let given = self.family.map(|family| family.for_model_name(&model));
-        let family = given.or_else(listed).unwrap_or_else(|| Family::of_model_name(&model));
-        let mut repairs = Faults::default();
-        history::repair(&mut request.conversation.messages, family, &mut repairs)?;
-        let request = Arc::new(request);
-        let turn = Turn::new(Arc::clone(&request), model.clone(), family, self.policy, repairs);
-
-        if let (Mode::Chat, Some((server, habits))) = (mode, self.chat.clone()) {
-            return Ok(turn.run(ChatTurn::begin(
-                server,
-                habits,
-                request,
-                model,
-                family,
-                self.files.as_deref(),
-            )));
-        }
-        let (backend, codec) = self.tokens.clone().expect("a driver without chat mode has token mode");
-        let prompt = self.render(&codec, &request).await?;
-        Ok(turn.run(TokenTurn::begin(backend, codec, request, prompt, self.policy.recover)?))
+    async fn render(&self, codec: &Arc<Codec>, turn: &Arc<Prepared>) -> Result<Prompt, Error> {
+        let codec = Arc::clone(codec);
+        let turn = Arc::clone(turn);
+        let quoting = self.policy.quoting;
+        let rendered =
+            tokio::task::spawn_blocking(move || codec.render(&turn.request.conversation, quoting)).await;
+        Ok(rendered.map_err(|_| Error::misconfigured("rendering the prompt failed; see the log"))??)
     }
 }

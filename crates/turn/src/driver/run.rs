@@ -4,247 +4,314 @@ use std::sync::Arc;
 
 use async_stream::try_stream;
 use futures_util::stream::BoxStream;
-use truetoken_codec::{Family, FaultKind, Faults, Message, Role, ToolCall};
+use truetoken_codec::{Fault, ToolCall};
 
 use super::{
-    Allowance, Attempt, Attempts, Ending, Remedy,
+    Attempt, AttemptSettings, Attempts, Ending, Prepared, Remedy,
     check::{Problem, Sent, Verdict, check},
-    outlet::Outlet,
+    deliver::{Delivery, Judged},
+    events::SharedLog,
     recover::{self, Situation},
-    stop::StopWatch,
+    repetition::LoopDetector,
+    sent::SentOutput,
+    stop::StopStringMatcher,
 };
-use crate::{Error, ErrorKind, Event, Finish, Policy, Record, Request, Usage};
+use crate::{AttemptLog, Error, ErrorKind, Event, Format, Model, Output, Policy, Session, usage::Charges};
 
-pub(super) struct Turn {
-    request: Arc<Request>,
-    model: String,
-    family: Family,
-    policy: Policy,
-    outlet: Outlet,
-    attempts: u32,
-    usage: Option<Usage>,
-    repairs: Faults,
+/// All that a turn runs with, whatever its mode.
+pub(super) struct Context {
+    pub(super) turn: Arc<Prepared>,
+    pub(super) model: Arc<Model>,
+    pub(super) policy: Arc<Policy>,
+    pub(super) session: Option<Session>,
+    pub(super) log: SharedLog,
+}
+
+/// A turn's attempts, and what they have shown.
+struct Run<M: Attempts> {
+    context: Context,
+    mode: M,
+    prefill: PrefillText,
+    sent: SentOutput,
+    /// Whether an attempt has begun and is not yet in the log.
+    is_attempting: bool,
+    /// The problem of each attempt that was tried again.
+    problems: Vec<Problem>,
+    charges: Charges,
     reasoning_closed: bool,
-    stop_string: Option<String>,
     /// The latest attempt that had a problem, but is better than an error.
     last_resort: Option<Judged>,
 }
 
-struct Judged {
-    attempt: Attempt,
-    verdict: Verdict,
-    /// Whether its text goes on from what was streamed.
-    continues: bool,
-}
-
 enum Next {
-    Retry(Problem, Remedy, Allowance),
+    Retry(Remedy, AttemptSettings),
     Deliver(Box<Judged>),
 }
 
-impl Turn {
-    pub(super) fn new(
-        request: Arc<Request>,
-        model: String,
-        family: Family,
-        policy: Policy,
-        repairs: Faults,
-    ) -> Self {
-        let outlet = Outlet::default();
-        Self {
-            request,
-            model,
-            family,
-            policy,
-            outlet,
-            attempts: 0,
-            usage: None,
-            repairs,
-            reasoning_closed: false,
-            stop_string: None,
-            last_resort: None,
-        }
-    }
-
-    pub(super) fn run<M: Attempts>(mut self, mut mode: M) -> BoxStream<'static, Result<Event, Error>> {
-        Box::pin(try_stream! {
-            let request = Arc::clone(&self.request);
-            let chosen = 'attempts: loop {
-                self.attempts += 1;
-                let is_first = self.attempts == 1;
-                let mut stops = StopWatch::new(&request.stop);
-                let ending = loop {
-                    let ending = match mode.advance().await {
-                        Ok(ending) => ending,
-                        Err(error) => break 'attempts self.fall_back(error)?,
-                    };
-                    let content = stops.clear_part(&mode.reading().content, false);
-                    if let Some(ending) = stops.found().map(|_| Ending::StopString).or(ending) {
-                        break ending;
-                    }
-                    // A retry may be thrown away, so only the first attempt is shown as it is written.
-                    if is_first && request.stream {
-                        // Text must not come between the parts of a call.
-                        let content = if self.outlet.has_begun_calls() { "" } else { content };
-                        let text = self.outlet.follow(&mode.reading().reasoning, content);
-                        for event in text.chain(self.follow_calls(mode.calls())) {
-                            yield event;
-                        }
-                    }
-                };
-                let mut attempt = mode.conclude(ending);
-                let length = stops.clear_part(&attempt.reading.content, true).len();
-                attempt.reading.content.truncate(length);
-                self.stop_string = stops.found().map(Into::into);
-                if self.stop_string.is_some() {
-                    attempt.ending = Ending::StopString;
+pub(super) fn run<M: Attempts>(context: Context, mode: M) -> BoxStream<'static, Result<Event, Error>> {
+    Box::pin(try_stream! {
+        let stop_strings = context.turn.request.stop.clone();
+        let mut run = Run::new(context, mode);
+        let chosen = loop {
+            let mut stops = StopStringMatcher::new(&stop_strings);
+            let mut loops = LoopDetector::default();
+            let ending = loop {
+                let ending = run.mode.advance().await?;
+                if let Some(ending) = run.watch(&mut stops, &mut loops)?.or(ending) {
+                    break ending;
                 }
-                let judged = self.judge(attempt, is_first || M::CONTINUES).await?;
-                match self.decide(judged)? {
-                    Next::Deliver(chosen) => break chosen,
-                    Next::Retry(problem, remedy, allowance) => {
-                        yield Event::Retrying(problem.fault());
-                        mode.retry(remedy, allowance)?;
-                    }
+                for event in run.show_progress(&mut stops) {
+                    yield event;
                 }
             };
-            drop((mode, request));
-            for event in self.deliver(*chosen)? {
-                yield event;
+            let judged = run.conclude(ending, stops, loops).await?;
+            match run.decide(judged)? {
+                Next::Deliver(chosen) => break chosen,
+                Next::Retry(remedy, settings) => run.retry(remedy, settings)?,
             }
-        })
-    }
-
-    /// Shows the calls that will be delivered if they turn out sound.
-    fn follow_calls<'a>(&mut self, calls: impl Iterator<Item = &'a ToolCall>) -> Vec<Event> {
-        let request = &self.request;
-        let most = match (self.policy.stream_arguments, request.single_call) {
-            (false, _) => 0,
-            (true, true) => 1,
-            (true, false) => usize::MAX,
         };
-        let declared = calls.take_while(|call| request.tool(&call.name).is_some());
-        self.outlet.follow_calls(declared.filter(|call| request.allows_call_to(&call.name)).take(most))
+        for event in run.into_delivery().deliver(*chosen)? {
+            yield event;
+        }
+    })
+}
+
+impl<M: Attempts> Run<M> {
+    fn new(context: Context, mode: M) -> Self {
+        Self {
+            mode,
+            prefill: PrefillText::of(&context.turn),
+            sent: SentOutput::new(context.session.is_some()),
+            is_attempting: true,
+            problems: Vec::new(),
+            charges: Charges::default(),
+            reasoning_closed: false,
+            last_resort: None,
+            context,
+        }
     }
 
-    async fn judge(&mut self, mut attempt: Attempt, continues: bool) -> Result<Judged, Error> {
-        if let Some(usage) = attempt.usage.take() {
-            self.usage.get_or_insert_default().add(usage);
+    /// Looks at the attempt so far for a reason of our own to end it.
+    fn watch(
+        &self,
+        stops: &mut StopStringMatcher<'_>,
+        loops: &mut LoopDetector,
+    ) -> Result<Option<Ending>, Error> {
+        self.context.model.check_is_current()?;
+        let reading = self.mode.reading();
+        if let Some(found) = loops.find(&reading.reasoning) {
+            return Ok(Some(Ending::ReasoningLoop(found)));
         }
-        self.reasoning_closed |= !attempt.reading.in_reasoning;
+        stops.text_before_stop(self.prefill.new_content(&reading.content), false);
+        Ok(stops.found().map(|_| Ending::StopString))
+    }
+
+    /// What a streaming caller can be shown of the attempt so far. A retry may be thrown away, so it shows nothing.
+    fn show_progress(&mut self, stops: &mut StopStringMatcher<'_>) -> impl Iterator<Item = Event> + use<M> {
+        let request = &self.context.turn.request;
+        let shows_unchecked = self.context.policy.stream_arguments;
+        let mut reasoning = None;
+        let mut content = None;
+        let mut calls = Vec::new();
+        if request.stream && self.problems.is_empty() {
+            let reading = self.mode.reading();
+            reasoning = self.sent.follow_reasoning(self.prefill.new_reasoning(&reading.reasoning));
+            // Text must not come between the parts of a call, nor outlive a call that is sampled again.
+            let is_after_call =
+                if shows_unchecked { !self.sent.calls.is_empty() } else { !reading.calls.is_empty() };
+            // Words that are sent bind every retry, so they wait where the turn may be rejected for them.
+            let is_free_prose = request.format == Format::Text && !self.context.turn.requires_call();
+            if !is_after_call && (shows_unchecked || is_free_prose) {
+                let text = stops.text_before_stop(self.prefill.new_content(&reading.content), false);
+                content = self.sent.follow_content(text);
+            }
+            if shows_unchecked {
+                calls = self.sent.follow_calls(deliverable(self.mode.calls(), &self.context.turn));
+            }
+        }
+        reasoning.into_iter().chain(content).chain(calls)
+    }
+
+    /// Ends the attempt, judges it, and logs it.
+    async fn conclude(
+        &mut self,
+        ending: Ending,
+        mut stops: StopStringMatcher<'_>,
+        mut loops: LoopDetector,
+    ) -> Result<Judged, Error> {
+        let tokens = self.mode.tokens_spent();
+        let mut attempt = self.mode.conclude(ending);
+        // The end of the output releases what the parser was holding.
+        if !matches!(ending, Ending::ReasoningLoop(_))
+            && let Some(found) = loops.find(&attempt.reading.reasoning)
+        {
+            attempt.ending = Ending::ReasoningLoop(found);
+        }
+        let content =
+            stops.text_before_stop(self.prefill.new_content(&attempt.reading.content), true).to_owned();
+        if stops.found().is_some() && !matches!(attempt.ending, Ending::ReasoningLoop(_)) {
+            attempt.ending = Ending::StopString;
+        }
+
+        for usage in attempt.discarded.iter().chain(&attempt.usage) {
+            self.charges.add(usage);
+        }
+        // In token mode, a retry's reasoning was closed by us.
+        let wrote_own_reasoning = self.problems.is_empty() || matches!(attempt.output, Output::Chat(_));
+        self.reasoning_closed |= wrote_own_reasoning && !attempt.reading.in_reasoning;
+
         let sent = Sent {
-            other_answer: !continues && !self.outlet.content.is_empty(),
-            arguments: self.outlet.has_begun_calls(),
+            other_words: !self.sent.is_continued_by(&content),
+            arguments: !self.sent.calls.is_empty(),
         };
-        let (request, has_calls) = (Arc::clone(&self.request), !attempt.reading.calls.is_empty());
-        let judge = move || Judged { verdict: check(&request, &attempt, sent), attempt, continues };
-        if !has_calls {
-            return Ok(judge());
-        }
-        let judged = tokio::task::spawn_blocking(judge).await;
-        judged.map_err(|_| Error::new(ErrorKind::Misconfigured, "checking the calls failed; see the log"))
-    }
-
-    /// A server that will not take a retry has not broken the attempt before it.
-    fn fall_back(&mut self, error: Error) -> Result<Box<Judged>, Error> {
-        let is_declined = matches!(error.kind, ErrorKind::Refused | ErrorKind::Overloaded);
-        self.last_resort.take().filter(|_| is_declined).map(Box::new).ok_or(error)
+        let (attempt, verdict) = judge(Arc::clone(&self.context.turn), attempt, sent).await?;
+        self.log_attempt(AttemptLog { fault: verdict.problem.as_ref().map(Problem::fault), tokens });
+        Ok(Judged {
+            reasoning: self.prefill.new_reasoning(&attempt.reading.reasoning).into(),
+            content,
+            stop_string: stops.found().map(Into::into),
+            attempt,
+            verdict,
+        })
     }
 
     fn decide(&mut self, judged: Judged) -> Result<Next, Error> {
-        let Some(problem) = judged.verdict.problem.clone().filter(|_| self.policy.recover) else {
+        let Context { turn, policy, log, .. } = &self.context;
+        let Some(problem) = judged.verdict.problem.clone().filter(|_| policy.recover) else {
             return Ok(Next::Deliver(judged.into()));
         };
 
-        let spent = self.usage.as_ref().map_or(0, |usage| usage.completion_tokens);
-        let allowance = Allowance::next(&self.request, self.attempts, spent);
-        let can_retry = allowance.tokens != Some(0) && !self.outlet.has_begun_calls();
+        let sampled: Vec<_> = log.lock().attempts.iter().map(|attempt| attempt.tokens.completion).collect();
+        let may_loop = self.problems.iter().chain([&problem]).any(Problem::is_repetition);
+        let settings = AttemptSettings::for_retry(&turn.request, &sampled, may_loop);
+        let attempts = self.problems.len() as u32 + 1;
+        let can_retry = settings.max_tokens != Some(0) && self.sent.calls.is_empty();
         let situation = Situation {
-            request: &self.request,
+            turn,
             reasoning: &judged.attempt.reading.reasoning,
-            attempts_left: if can_retry { self.policy.attempts.get() - self.attempts } else { 0 },
+            earlier: &self.problems,
+            attempts_left: if can_retry { policy.attempts.get() - attempts } else { 0 },
             reasoning_closed: self.reasoning_closed,
-            has_sent_text: self.outlet.has_sent_text(),
+            has_sent_content: !self.sent.content.is_empty(),
         };
         let remedy = recover::remedy(&problem, situation);
-        if recover::is_deliverable(&problem) {
+        if recover::is_deliverable(&problem, situation) {
             self.last_resort = Some(judged);
+        } else if problem == Problem::OnlyCalls {
+            self.last_resort = None;
         }
-        let fault = problem.fault();
+
         if let Some(remedy) = remedy {
-            self.repairs.extend([fault]);
-            return Ok(Next::Retry(problem, remedy, allowance));
+            self.problems.push(problem);
+            return Ok(Next::Retry(remedy, settings));
         }
-        self.last_resort.take().map(|judged| Next::Deliver(judged.into())).ok_or_else(|| {
-            let tries = if self.attempts == 1 { "1 attempt".into() } else { format!("{} attempts", self.attempts) };
-            let message = format!(
-                "the model's turn was still broken after {tries}: {} ({}); try again, or run `truetoken probe` on \
-                 the upstream",
-                fault.detail, fault.kind
-            );
-            Error::new(ErrorKind::Unrecovered(fault), message)
-        })
+        if let Some(judged) = self.last_resort.take() {
+            return Ok(Next::Deliver(judged.into()));
+        }
+        // A retry that took another way is not what broke the turn.
+        let cause = self.problems.first().filter(|_| problem == Problem::Diverged).unwrap_or(&problem);
+        Err(unrecovered(cause.fault(), attempts))
     }
 
-    /// The rest of the turn's text, then its record.
-    fn deliver(mut self, chosen: Judged) -> Result<impl Iterator<Item = Event>, Error> {
-        let Judged { attempt, verdict, continues } = chosen;
-        let Attempt { mut reading, ending, mut defects, .. } = attempt;
-        defects.extend(verdict.problem.as_ref().map(Problem::fault));
-        // A fault that is delivered after all was not repaired.
-        let found = [&self.repairs, &attempt.repairs, &reading.repairs, &verdict.repairs];
-        let mut repairs = Faults::default();
-        repairs.extend(
-            found
-                .into_iter()
-                .flat_map(|faults| faults.iter().copied())
-                .filter(|fault| !defects.contains(fault)),
-        );
+    fn retry(&mut self, remedy: Remedy, settings: AttemptSettings) -> Result<(), Error> {
+        self.mode.retry(remedy, settings)?;
+        self.is_attempting = true;
+        Ok(())
+    }
 
-        let may_flush = match ending {
-            Ending::Stop => self.policy.flush_reasoning.on_stop,
-            Ending::Length => self.policy.flush_reasoning.on_length,
-            _ => false,
-        };
-        let shows_nothing =
-            verdict.calls.is_empty() && reading.content.is_empty() && self.outlet.content.is_empty();
-        if self.policy.recover && may_flush && shows_nothing && !reading.reasoning.is_empty() {
-            reading.content = StopWatch::new(&self.request.stop).clear_part(&reading.reasoning, true).into();
-            repairs.note(FaultKind::ReasoningOnly, "the reasoning became the content");
-        }
+    fn log_attempt(&mut self, attempt: AttemptLog) {
+        self.is_attempting = false;
+        self.context.log.lock().attempts.push(attempt);
+    }
 
-        let text = self.outlet.close(&reading.reasoning, &reading.content, continues);
-        if continues && self.outlet.reasoning.len() < reading.reasoning.len() {
-            repairs.note(
-                FaultKind::ThinkingMode,
-                "reasoning that followed the answer was left out of the stream",
-            );
+    fn into_delivery(mut self) -> Delivery {
+        Delivery {
+            turn: Arc::clone(&self.context.turn),
+            model_name: self.context.model.name().into(),
+            policy: Arc::clone(&self.context.policy),
+            session: self.context.session.take(),
+            sent: std::mem::replace(&mut self.sent, SentOutput::new(false)),
+            problems: std::mem::take(&mut self.problems),
+            charges: std::mem::take(&mut self.charges),
         }
-        let arguments =
-            if ending == Ending::Stop { self.outlet.close_calls(&verdict.calls)? } else { Vec::new() };
-        let record = Record {
-            finish: match ending {
-                Ending::Stop if !verdict.calls.is_empty() => Finish::ToolCalls,
-                Ending::Stop | Ending::StopString => Finish::Stop,
-                Ending::Length | Ending::Runaway => Finish::Length,
-                Ending::Filtered => Finish::ContentFilter,
-            },
-            message: Message {
-                reasoning: Some(self.outlet.reasoning).filter(|text| !text.is_empty()),
-                tool_calls: verdict.calls,
-                ..Message::new(Role::Assistant, self.outlet.content)
-            },
-            stop_string: self.stop_string,
-            model: self.model,
-            family: self.family,
-            conversation: Arc::unwrap_or_clone(self.request).conversation,
-            attempts: self.attempts,
-            usage: self.usage,
-            output: attempt.output,
-            extras: attempt.extras,
-            repairs,
-            defects,
-        };
-        Ok(arguments.into_iter().chain(text).chain([Event::Done(record.into())]))
+    }
+}
+
+/// An attempt that fails or is cancelled goes in the log too.
+impl<M: Attempts> Drop for Run<M> {
+    fn drop(&mut self) {
+        if self.is_attempting {
+            self.log_attempt(AttemptLog { fault: None, tokens: self.mode.tokens_spent() });
+        }
+    }
+}
+
+/// The calls that will be delivered if they turn out sound.
+fn deliverable<'a>(
+    calls: impl Iterator<Item = &'a ToolCall>,
+    turn: &'a Prepared,
+) -> impl Iterator<Item = &'a ToolCall> {
+    let request = &turn.request;
+    let most = if request.single_call { 1 } else { usize::MAX };
+    // A server may send a name in parts, so one that is not declared waits for the end of the turn.
+    let declared = calls.take_while(|call| turn.tool(&call.name).is_some());
+    declared.filter(|call| request.tool_choice.allows(&call.name)).take(most)
+}
+
+/// Checks against a schema run on a thread of their own, where a costly one holds up no stream.
+async fn judge(turn: Arc<Prepared>, attempt: Attempt, sent: Sent) -> Result<(Attempt, Verdict), Error> {
+    if attempt.reading.calls.is_empty() && turn.request.format == Format::Text {
+        let verdict = check(&turn, &attempt, sent);
+        return Ok((attempt, verdict));
+    }
+    let judged = tokio::task::spawn_blocking(move || {
+        let verdict = check(&turn, &attempt, sent);
+        (attempt, verdict)
+    });
+    judged.await.map_err(|_| Error::misconfigured("checking the turn failed; see the log"))
+}
+
+fn unrecovered(fault: Fault, attempts: u32) -> Error {
+    let tries = if attempts == 1 { "1 attempt".into() } else { format!("{attempts} attempts") };
+    let Fault { kind, detail } = fault;
+    let message = format!(
+        "the model's turn was still broken after {tries}: {detail} ({kind}); try again, or run `truetoken probe` on \
+         the upstream"
+    );
+    Error::new(ErrorKind::Unrecovered(fault), message)
+}
+
+/// The caller's own start of the turn. The parser reads it with the output, but it is not sent back.
+struct PrefillText {
+    reasoning: String,
+    content: String,
+}
+
+impl PrefillText {
+    fn of(turn: &Prepared) -> Self {
+        let prefill = turn.prefill.clone().unwrap_or_default();
+        Self { content: prefill.text(), reasoning: prefill.reasoning.unwrap_or_default() }
+    }
+
+    fn new_reasoning<'a>(&self, reasoning: &'a str) -> &'a str {
+        after(reasoning, &self.reasoning)
+    }
+
+    fn new_content<'a>(&self, content: &'a str) -> &'a str {
+        after(content, &self.content)
+    }
+}
+
+/// What `text` has after `prefill`. The parser may drop whitespace before it, and hold back its end.
+fn after<'a>(text: &'a str, prefill: &str) -> &'a str {
+    if prefill.is_empty() {
+        return text;
+    }
+    let text = text.trim_start();
+    let prefill = prefill.trim_start();
+    match text.strip_prefix(prefill).or_else(|| text.strip_prefix(prefill.trim_end())) {
+        Some(new) => new,
+        None if prefill.starts_with(text) => "",
+        None => text,
     }
 }

@@ -1,20 +1,20 @@
 //! Finds the caller's stop strings. Servers would apply them to reasoning and arguments too, so we do it.
 
 /// Follows a growing text, with the same result however it grows.
-pub(super) struct StopWatch<'a> {
+pub(super) struct StopStringMatcher<'a> {
     strings: &'a [String],
     /// No stop string begins before this.
     clear: usize,
     found: Option<&'a str>,
 }
 
-impl<'a> StopWatch<'a> {
+impl<'a> StopStringMatcher<'a> {
     pub(super) fn new(strings: &'a [String]) -> Self {
         Self { strings, clear: 0, found: None }
     }
 
     /// The part of `text` before anything that is, or may yet become, a stop string.
-    pub(super) fn clear_part<'t>(&mut self, text: &'t str, is_final: bool) -> &'t str {
+    pub(super) fn text_before_stop<'t>(&mut self, text: &'t str, is_final: bool) -> &'t str {
         if self.strings.is_empty() {
             return text;
         }

@@ -1,12 +1,14 @@
 //! Token mode: we send prompt ids and read the sampled ids, so no parser but ours touches the turn.
+//!
+//! A turn is one [`output`] that grows. Each attempt at it takes one job or several, since sampling pauses wherever
+//! [`steering`] has markup to put in or a constraint to apply.
 
 mod backend;
-mod llama_cpp;
-mod remote;
-mod sglang;
+mod logprobs;
+mod output;
+mod steering;
 mod turn;
-mod vllm;
 
-pub use backend::{Backend, Constraint, Job, Sampled};
-pub(crate) use remote::connect;
+pub use backend::{Backend, Constraint, Job, JobEnd, Sampled};
+pub use logprobs::Logprob;
 pub(crate) use turn::TokenTurn;

@@ -1,358 +1,353 @@
-//! One turn in token mode. Its attempts share one output, which recovery cuts back or adds markup to.
+//! One turn in token mode: runs its jobs, and keeps count of them.
 
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream::BoxStream};
-use truetoken_codec::{Codec, Faults, Guide, Parser, Prompt, Reading, Start, Tokenizer, Tool, ToolCall};
+use truetoken_codec::{Circumstances, Codec, Faults, Prompt, Reading, Start, ToolCall};
 
-use super::{Backend, Constraint, Job, Sampled};
+use super::{
+    Backend, Job, JobEnd, Logprob, Sampled,
+    output::OutputBuffer,
+    steering::{Steering, Step},
+};
 use crate::{
-    Error, ErrorKind, Extras, Output, Request, TokenOutput, Usage,
-    driver::{Allowance, Attempt, Attempts, Ending, Remedy, RunawayWatch, calls_in_text},
+    Error, ErrorKind, Extras, Model, Output, Sampling, TokenCounts, Usage,
+    driver::{Attempt, AttemptSettings, Attempts, Ending, Prepared, Remedy, RunawayGuard, calls_in_text},
+    pool::TokenMode,
 };
 
 /// The limit on a turn when neither the caller nor the server gives one.
 const FALLBACK_LIMIT: usize = 32_768;
 
+/// A job that is not streamed cannot be stopped when it loops. So it is asked for a slice of this many tokens at a
+/// time, and the next goes on from the server's prefix cache.
+const SLICE: usize = 32_768;
+/// For a retry that is not streamed, which has already shown that it can go wrong.
+const SHORT_SLICE: usize = 2048;
+
 pub(crate) struct TokenTurn {
     backend: Arc<dyn Backend>,
     codec: Arc<Codec>,
-    tokenizer: Arc<Tokenizer>,
-    request: Arc<Request>,
-    /// Whether to hold the arguments of strict tools and forced calls to their schema.
-    constrains: bool,
-    /// Without the end token, so that it can be continued.
-    output: TokenOutput,
-    parser: Parser,
-    watch: RunawayWatch,
-    allowance: Allowance,
-    /// What the attempt's finished jobs used.
-    usage: Usage,
+    turn: Arc<Prepared>,
+    prompt: Vec<u32>,
+    output: OutputBuffer,
+    steering: Steering,
+    settings: AttemptSettings,
+    is_retry: bool,
+    guard: RunawayGuard,
     /// The job in progress, or none if there is no room for one.
-    job: Option<Running>,
-    end_id: Option<u32>,
+    job: Option<RunningJob>,
+    /// What the attempt has taken of the server. Its prompt counts once, however many jobs it has.
+    spent: TokenCounts,
+    /// What the images add to the prompt, once the server has said.
+    image_tokens: Option<usize>,
+    /// Whether the server has refused a limit that took no account of the images.
+    may_fill_context: bool,
+    /// Of the turn's first job, since the later ones find all that it computed.
+    cached_tokens: Option<usize>,
 }
 
-struct Running {
+struct RunningJob {
     pieces: BoxStream<'static, Result<Sampled, Error>>,
-    constraint: Option<Constraint>,
+    step: Step,
     /// The length of the output when it began.
     began_at: usize,
-    limit: usize,
-    usage: Usage,
+    limit: Limit,
+    sampled: usize,
+    logprobs: Vec<Logprob>,
+}
+
+/// The most tokens that a job may sample.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Limit {
+    /// What the caller and the context leave of the turn.
+    Turn(usize),
+    /// Less than that: the turn goes on in another job.
+    Slice(usize),
+    /// Whatever the server finds room for.
+    Context,
 }
 
 impl TokenTurn {
     pub(crate) fn begin(
-        backend: Arc<dyn Backend>,
-        codec: Arc<Codec>,
-        request: Arc<Request>,
+        TokenMode { backend, codec }: TokenMode,
+        model: &Model,
+        turn: Arc<Prepared>,
         prompt: Prompt,
-        constrains: bool,
+        recovers: bool,
     ) -> Result<Self, Error> {
-        if backend.room(prompt.ids.len()) == Some(0) {
-            let message = format!(
-                "the prompt has {} tokens, which leaves no room within the model's maximum context length; \
-                 shorten the messages",
-                prompt.ids.len()
-            );
-            return Err(Error { kind: ErrorKind::ContextOverflow, ..Error::refused("messages", message) });
-        }
         let start = Start::after(&prompt.text, codec.family());
-        let mut turn = Self {
-            backend,
-            tokenizer: Arc::clone(codec.tokenizer()?),
-            output: TokenOutput {
-                prompt: prompt.ids,
-                start,
-                ids: Vec::new(),
-                chosen: Vec::new(),
-                exact: true,
-            },
-            parser: Parser::new(codec.family(), start, &request.conversation.tools),
-            watch: RunawayWatch::default(),
-            allowance: Allowance::first(&request),
-            usage: Usage::default(),
-            job: None,
-            end_id: None,
-            codec,
-            request,
-            constrains,
-        };
+        let prefill = prefill_ids(&codec, &turn, start)?;
+        let prompt_tokens = prompt.ids.len() + prefill.len();
+        if backend.room(prompt_tokens) == Some(0) {
+            return Err(overflow(prompt_tokens));
+        }
+
+        let request = &turn.request;
+        let may_reason = request.conversation.thinking.unwrap_or_else(|| model.thinks_by_default());
+        let mut settings = AttemptSettings::first(request);
         // Stop strings are ours to find, and only in a stream can we stop the model at one.
-        turn.allowance.stream |= !turn.request.stop.is_empty();
-        // With no reasoning to wait for, anything before a forced call would be wasted.
-        let request = Arc::clone(&turn.request);
-        let calls_at_once =
-            constrains && request.requires_call() && request.conversation.thinking == Some(false);
-        let constraint = match calls_at_once && start != Start::Reasoning {
-            true => Some(turn.open_call(request.only_tool())?),
-            false => None,
+        settings.stream |= !request.stop.is_empty();
+        let mut this = Self {
+            output: OutputBuffer::new(Arc::clone(&codec), Arc::clone(&turn), start, &prefill)?,
+            steering: Steering::new(Arc::clone(&turn), recovers, may_reason && start != Start::Reasoning),
+            image_tokens: turn.images.is_empty().then_some(0),
+            backend,
+            codec,
+            turn,
+            prompt: prompt.ids,
+            settings,
+            is_retry: false,
+            guard: RunawayGuard::default(),
+            job: None,
+            spent: TokenCounts::default(),
+            may_fill_context: false,
+            cached_tokens: None,
         };
-        turn.start_job(constraint);
-        Ok(turn)
+        let step = this.steering.first(&mut this.output)?;
+        this.start_job(step);
+        Ok(this)
     }
 
-    fn start_job(&mut self, constraint: Option<Constraint>) {
-        let prompt = [self.output.prompt.as_slice(), &self.output.ids].concat();
-        let allowed = self.allowance.tokens.map(|tokens| tokens.saturating_sub(self.usage.completion_tokens));
-        let limits = allowed.into_iter().chain(self.backend.room(prompt.len()));
-        let limit = limits.min().unwrap_or(FALLBACK_LIMIT.saturating_sub(self.output.ids.len()));
-        let mut sampling = self.request.sampling.filled(self.codec.sampling_defaults());
-        sampling.seed = self.allowance.seed;
-        let is_guided = matches!(constraint, Some(Constraint::Json(_) | Constraint::Grammar(_)));
-        let pause = self.pause().filter(|_| !is_guided && self.parser.open_call().is_none());
-        let usage = Usage::counted(prompt.len(), 0, None);
+    /// The length of a prompt without images, with its prefill.
+    pub(crate) fn count_prompt(codec: &Codec, turn: &Prepared, prompt: &Prompt) -> Result<usize, Error> {
+        let prefill = prefill_ids(codec, turn, Start::after(&prompt.text, codec.family()))?;
+        Ok(prompt.ids.len() + prefill.len())
+    }
+
+    /// The length of the prompt with its prefill. Images count only once the server has said how long they are.
+    pub(crate) fn prompt_tokens(&self) -> usize {
+        self.prompt.len() + self.output.prefill_len + self.image_tokens.unwrap_or(0)
+    }
+
+    fn start_job(&mut self, step: Step) {
+        self.output.reopen();
+        let prompt = [self.prompt.as_slice(), self.output.ids()].concat();
+        let limit = self.limit(prompt.len(), &step);
+        let max_tokens = match limit {
+            Limit::Turn(0) => return self.job = None,
+            Limit::Turn(tokens) | Limit::Slice(tokens) => Some(tokens),
+            Limit::Context => None,
+        };
+        if self.spent.prompt == 0 {
+            self.spent.prompt = prompt.len();
+        }
+        let request = &self.turn.request;
+        let pause = step.pause.as_ref();
         let job = Job {
             prompt,
-            max_tokens: limit,
-            sampling,
-            stop_ids: self.codec.end_ids().iter().copied().chain(pause.map(|(_, id)| id)).collect(),
-            pause_at: pause.map(|(marker, _)| marker),
-            constraint: constraint.clone(),
-            stream: self.allowance.stream,
-            request_id: self.request.id.clone(),
+            images: Arc::clone(&self.turn.images),
+            max_tokens,
+            sampling: Sampling { seed: self.settings.seed, ..request.sampling.clone() },
+            model_sampling: Sampling::from_defaults(self.codec.sampling_defaults()),
+            stop_ids: self.codec.end_ids().iter().copied().chain(pause.map(|pause| pause.id)).collect(),
+            pause_at: pause.map(|pause| pause.marker.clone()),
+            constraint: step.constraint.clone(),
+            logprobs: request.logprobs,
+            passthrough: request.passthrough.clone(),
+            stream: self.settings.stream,
+            request_id: request.id.clone(),
         };
-        self.end_id = None;
-        let began_at = self.output.ids.len();
-        self.job = (limit > 0).then(|| Running {
+        self.job = Some(RunningJob {
             pieces: self.backend.generate(job),
-            constraint,
-            began_at,
+            step,
+            began_at: self.output.ids().len(),
             limit,
-            usage,
+            sampled: 0,
+            logprobs: Vec::new(),
         });
     }
 
-    /// The marker, and its id, at which to pause so that a call's arguments can be held to their schema.
-    fn pause(&self) -> Option<(&'static str, u32)> {
-        let is_wanted = self.request.conversation.tools.iter().any(|tool| self.must_fit(tool));
-        let marker = self.parser.marker_before_arguments().filter(|_| is_wanted)?;
-        Some((marker, self.tokenizer.marker_id(marker)?))
+    fn limit(&self, prompt_len: usize, step: &Step) -> Limit {
+        let callers = self.settings.max_tokens.map(|limit| limit.saturating_sub(self.spent.completion));
+        if self.image_tokens.is_none() && self.may_fill_context {
+            return Limit::Context;
+        }
+        let room = self.backend.room(prompt_len + self.image_tokens.unwrap_or(0));
+        let turn_limit = callers.into_iter().chain(room).min();
+        let turn_limit = turn_limit.unwrap_or(FALLBACK_LIMIT.saturating_sub(self.output.generated_len()));
+        let budget = self.steering.budget_left(&self.output).filter(|&left| left > 0);
+        match self.slice(step).into_iter().chain(budget).min() {
+            Some(slice) if slice < turn_limit => Limit::Slice(slice),
+            _ if self.image_tokens.is_none() && Some(turn_limit) == room => Limit::Context,
+            _ => Limit::Turn(turn_limit),
+        }
     }
 
-    fn must_fit(&self, tool: &Tool) -> bool {
-        self.constrains && self.request.allows_calls() && (tool.is_strict() || self.request.requires_call())
+    fn slice(&self, step: &Step) -> Option<usize> {
+        if self.is_retry && !self.settings.stream {
+            // A constraint ends with its slice, so that has room for all that the attempt before wrote.
+            let rewritten = if step.constraint.is_some() { self.settings.last_attempt_tokens * 2 } else { 0 };
+            return Some(SHORT_SLICE + rewritten);
+        }
+        let is_unbounded = !self.settings.stream && self.settings.max_tokens.is_none();
+        (self.is_retry || is_unbounded).then_some(SLICE)
     }
 
-    /// Whether the output ends with the marker to pause at, as a token or, which also stops llama.cpp, as text.
-    fn has_paused(&self) -> bool {
-        self.pause().is_some_and(|(marker, _)| {
-            let tail = &self.output.ids[self.output.ids.len().saturating_sub(marker.len())..];
-            self.end_id.is_none() && self.tokenizer.decode(tail).is_ok_and(|text| text.contains(marker))
-        })
-    }
-
-    /// Takes the model's ids, up to the end of the turn. Returns whether it wrote on past that.
-    fn take(&mut self, ids: &[u32]) -> Result<bool, Error> {
+    /// Takes `count` sampled tokens, which `ids` spell. Returns how the attempt ended, if they ended it.
+    fn take(&mut self, ids: &[u32], count: usize) -> Result<Option<Ending>, Error> {
+        if let Some(job) = &mut self.job {
+            job.sampled = job.sampled.saturating_add(count);
+        }
+        self.spent.completion = self.spent.completion.saturating_add(count);
         for &id in ids {
-            if self.end_id.is_some() {
-                return Ok(true);
+            // The server does not know this end token, and lets the model write on.
+            if self.output.has_ended() {
+                return Ok(Some(Ending::Stop));
             }
-            if self.codec.end_ids().contains(&id) {
-                self.end_id = Some(id);
-            } else {
-                self.append(&[id], true)?;
-                self.watch.push(self.tokenizer.bytes(id).unwrap_or_default())?;
+            if !self.output.push_sampled(id)? {
+                self.guard.push(self.output.tokenizer.bytes(id).unwrap_or_default())?;
             }
         }
-        Ok(false)
-    }
-
-    fn append(&mut self, ids: &[u32], chosen: bool) -> Result<(), Error> {
-        self.output.ids.extend(ids);
-        self.output.chosen.resize(self.output.ids.len(), chosen);
-        self.parser
-            .push_ids(ids, &self.tokenizer)
-            .map_err(|error| Error::broken(format!("the upstream sent a wrong id: {error}")))
-    }
-
-    fn write_markup(&mut self, markup: &str) -> Result<(), Error> {
-        self.append(&self.tokenizer.encode(markup)?, false)
-    }
-
-    /// Keeps the first `length` ids of the output, and reads them afresh.
-    fn rewind(&mut self, length: usize) -> Result<(), Error> {
-        self.output.ids.truncate(length);
-        self.output.chosen.truncate(length);
-        self.output.exact |= length == 0;
-        self.parser = self.new_parser();
-        Ok(self.parser.push_ids(&self.output.ids, &self.tokenizer)?)
-    }
-
-    /// In a blank turn, where markup with nothing in it begins, such as a section without calls. No model has
-    /// learnt to write on after that.
-    fn start_of_empty_markup(&self) -> Result<usize, Error> {
-        let mut parser = self.new_parser();
-        let mut start = None;
-        for (place, &id) in self.output.ids.iter().enumerate() {
-            let was_in_reasoning = parser.reading().in_reasoning;
-            parser.push_ids(&[id], &self.tokenizer)?;
-            if was_in_reasoning || parser.reading().in_reasoning {
-                start = None;
-            } else if self.tokenizer.is_marker(id) {
-                start.get_or_insert(place);
-            }
-        }
-        Ok(parser.closed_at().or(start).unwrap_or(self.output.ids.len()))
-    }
-
-    fn new_parser(&self) -> Parser {
-        Parser::new(self.codec.family(), self.output.start, &self.request.conversation.tools)
-    }
-
-    /// Opens a call and, where the tool is settled, writes its header and holds its arguments to the schema.
-    fn open_call(&mut self, tool: Option<&Tool>) -> Result<Constraint, Error> {
-        self.parser.expect_call();
-        let history = self.request.conversation.messages.iter().map(|message| message.tool_calls.len());
-        let number = history.sum::<usize>() + self.parser.reading().calls.len();
-        self.write_markup(&self.parser.markup_to_call(tool.map(|tool| (tool.name(), number))))?;
-        Ok(self.follow(self.parser.guide(|_| true))?.unwrap_or(Constraint::NotBlank))
-    }
-
-    /// Writes the markup that a guide begins with, and gives the constraint for the rest.
-    fn follow(&mut self, guide: Option<Guide>) -> Result<Option<Constraint>, Error> {
-        Ok(match guide {
-            Some(Guide::Json { lead, schema }) => {
-                self.write_markup(lead)?;
-                Some(Constraint::Json(schema))
-            }
-            Some(Guide::Grammar(grammar)) => Some(Constraint::Grammar(grammar)),
-            _ => None,
-        })
-    }
-
-    /// Closes the open call. Returns whether that ended the turn.
-    fn end_call(&mut self) -> Result<bool, Error> {
-        let mut ids = self.tokenizer.encode(self.parser.markup_to_end_call())?;
-        self.end_id = ids.pop_if(|id| self.codec.end_ids().contains(id));
-        self.append(&ids, false)?;
-        Ok(self.end_id.is_some())
+        Ok(self.guard.has_run_away().then_some(Ending::Runaway))
     }
 
     /// Returns how the attempt ended, unless another job goes on with it.
-    fn end_job(&mut self, cut: bool, cached_tokens: Option<usize>) -> Result<Option<Ending>, Error> {
+    fn end_job(&mut self, end: JobEnd) -> Result<Option<Ending>, Error> {
         let Some(job) = self.job.take() else { return Ok(Some(Ending::Length)) };
-        self.count(&job, cached_tokens);
-        if cut || job.usage.completion_tokens >= job.limit {
+        self.output.add_logprobs(job.logprobs, job.began_at);
+        if !self.is_retry {
+            self.cached_tokens = self.cached_tokens.or(end.cached_tokens);
+        }
+        if let (None, Some(with_images)) = (self.image_tokens, end.prompt_tokens) {
+            self.image_tokens = Some(with_images.saturating_sub(self.prompt.len() + job.began_at));
+            self.spent.prompt = with_images;
+        }
+
+        let has_filled_slice = matches!(job.limit, Limit::Slice(tokens) if job.sampled >= tokens);
+        let has_filled_turn = matches!(job.limit, Limit::Turn(tokens) if job.sampled >= tokens);
+        if has_filled_turn || (end.cut && !has_filled_slice) {
             return Ok(Some(Ending::Length));
         }
-        let has_arguments = self.parser.open_call().is_some_and(|call| !call.arguments.trim().is_empty());
-        // A constraint ends the output where it ends itself, so it was not the model that stopped there.
-        let goes_on = match job.constraint {
-            Some(Constraint::Json(_)) if has_arguments => !self.end_call()?,
-            Some(Constraint::Grammar(_)) => {
-                self.output.ids.len() > job.began_at && self.parser.is_after_call()
-            }
-            _ => job.usage.completion_tokens > 0 && self.has_paused(),
+        let was_interrupted = has_filled_slice && !self.output.has_ended();
+        let has_progressed = self.output.ids().len() > job.began_at;
+        let next = if was_interrupted && !job.step.has_paused(&self.output) {
+            Some(self.steering.after_slice(&mut self.output)?)
+        } else if has_progressed {
+            self.steering.after_stop(&job.step, &mut self.output)?
+        } else {
+            None
         };
-        if !goes_on {
-            return Ok(Some(Ending::Stop));
-        }
-        let guide = self.parser.is_calling().then(|| self.parser.guide(|tool| self.must_fit(tool)));
-        let constraint = self.follow(guide.flatten())?;
-        self.start_job(constraint);
+        let Some(step) = next else { return Ok(Some(Ending::Stop)) };
+        self.start_job(step);
         Ok(None)
     }
 
-    /// An attempt's prompt counts once however many jobs it takes, since agents size their context by it.
-    fn count(&mut self, job: &Running, cached_tokens: Option<usize>) {
-        if self.usage.prompt_tokens == 0 {
-            self.usage = Usage::counted(job.usage.prompt_tokens, 0, cached_tokens);
+    /// Goes on without what the server refused, where the turn can do without it.
+    fn work_around(&mut self, error: Error) -> Result<Option<Ending>, Error> {
+        let Some(job) = self.job.take_if(|job| job.sampled == 0) else { return Err(error) };
+        match error.kind {
+            // Servers refuse schemas that their grammar engine lacks a feature for, some without a status.
+            ErrorKind::Refused | ErrorKind::Broken if job.step.constraint.is_some() => {
+                self.start_job(self.steering.step(&self.output, None));
+            }
+            ErrorKind::ContextOverflow if self.image_tokens.is_none() && job.limit != Limit::Context => {
+                self.may_fill_context = true;
+                self.start_job(job.step);
+            }
+            ErrorKind::ContextOverflow if self.output.generated_len() > 0 => return Ok(Some(Ending::Length)),
+            _ => return Err(error),
         }
-        self.usage.completion_tokens =
-            self.usage.completion_tokens.saturating_add(job.usage.completion_tokens);
+        Ok(None)
+    }
+
+    fn usage(&self, reading: &Reading) -> Usage {
+        let mut usage =
+            Usage::new(TokenCounts { prompt: self.prompt_tokens(), completion: self.output.generated_len() });
+        if let Some(count) = self.cached_tokens {
+            usage.set_cached_tokens(count.min(usage.prompt_tokens));
+        }
+        // A call that ends the reasoning is no part of it.
+        let first_call = reading.calls.first().map_or(usize::MAX, |call| call.restart_at);
+        let reasoning_tokens = if reading.reasoning.is_empty() { 0 } else { self.output.reasoning_tokens() };
+        usage.set_reasoning_tokens(reasoning_tokens.min(first_call));
+        usage
     }
 }
 
 impl Attempts for TokenTurn {
-    const CONTINUES: bool = true;
-
     async fn advance(&mut self) -> Result<Option<Ending>, Error> {
         let Some(job) = &mut self.job else { return Ok(Some(Ending::Length)) };
-        let (ids, count) = match job.pieces.next().await.ok_or_else(Error::broke_off)? {
-            Ok(Sampled::Ids(ids)) => {
-                let count = ids.len();
-                (ids, count)
+        match job.pieces.next().await.ok_or_else(Error::broke_off)? {
+            Ok(Sampled::Ids(ids)) => self.take(&ids, ids.len()),
+            Ok(Sampled::EndToken(id)) if self.output.tokenizer.is_marker(id) => {
+                self.output.end_with(id);
+                self.take(&[], 1)
             }
-            Ok(Sampled::EndToken(id)) if self.tokenizer.is_marker(id) => {
-                self.end_id.get_or_insert(id);
-                (Vec::new(), 1)
-            }
-            Ok(Sampled::EndToken(id)) => (vec![id], 1),
+            Ok(Sampled::EndToken(id)) => self.take(&[id], 1),
             Ok(Sampled::Gap { text, tokens }) => {
-                self.output.exact = false;
-                (self.tokenizer.encode_text(&text)?, tokens)
+                let ids = self.output.encode_gap(&text)?;
+                self.take(&ids, tokens)
             }
-            Ok(Sampled::End { cut, cached_tokens }) => return self.end_job(cut, cached_tokens),
-            // Servers refuse schemas that their grammar engine lacks a feature for, some without a status.
-            Err(Error { kind: ErrorKind::Refused | ErrorKind::Broken, .. })
-                if job.constraint.is_some() && job.usage.completion_tokens == 0 =>
-            {
-                self.start_job(None);
-                return Ok(None);
+            Ok(Sampled::Logprobs(logprobs)) => {
+                job.logprobs.extend(logprobs);
+                Ok(None)
             }
-            Err(Error { kind: ErrorKind::ContextOverflow, .. }) if !self.output.ids.is_empty() => {
-                self.job = None;
-                return Ok(Some(Ending::Length));
-            }
-            Err(error) => return Err(error),
-        };
-        job.usage.completion_tokens = job.usage.completion_tokens.saturating_add(count);
-        let ran_on = self.take(&ids)?;
-        Ok(if self.watch.has_run_away() { Some(Ending::Runaway) } else { ran_on.then_some(Ending::Stop) })
+            Ok(Sampled::End(end)) => self.end_job(end),
+            Err(error) => self.work_around(error),
+        }
     }
 
     fn reading(&self) -> &Reading {
-        self.parser.reading()
+        self.output.parser().reading()
     }
 
     fn calls(&self) -> impl Iterator<Item = &ToolCall> {
-        calls_in_text(&self.parser)
+        calls_in_text(self.output.parser())
+    }
+
+    fn tokens_spent(&self) -> TokenCounts {
+        self.spent
     }
 
     fn conclude(&mut self, ending: Ending) -> Attempt {
         if let Some(abandoned) = self.job.take() {
-            self.count(&abandoned, None);
+            self.output.add_logprobs(abandoned.logprobs, abandoned.began_at);
         }
-        let fresh = self.new_parser();
-        let mut output = self.output.clone();
-        output.ids.extend(self.end_id);
-        output.chosen.resize(output.ids.len(), true);
+        let reading = self.output.finish_reading(ending != Ending::Stop);
+        let mut extras = Extras::default();
+        if let Some(top_count) = self.turn.request.logprobs {
+            extras.choice.insert("logprobs".into(), self.output.logprobs_json(top_count));
+        }
         Attempt {
-            reading: std::mem::replace(&mut self.parser, fresh).finish(ending != Ending::Stop),
+            usage: Some(self.usage(&reading)),
+            discarded: Vec::new(),
+            output: Output::Tokens(self.output.to_record(&self.prompt)),
+            reading,
             ending,
-            usage: Some(std::mem::take(&mut self.usage)),
-            output: Output::Tokens(output),
-            extras: Extras::default(),
+            extras,
             repairs: Faults::default(),
             defects: Faults::default(),
         }
     }
 
-    fn retry(&mut self, remedy: Remedy, allowance: Allowance) -> Result<(), Error> {
-        (self.allowance, self.watch) = (allowance, RunawayWatch::default());
-        let constraint = match remedy {
-            Remedy::StartOver => {
-                self.rewind(0)?;
-                None
-            }
-            Remedy::Answer { .. } => {
-                self.rewind(self.start_of_empty_markup()?)?;
-                if !self.parser.reading().reasoning.is_empty() {
-                    self.write_markup(self.parser.markup_to_answer())?;
-                }
-                Some(Constraint::NotBlank)
-            }
-            Remedy::Call { from, tool } => {
-                self.rewind(from.unwrap_or(usize::MAX))?;
-                if let Some(length) = self.parser.closed_at() {
-                    self.rewind(length)?;
-                }
-                Some(self.open_call(tool.as_ref())?)
-            }
-        };
-        self.start_job(constraint);
+    fn retry(&mut self, remedy: Remedy, settings: AttemptSettings) -> Result<(), Error> {
+        self.settings = settings;
+        self.is_retry = true;
+        self.guard = RunawayGuard::default();
+        self.spent = TokenCounts::default();
+        let step = self.steering.retry(&remedy, &mut self.output)?;
+        self.start_job(step);
         Ok(())
     }
+}
+
+/// The caller's start of the turn, as the model would have written it.
+fn prefill_ids(codec: &Codec, turn: &Prepared, start: Start) -> Result<Vec<u32>, Error> {
+    let Some(prefill) = &turn.prefill else { return Ok(Vec::new()) };
+    let mut prefill = prefill.clone();
+    // Empty reasoning says that the text is the answer, and not reasoning that a server left in the content.
+    prefill.reasoning.get_or_insert_default();
+    let circumstances = Circumstances { start, stopped: false, earlier_calls: turn.earlier_calls() };
+    let mut ids = codec.rebuild(&prefill, circumstances)?;
+    ids.pop_if(|id| codec.end_ids().contains(id));
+    Ok(ids)
+}
+
+fn overflow(prompt_tokens: usize) -> Error {
+    let message = format!(
+        "the prompt has {prompt_tokens} tokens, which leaves no room within the model's maximum context length; \
+         shorten the messages"
+    );
+    Error { kind: ErrorKind::ContextOverflow, ..Error::refused("messages", message) }
 }

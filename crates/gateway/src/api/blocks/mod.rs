@@ -12,8 +12,7 @@ pub(super) use self::{
     history::History,
     output::{Block, BlockEncoder, BlockKind, BlockStream, write_event},
     request::{
-        UnservedField, asks_for, check_content, read_blocks, read_format, read_options, refuse_unserved,
-        unserved_type,
+        UnservedField, asks_for, check_content, read_blocks, read_options, refuse_unserved, unserved_type,
     },
     tool_set::{Declaration, ToolSet},
 };

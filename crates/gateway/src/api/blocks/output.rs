@@ -53,7 +53,7 @@ impl Block {
 
 /// How an API encodes a stream of blocks. Each method appends whole server-sent events to `out`.
 pub(crate) trait BlockEncoder: Send + 'static {
-    fn open(&mut self, out: &mut String);
+    fn open(&mut self, prompt_tokens: Option<usize>, out: &mut String);
 
     fn begin_block(&mut self, block: &Block, out: &mut String);
 
@@ -115,8 +115,8 @@ impl<E: BlockEncoder> BlockStream<E> {
 }
 
 impl<E: BlockEncoder> StreamEncoder for BlockStream<E> {
-    fn open(&mut self, out: &mut String) {
-        self.encoder.open(out);
+    fn open(&mut self, prompt_tokens: Option<usize>, out: &mut String) {
+        self.encoder.open(prompt_tokens, out);
     }
 
     fn encode(&mut self, event: Event, out: &mut String) {

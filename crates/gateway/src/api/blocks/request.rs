@@ -1,8 +1,8 @@
 //! Reads what the requests of both APIs spell alike.
 
-use serde_json::{Value, json};
+use serde_json::json;
 use truetoken_codec::Role;
-use truetoken_turn::Request;
+use truetoken_turn::{HistoryForm, Request};
 
 use crate::{
     api::options::{self, MAX_MESSAGES},
@@ -42,36 +42,10 @@ pub(crate) fn read_options(fields: &mut Fields, keeps_reasoning: bool) -> Result
     request.model = options::read_model(fields)?;
     request.sampling = options::read_sampling(fields)?;
     request.stream = fields.take_flag("stream")?.unwrap_or(false);
-
-    let conversation = &mut request.conversation;
-    options::read_thinking(fields, conversation)?;
-    if keeps_reasoning {
-        conversation.variables.entry("preserve_thinking").or_insert(true.into());
-    }
-    // A server of unknown dialect is likelier to take the standard field than template variables.
-    if conversation.thinking != Some(false)
-        && let Some(effort) = conversation.variables.get("reasoning_effort")
-    {
-        request.as_written.insert("reasoning_effort".into(), effort.clone());
-    }
+    request.history_form = HistoryForm::Blocks;
+    options::read_thinking(fields, &mut request)?;
+    request.thinking.keep |= keeps_reasoning;
     Ok(request)
-}
-
-/// Reads the format of an answer, as the chat API's `response_format`.
-pub(crate) fn read_format(mut format: Fields) -> Result<Value, Failure> {
-    match format.require_string("type")?.as_str() {
-        kind @ ("text" | "json_object") => Ok(json!({"type": kind})),
-        "json_schema" => {
-            if !format.get("schema").is_some_and(Value::is_object) {
-                return Err(Failure::invalid("schema", "must be a JSON Schema object"));
-            }
-            if !format.contains("name") {
-                format.insert("name", "answer");
-            }
-            Ok(json!({"type": "json_schema", "json_schema": format.into_unread()}))
-        }
-        _ => Err(Failure::invalid("type", r#"must be "text", "json_object" or "json_schema""#)),
-    }
 }
 
 /// Removes a list of blocks, and reads each with its `type`. A string stands for one block of `text`.

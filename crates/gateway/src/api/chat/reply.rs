@@ -4,9 +4,9 @@ use std::{fmt::Write, time::UNIX_EPOCH};
 
 use serde_json::{Map, Value, json};
 use truetoken_codec::ToolCall;
-use truetoken_turn::{Event, Record};
+use truetoken_turn::{Event, Record, fresh_id};
 
-use crate::{failure::Failure, ids::random_id, stream::StreamEncoder};
+use crate::{failure::Failure, stream::StreamEncoder};
 
 /// What follows the delta in every chunk but the last.
 const CHUNK_END: &str = ",\"finish_reason\":null}]}\n\n";
@@ -42,7 +42,7 @@ pub(super) struct ChatEncoder {
 impl ChatEncoder {
     pub(super) fn new(model: &str, usage: StreamUsage) -> Self {
         let created = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let id = random_id("chatcmpl-");
+        let id = fresh_id("chatcmpl-");
         let envelope =
             json!({"id": id, "object": "chat.completion.chunk", "created": created, "model": model});
         let mut chunk_start = format!("data: {envelope}");
@@ -116,7 +116,7 @@ impl ChatEncoder {
 }
 
 impl StreamEncoder for ChatEncoder {
-    fn open(&mut self, out: &mut String) {
+    fn open(&mut self, _: Option<usize>, out: &mut String) {
         self.write_delta(&json!({"role": "assistant"}), out);
     }
 

@@ -35,7 +35,9 @@ impl ContentReader {
 
         let messages =
             fields.get("messages").and_then(Value::as_array).map(Vec::as_slice).unwrap_or_default();
-        check_last_message(messages)?;
+        if messages.is_empty() {
+            return Err(Failure::invalid("messages", "must be a list of at least one message"));
+        }
         let mut users_to_come = messages.iter().filter(|message| message["role"] == "user").count();
         fields.read_each("messages", MAX_MESSAGES, |mut message| {
             let role = read_role(&mut message)?;
@@ -200,18 +202,6 @@ impl ContentReader {
         parts.push(part);
         Ok(())
     }
-}
-
-fn check_last_message(messages: &[Value]) -> Result<(), Failure> {
-    let Some(last) = messages.last() else {
-        return Err(Failure::invalid("messages", "must be a list of at least one message"));
-    };
-    let is_empty = last["content"] == "" || last["content"].as_array().is_some_and(Vec::is_empty);
-    if last["role"] == "assistant" && !is_empty {
-        let problem = "ends with an assistant's turn, and continuing one is not served; end with a user's";
-        return Err(Failure::invalid("messages", problem));
-    }
-    Ok(())
 }
 
 fn read_role(message: &mut Fields) -> Result<Role, Failure> {

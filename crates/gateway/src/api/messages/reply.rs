@@ -6,12 +6,11 @@ use axum::{
 };
 use serde::Serialize;
 use serde_json::{Value, json, value::RawValue};
-use truetoken_turn::{Finish, Record, Usage};
+use truetoken_turn::{Finish, Record, Usage, fresh_id};
 
 use crate::{
     api::blocks::{Block, BlockEncoder, BlockKind, write_event},
     failure::Failure,
-    ids::random_id,
 };
 
 /// Clients drop a thinking block that has no signature. Ours proves nothing, and none is checked.
@@ -120,7 +119,7 @@ fn usage_json(usage: Option<&Usage>) -> Value {
 
 impl MessagesEncoder {
     pub(super) fn new(model: &str) -> Self {
-        Self { id: random_id("msg_"), model: model.into() }
+        Self { id: fresh_id("msg_"), model: model.into() }
     }
 
     pub(super) fn whole(&self, record: &Record) -> Response {
@@ -152,8 +151,10 @@ fn write_delta(block: &Block, delta: Value, out: &mut String) {
 }
 
 impl BlockEncoder for MessagesEncoder {
-    fn open(&mut self, out: &mut String) {
-        write_event(&json!({"type": "message_start", "message": self.empty_message()}), out);
+    fn open(&mut self, prompt_tokens: Option<usize>, out: &mut String) {
+        let mut message = self.empty_message();
+        message.usage["input_tokens"] = prompt_tokens.unwrap_or(0).into();
+        write_event(&json!({"type": "message_start", "message": message}), out);
     }
 
     fn begin_block(&mut self, block: &Block, out: &mut String) {

@@ -1,15 +1,16 @@
 //! Reads a Messages request.
 
 use serde_json::{Value, json};
-use truetoken_turn::{Request, ToolChoice};
+use truetoken_codec::Role;
+use truetoken_turn::{Format, Request, ToolChoice};
 
 use super::content::ContentReader;
 use crate::{
     api::{
         ParsedRequest,
-        blocks::{UnservedField, asks_for, read_format, read_options, refuse_unserved},
+        blocks::{UnservedField, asks_for, read_options, refuse_unserved},
         hosted,
-        options::{read_limit, read_stop},
+        options::{read_format, read_limit, read_stop},
     },
     body::Fields,
     failure::Failure,
@@ -30,7 +31,7 @@ const HOSTED_TOOL_FIELDS: [&str; 2] = ["container", "mcp_servers"];
 #[derive(Default)]
 pub(super) struct OutputConfig {
     pub(super) effort: Option<String>,
-    format: Option<Value>,
+    format: Option<Format>,
 }
 
 impl OutputConfig {
@@ -65,16 +66,17 @@ pub(super) fn read(mut fields: Fields) -> Result<ParsedRequest<()>, Failure> {
 
     let keeps_reasoning = fields.get("context_management").is_some_and(keeps_all_thinking);
     let mut request = read_options(&mut fields, keeps_reasoning)?;
-    if let Some(format) = config.format.or(older_format) {
-        request.extra.insert("response_format".into(), format);
-    }
+    request.format = config.format.or(older_format).unwrap_or_default();
     request.max_tokens = read_limit(&mut fields, "max_tokens")?;
     request.stop = read_stop(&mut fields, "stop_sequences")?;
     request.conversation.messages = history.finish("messages")?;
+    let last = request.conversation.messages.last();
+    request.prefill = last.is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty());
     fields.read_object("tool_choice", |choice| read_tool_choice(choice, &mut request))?;
     tools.add_to(&mut request, &mut repairs)?;
     let user = fields.read_object("metadata", |mut metadata| metadata.take_string("user_id"))?.flatten();
-    Ok(ParsedRequest { request, repairs, user, reply_options: () })
+    request.repairs = repairs;
+    Ok(ParsedRequest { request, token_ids: Vec::new(), user, reply_options: () })
 }
 
 fn keeps_all_thinking(context_management: &Value) -> bool {

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::UNIX_EPOCH};
 
 use serde_json::{Map, Value, json};
-use truetoken_turn::{Finish, Record, Usage};
+use truetoken_turn::{Finish, Record, Usage, fresh_id};
 
 use super::{
     OWN_REASONING_PREFIX, Responses,
@@ -15,7 +15,6 @@ use crate::{
         blocks::{Block, BlockEncoder, BlockKind, write_event},
     },
     failure::Failure,
-    ids::random_id,
 };
 
 /// What a request says about its response.
@@ -96,7 +95,7 @@ pub(super) struct ResponsesEncoder {
 impl ResponsesEncoder {
     pub(super) fn new(options: ReplyOptions, model: &str) -> Self {
         let created_at = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        Self { options, id_stem: random_id(""), model: model.into(), created_at, events_sent: 0 }
+        Self { options, id_stem: fresh_id(""), model: model.into(), created_at, events_sent: 0 }
     }
 
     /// The response, with no output yet.
@@ -231,7 +230,7 @@ impl ResponsesEncoder {
 }
 
 impl BlockEncoder for ResponsesEncoder {
-    fn open(&mut self, out: &mut String) {
+    fn open(&mut self, _: Option<usize>, out: &mut String) {
         self.write("response.created", json!({"response": self.response("in_progress")}), out);
         self.keep_alive(out);
     }
@@ -313,13 +312,11 @@ fn custom_input(arguments: &str) -> String {
 }
 
 fn usage_json(usage: &Usage) -> Value {
-    let details = usage.details.get("completion_tokens_details");
-    let reasoning = details.and_then(|details| details["reasoning_tokens"].as_u64());
     json!({
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {"cached_tokens": usage.cached_tokens().unwrap_or(0), "cache_write_tokens": 0},
         "output_tokens": usage.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": reasoning.unwrap_or(0)},
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens().unwrap_or(0)},
         "total_tokens": usage.prompt_tokens.saturating_add(usage.completion_tokens),
     })
 }

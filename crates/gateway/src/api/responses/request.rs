@@ -6,8 +6,8 @@ use super::{NOTHING_IS_STORED, input::InputReader, reply::ReplyOptions};
 use crate::{
     api::{
         ParsedRequest,
-        blocks::{UnservedField, read_format, read_options, refuse_unserved},
-        options::read_limit,
+        blocks::{UnservedField, read_options, refuse_unserved},
+        options::{read_format, read_limit},
     },
     body::Fields,
     failure::Failure,
@@ -39,9 +39,7 @@ pub(super) fn read(mut fields: Fields) -> Result<ParsedRequest<ReplyOptions>, Fa
     let reasoning = &settings["reasoning"];
     let mut request = read_options(&mut fields, reasoning["context"] == "all_turns")?;
     let format = fields.read_object("text", |mut text| text.read_object("format", read_format))?;
-    if let Some(format) = format.flatten() {
-        request.extra.insert("response_format".into(), format);
-    }
+    request.format = format.flatten().unwrap_or_default();
     request.max_tokens = read_limit(&mut fields, "max_output_tokens")?;
     request.single_call = fields.take_flag("parallel_tool_calls")? == Some(false);
     request.conversation.messages = history.finish("input")?;
@@ -52,7 +50,8 @@ pub(super) fn read(mut fields: Fields) -> Result<ParsedRequest<ReplyOptions>, Fa
         settings,
     };
     let user = fields.take_string("safety_identifier")?.or(fields.take_string("user")?);
-    Ok(ParsedRequest { request, repairs, user, reply_options })
+    request.repairs = repairs;
+    Ok(ParsedRequest { request, token_ids: Vec::new(), user, reply_options })
 }
 
 /// After a `configuration_update`, clients leave the request's own effort as it first was, to keep OpenAI's cache.

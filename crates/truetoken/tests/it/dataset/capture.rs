@@ -121,7 +121,7 @@ fn without_a_tokenizer_turns_are_served_and_counted() {
     for _ in 0..3 {
         chat(&gateway, json!({}));
     }
-    await_log(&gateway, "name it with --model");
+    await_log(&gateway, "tokenizer and template with --model");
     stop(&mut gateway);
     await_log(&gateway, "turns that were not captured: 3");
 }

@@ -7,17 +7,13 @@ use super::rig::{Mode, Rig};
 use super::script::*;
 
 #[test]
-fn token_mode_always_sends_the_limit_and_the_sampling_values() {
+fn token_mode_always_sends_the_limit() {
     let long = "x".repeat(150) + &"y".repeat(150);
     for rig in Rig::each_server(Mode::Tokens) {
-        let answer = rig.ask(&question(), writes(&format!("So.</think>{long}")));
-        assert_eq!(answer.outcome(), [&long, "", "stop"]);
-        let sampling = answer.sent[0].sampling();
         assert_eq!(
-            [&sampling["temperature"], &sampling["top_p"], &sampling["min_p"]].map(Value::as_f64),
-            [1.0, 1.0, 0.0].map(Some)
+            rig.ask(&question(), writes(&format!("So.</think>{long}"))).outcome(),
+            [&long, "", "stop"]
         );
-        assert!(sampling["top_k"].as_i64().is_some_and(|top_k| top_k <= 0), "{sampling}");
     }
 }
 
@@ -169,24 +165,6 @@ fn unknown_fields_pass_through_chat_mode_both_ways() {
 }
 
 #[test]
-fn what_token_mode_cannot_honour_goes_by_chat() {
-    let rig = Rig::new(Mode::Tokens, Server::Vllm, &[]);
-    let image = json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}});
-    for (key, value) in [
-        ("messages", json!([{"role": "user", "content": [{"type": "text", "text": "What?"}, image]}])),
-        ("response_format", json!({"type": "json_object"})),
-        ("logprobs", json!(true)),
-        ("novelty", json!(1)),
-    ] {
-        for answer in rig.both_ways(&with(&question(), json!({key: value})), writes("So.</think>{}")) {
-            assert!(answer.sent[0].is_chat() && answer.content == "{}");
-            assert_eq!(answer.sent[0].body[key], value);
-        }
-    }
-    assert_eq!(rig.metric("truetoken_requests_total", &[("mode", "chat")]), 8.0);
-}
-
-#[test]
 fn what_clients_send_by_habit_stays_in_token_mode() {
     let habit = json!({
         "n": 1, "user": "u", "store": false, "logprobs": false, "stop": null, "tools": null, "temperature": null,
@@ -220,17 +198,5 @@ fn one_refusal_of_a_forced_call_does_not_decide_the_next() {
         let answer = rig.ask(&with(&task(), json!({"tool_choice": choice})), script);
         assert_eq!(answer.outcome(), ["", GLOB, "tool_calls"]);
         assert_eq!(answer.sent.last().unwrap().body["tool_choice"], last);
-    }
-}
-
-#[test]
-fn what_leaves_token_mode_reaches_the_server() {
-    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
-    let prefill = json!([question()["messages"][0], {"role": "assistant", "content": "So", "partial": true}]);
-    for (field, value) in
-        [("thinking", json!({"type": "enabled", "budget_tokens": 9})), ("messages", prefill)]
-    {
-        let answer = rig.ask(&with(&question(), json!({field: value})), writes(GREETING));
-        assert_eq!(answer.sent[0].body[field], value);
     }
 }

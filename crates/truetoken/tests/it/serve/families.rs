@@ -73,7 +73,6 @@ fn raw_markup_never_reaches_the_client_and_one_bad_attempt_never_shows() {
             specimen.empty.into(),
             call[..call.find("Plan.").unwrap() + "Plan.".len()].into(),
             call.replace(specimen.damage[0], specimen.damage[1]),
-            call.replace("glob", "globe"),
             call.replace("pattern", "patter"),
             call[..call.find('*').unwrap()].into(),
         ] {
@@ -81,6 +80,10 @@ fn raw_markup_never_reaches_the_client_and_one_bad_attempt_never_shows() {
             for answer in rig.both_ways(&task, once(specimen, bad)) {
                 assert_eq!(answer.outcome(), CALLED[1..]);
             }
+        }
+        for answer in rig.both_ways(&task, once(specimen, call.replace("glob", "globe"))) {
+            assert_eq!(answer.outcome(), ["", &CALLED[2].replace("glob", "globe"), "tool_calls"]);
+            assert_eq!(answer.sent.len(), 1);
         }
         let never_closed = move |request: &Request| raw(specimen, request, &call[..call.find('*').unwrap()]);
         if mode == Mode::Chat {

@@ -177,14 +177,16 @@ fn a_restart_that_no_request_saw_is_noticed() {
 }
 
 #[test]
-fn a_refused_retry_leaves_the_attempt_before_it() {
-    let off_schema = reply(r#"PLAN</think>«‹functions.glob:0¦{"pattern": 7}›»"#);
+fn a_refused_retry_is_the_upstreams_error() {
     for rig in Rig::each_mode(&[]) {
-        let off_schema = off_schema.clone();
-        let script = move |request: &Request| {
-            if request.number == 0 { off_schema.clone() } else { Reply::error(429, "Slow") }
-        };
-        assert_eq!(rig.ask(&task(), script).outcome(), ["", r#"glob{"pattern": 7}"#, "tool_calls"]);
+        for first in ["PLAN</think> ", r#"PLAN</think>«‹functions.glob:0¦{"pattern": 7}›»"#] {
+            let refusal = Reply::error(429, "Slow").with_header("retry-after", "7");
+            let script =
+                move |request: &Request| if request.number == 0 { reply(first) } else { refusal.clone() };
+            let answer = rig.ask(&task(), script.clone());
+            assert_eq!((answer.status, answer.headers["retry-after"].as_bytes()), (429, &b"7"[..]));
+            rig.stream(&task(), script).assert_fails(429, "Slow");
+        }
     }
 }
 

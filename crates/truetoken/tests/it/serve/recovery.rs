@@ -11,7 +11,8 @@ use super::script::*;
 const EMPTY: &str = "PLAN</think> ";
 const UNCLOSED_JSON: &str = r#"PLAN</think>«‹functions.glob:0¦{"pattern": "*"›»"#;
 const BREAKS_SCHEMA: &str = r#"PLAN</think>«‹functions.glob:0¦{"pattern": 7}›»"#;
-const UNKNOWN_TOOL: &str = "PLAN</think>«‹functions.globe:0¦ARGS›»";
+const UNDECLARED_TOOL: &str = "PLAN</think>«‹functions.globe:0¦ARGS›»";
+const NO_TOOL: &str = "PLAN</think>«‹functions.:0¦ARGS›»";
 
 /// A model that writes the same turn whenever it is asked, from wherever it is resumed.
 fn insists(shorthand: &'static str) -> impl Script {
@@ -29,7 +30,6 @@ fn one_bad_attempt_never_shows() {
             "",
             UNCLOSED_JSON,
             BREAKS_SCHEMA,
-            UNKNOWN_TOOL,
             r#"PLAN</think>«‹functions.glob:0¦{}›»"#,
             r#"PLAN</think>«‹functions.glob:0¦["*"]›»"#,
             r#"PLAN</think>«‹functions.glob:0¦{"pattern": "#,
@@ -134,7 +134,7 @@ fn when_attempts_run_out() {
                 assert!(answer.sent.len() >= 3);
             }
         }
-        for (turn, cause) in [("", "nothing"), (UNCLOSED_JSON, "JSON"), (UNKNOWN_TOOL, "tool")] {
+        for (turn, cause) in [("", "nothing"), (UNCLOSED_JSON, "JSON"), (NO_TOOL, "tool")] {
             rig.both_ways(&task(), insists(turn)).for_each(|answer| answer.assert_fails(502, cause));
         }
     }
@@ -157,38 +157,67 @@ fn attempts_counts_all_tries_and_each_has_its_own_seed() {
 }
 
 #[test]
-fn usage_is_summed_within_the_callers_limit() {
+fn usage_is_the_delivered_turns_and_retries_are_counted_apart() {
     for rig in Rig::each_mode(&[]) {
         let count = |shorthand| rig.upstream.encode(&kimi(shorthand)).len() + 1;
-        for answer in rig.both_ways(&with(&task(), json!({"max_tokens": 500})), once(reply(EMPTY))) {
-            let retry = if answer.sent[0].is_chat() { CALL } else { CALL.split_once("</think>").unwrap().1 };
-            let [prompt, completion, total] = ["prompt_tokens", "completion_tokens", "total_tokens"]
-                .map(|key| answer.usage[key].as_u64().unwrap());
-            assert_eq!((completion as usize, total), (count(EMPTY) + count(retry), prompt + completion));
-            assert!(answer.sent[1].limit().unwrap() <= 500 - count(EMPTY));
+        let body = with(&task(), json!({"max_tokens": 500}));
+        let healthy = rig.ask(&body, writes(CALL)).usage;
+        for answer in rig.both_ways(&body, once(reply("PLAN</think>"))) {
+            assert_eq!(answer.usage, healthy);
+            assert_eq!(answer.usage["completion_tokens"], count(CALL));
+            assert!(answer.sent[1].limit().unwrap() <= 500 - count("PLAN</think>"));
         }
+        let retried = |kind| rig.metric("truetoken_retry_tokens_total", &[("kind", kind)]);
+        assert!(retried("prompt") >= 2.0 * healthy["prompt_tokens"].as_f64().unwrap());
+        assert!(retried("completion") >= 2.0);
+        eventually("the cost is logged", || rig.gateway.log().contains("retry_prompt_tokens"));
+
         let limit = count(EMPTY) + 5;
         for answer in rig.both_ways(&with(&task(), json!({"max_tokens": limit})), once(reply(EMPTY))) {
-            assert_eq!((&*answer.finish, &answer.usage["completion_tokens"]), ("length", &json!(limit)));
+            assert_eq!((&*answer.finish, answer.sent[1].limit()), ("length", Some(5)));
         }
     }
 }
 
 #[test]
-fn a_stream_gets_nothing_twice_and_a_whole_reply_gets_the_last_attempt() {
+fn money_is_summed_over_attempts() {
+    let rig = Rig::new(Mode::Chat, Server::OpenRouter, &[]);
+    let cost = |script| rig.ask(&task(), in_order(script)).usage["cost"].as_f64().unwrap();
+    assert!(cost(&[EMPTY, EMPTY, CALL]) > 2.0 * cost(&[CALL]) - 1e-4 && cost(&[EMPTY, CALL]) > cost(&[CALL]));
+}
+
+#[test]
+fn a_call_to_an_undeclared_tool_is_delivered_unchanged_and_counted() {
+    for rig in Rig::all() {
+        for answer in rig.both_ways(&task(), writes(UNDECLARED_TOOL)) {
+            assert_eq!(answer.outcome(), ["", r#"globe{"pattern": "*"}"#, "tool_calls"]);
+            assert_eq!(answer.sent.len(), 1);
+        }
+        assert_eq!(rig.metric("truetoken_defects_total", &[("kind", "tool-choice")]), 2.0);
+    }
+}
+
+#[test]
+fn words_that_were_sent_are_never_joined_to_another_attempts_call() {
     let rig = Rig::new(Mode::Chat, Server::Vllm, &[]);
     let bad = "First.</think>Looking.«‹functions.glob:0¦{›»";
-    let good = "Second.</think>Searching.«‹functions.glob:0¦ARGS›»";
+    let other_words = "Second.</think>Deleting.«‹functions.glob:0¦ARGS›»";
+    let no_words = "Second.</think>«‹functions.glob:0¦ARGS›»";
+    let same_words = "Second.</think>Looking.«‹functions.glob:0¦ARGS›»";
     assert_eq!(
-        rig.ask(&task(), in_order(&[bad, good])).turn(),
-        ["Second.", "Searching.", GLOB, "tool_calls"]
-    );
-    assert_eq!(
-        rig.stream(&task(), in_order(&[bad, good])).turn(),
-        ["First.", "Looking.", GLOB, "tool_calls"]
+        rig.ask(&task(), in_order(&[bad, other_words])).turn(),
+        ["Second.", "Deleting.", GLOB, "tool_calls"]
     );
     assert_eq!(rig.ask(&task(), in_order(&[bad, GREETING])).turn(), ["Easy.", "Hi.", "", "stop"]);
-    assert_eq!(rig.stream(&task(), in_order(&[bad, GREETING])).turn(), ["First.", "Looking.", "", "error"]);
+    for retry in [other_words, no_words, GREETING, BREAKS_SCHEMA] {
+        let answer = rig.stream(&task(), in_order(&[bad, retry]));
+        assert_eq!(answer.turn(), ["First.", "Looking.", "", "error"]);
+        answer.assert_fails(502, "bad-arguments");
+    }
+    assert_eq!(
+        rig.stream(&task(), in_order(&[bad, same_words])).turn(),
+        ["First.", "Looking.", GLOB, "tool_calls"]
+    );
     assert_eq!(rig.stream(&task(), in_order(&["First.", GREETING])).turn(), ["First.", "Hi.", "", "stop"]);
 }
 
@@ -237,17 +266,67 @@ fn flush_reasoning_says_when_reasoning_becomes_content() {
 }
 
 #[test]
-fn a_runaway_repetition_is_aborted() {
+fn a_loop_in_reasoning_is_recovered_and_a_retry_can_be_cut_short() {
     for rig in Rig::each_mode(&[]) {
         for runaway in ["!".repeat(6_000), "北".repeat(2_000), "I should check again. ".repeat(1_000)] {
             let runaway = reply(&runaway).in_chunks_of(1_000);
             assert_eq!(rig.ask(&task(), once(runaway.clone())).turn(), [PLAN, "", GLOB, "tool_calls"]);
             rig.ask(&task(), always(runaway.clone())).assert_fails(502, "repe");
-            // The upstream never finishes, so only an abort can end this.
-            rig.stream(&task(), always(runaway.then(Fault::Stall))).assert_fails(502, "repe");
-            eventually("the upstream is dropped", || rig.upstream.hang_ups() > 0);
+
+            // The upstream never finishes, so only an abort can end these.
+            let endless = runaway.then(Fault::Stall);
+            let answer = rig.stream(&task(), once(endless.clone()));
+            assert_eq!(answer.outcome(), ["", GLOB, "tool_calls"]);
+            assert!(answer.reasoning.ends_with(PLAN) && answer.sent[1].limit().unwrap() < 50_000);
+            rig.stream(&task(), always(endless)).assert_fails(502, "repe");
+            eventually("the upstream is dropped each time", || rig.upstream.hang_ups() == 3);
         }
         assert!(rig.repairs("loop") >= 2.0);
+    }
+}
+
+#[test]
+fn token_mode_goes_back_to_before_a_loop() {
+    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
+    let looping = format!("So far so good. {}", "!".repeat(6_000));
+    for answer in rig.both_ways(&task(), once(reply(&looping).in_chunks_of(1_000))) {
+        assert_eq!(prefill(&answer.sent[1]).trim_end(), "So far so good.");
+        assert_eq!(answer.outcome(), ["", GLOB, "tool_calls"]);
+    }
+}
+
+#[test]
+fn a_file_that_repeats_itself_is_written_whole() {
+    for rig in Rig::each_mode(&[]) {
+        for file in ["A".repeat(30_000), "0,0,same\\n".repeat(3_000)] {
+            let arguments = format!(r#"{{"pattern": "{file}"}}"#);
+            for closing in ["</think>", ""] {
+                let turn =
+                    reply(&format!("PLAN{closing}«‹functions.glob:0¦{arguments}›»")).in_chunks_of(5_000);
+                let body = with(&task(), json!({"max_tokens": 100_000}));
+                for answer in rig.both_ways(&body, always(turn)) {
+                    assert!(answer.outcome() == ["", &format!("glob{arguments}"), "tool_calls"]);
+                    assert_eq!(answer.sent.len(), 1);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_retry_that_outgrows_its_own_limit_still_ends_whole() {
+    let words: String = (0..2_000).map(|number| format!("{number},")).collect();
+    let turn = format!("PLAN</think>{words}");
+    for rig in Rig::each_mode(&[]) {
+        let whole = kimi(&turn);
+        let script = move |request: &Request| match request.number {
+            0 => reply("PLAN</think>"),
+            _ if request.is_chat() => Reply::writes(&whole).in_chunks_of(1_000),
+            _ => Reply::writes(&whole[prefill(request).len()..]),
+        };
+        let answer = rig.ask(&question(), script);
+        assert!(answer.outcome() == [&words, "", "stop"]);
+        assert!(answer.sent.len() > 2 && answer.sent[1].limit().unwrap() < 5_000);
     }
 }
 

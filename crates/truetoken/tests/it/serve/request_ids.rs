@@ -58,7 +58,7 @@ fn a_json_log_says_what_became_of_each_request() {
     let requests = lines.iter().skip_while(|line| line["message"] != "connected").skip(1);
     let requests: Vec<_> = requests.map(|line| json!([line["request_id"], line["message"]])).collect();
     let expected = json!([
-        ["sound", "going by chat mode"],
+        ["sound", "ignoring a field that token mode does not know"],
         ["sound", "turn"],
         ["invalid", "request refused"],
         ["failed", "turn failed"],

@@ -27,16 +27,49 @@ fn auto_leaves_a_text_answer_alone() {
 }
 
 #[test]
-fn calls_are_withheld_under_none_and_without_tools() {
+fn call_markup_is_text_where_no_tool_is_declared() {
+    let markup = "Looking.«‹functions.glob:0¦ARGS›»";
     for rig in Rig::all() {
-        for body in [choosing(json!("none")), question()] {
-            for answer in rig.both_ways(&body, writes("PLAN</think>Looking.«‹functions.glob:0¦ARGS›»"))
-            {
-                assert_eq!(answer.turn(), [PLAN, "Looking.", "", "stop"]);
-                assert_eq!(answer.sent.len(), 1);
-            }
+        for answer in rig.both_ways(&question(), writes(&format!("PLAN</think>{markup}"))) {
+            assert_eq!(answer.turn(), [PLAN, &kimi(markup), "", "stop"]);
         }
-        assert_eq!(rig.repairs("tool-choice"), 4.0);
+    }
+}
+
+#[test]
+fn only_a_call_under_none_becomes_an_answer_or_an_error() {
+    let body = choosing(json!("none"));
+    for rig in Rig::all() {
+        let answers = |request: &Request| {
+            reply(if request.number == 0 {
+                CALL
+            } else if request.is_chat() {
+                GREETING
+            } else {
+                "Hi."
+            })
+        };
+        for answer in rig.both_ways(&body, answers) {
+            assert_eq!(answer.outcome(), ["Hi.", "", "stop"]);
+            let retry = &answer.sent[1];
+            assert!(retry.is_chat() || (retry.bars_stopping() && prefill(retry) == kimi("PLAN</think>")));
+        }
+        for answer in rig.both_ways(&body, |request: &Request| resume(request, CALL)) {
+            assert_eq!(answer.outcome(), ["", "", "error"]);
+        }
+    }
+}
+
+#[test]
+fn calls_are_withheld_under_none() {
+    for rig in Rig::all() {
+        for answer in
+            rig.both_ways(&choosing(json!("none")), writes("PLAN</think>Looking.«‹functions.glob:0¦ARGS›»"))
+        {
+            assert_eq!(answer.turn(), [PLAN, "Looking.", "", "stop"]);
+            assert_eq!(answer.sent.len(), 1);
+        }
+        assert_eq!(rig.repairs("tool-choice"), 2.0);
     }
     let parsed = Reply::fields([Field::Content("Looking.".into()), parsed_call("glob", ARGUMENTS)]);
     for answer in

@@ -152,8 +152,7 @@ fn blocks_become_the_messages_that_templates_take() {
             {"role": "system", "content": "It is Friday.", "clear_at": "next_user_message"},
         ],
     });
-    // An image takes a request to chat mode.
-    let request = sent(&Rig::new(Mode::Tokens, Server::Sglang, &[]), ROUTE, &with(&task(), body));
+    let request = sent(&Rig::new(Mode::Chat, Server::Sglang, &[]), ROUTE, &with(&task(), body));
     let messages = request.messages().iter().map(|message| json!([message["role"], message["content"]]));
     let expected = json!([
         ["system", "Be brief.\n\nBe kind."],
@@ -347,7 +346,6 @@ fn what_is_wrong_or_not_served_is_refused_by_name() {
     let cases = [
         ("messages", json!({"messages": []})),
         ("messages", json!({"messages": [user("")]})),
-        ("messages", json!({"messages": [user("Hi"), {"role": "assistant", "content": "{"}]})),
         ("messages[0].role", json!({"messages": [{"role": "tool", "content": "Hi"}]})),
         ("messages[0].content", json!({"messages": [user(7)]})),
         ("messages[0].content", json!({"messages": [{"role": "user", "text": "Hi"}]})),

@@ -50,7 +50,9 @@ fn types(events: &[Value]) -> Vec<&str> {
 
 /// What the upstream is asked for this request, which must be served.
 fn sent(rig: &Rig, route: &str, body: &Value) -> Request {
-    assert_eq!(post(rig, route, body, super::script::writes(super::script::GREETING)).status, 200);
+    let asks_for_json = body.to_string().contains("json_schema");
+    let turn = if asks_for_json { "Easy.</think>ARGS" } else { super::script::GREETING };
+    assert_eq!(post(rig, route, body, super::script::writes(turn)).status, 200);
     rig.upstream.requests().remove(0)
 }
 

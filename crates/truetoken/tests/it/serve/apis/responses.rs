@@ -130,7 +130,7 @@ fn items_become_the_messages_that_templates_take() {
         user([json!({"type": "input_image", "image_url": PICTURE})]),
     ]);
     let body = with(&task(), json!({"instructions": "Be brief.", "input": input}));
-    let request = sent(&Rig::new(Mode::Tokens, Server::Sglang, &[]), ROUTE, &body);
+    let request = sent(&Rig::new(Mode::Chat, Server::Sglang, &[]), ROUTE, &body);
     let last = [
         json!({"type": "text", "text": "<system-reminder>\nIt is Friday.\n</system-reminder>"}),
         json!({"type": "image_url", "image_url": {"url": PICTURE}}),

@@ -1,0 +1,122 @@
+//! SGLang. Paths in comments are under `sglang/srt/` in version 1.0.1.
+
+mod tokens;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use serde_json::{Map, Value};
+use truetoken_codec::Family;
+
+use super::{
+    Capabilities, Description, ServedModel, Server, ServerApi, Signs, Version,
+    catalog::{if_present, positive, text},
+};
+use crate::{Backend, Endpoint, Error, Sampling, chat::ChatAttempt};
+
+/// The oldest version whose `/generate` we have checked our client against.
+const OLDEST_SUPPORTED: Version = Version(0, 5, 9);
+
+pub(super) struct Sglang;
+
+impl ServerApi for Sglang {
+    fn name(&self) -> &'static str {
+        "sglang"
+    }
+
+    fn title(&self) -> &'static str {
+        "SGLang"
+    }
+
+    fn recognises(&self, signs: &Signs<'_>) -> bool {
+        signs.card["owned_by"] == "sglang"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        // An id goes to the embedding as it is, and the index error ends the scheduler.
+        Capabilities { trusts_token_ids: true, ..Capabilities::ENGINE }
+    }
+
+    fn chat_body(&self, attempt: &ChatAttempt) -> Value {
+        let mut body = attempt.common_body(&["reasoning_content"]);
+        // It lists an adapter under its own name, but takes that for the base model (`_parse_model_parameter` in
+        // entrypoints/openai/serving_base.py).
+        let model = attempt.model();
+        if let Some(base) = &model.base {
+            body["model"] = format!("{base}:{}", model.name).into();
+        }
+        attempt.write_sampling(&mut body, Some(-1));
+        attempt.write_template_variables(&mut body);
+        if attempt.has_prefill() {
+            body["continue_final_message"] = true.into();
+        }
+        body
+    }
+
+    fn backend(&self, server: &Server, model: &ServedModel) -> Option<Arc<dyn Backend>> {
+        Some(Arc::new(tokens::SglangBackend::new(server, model)))
+    }
+
+    fn describe<'a>(
+        &self,
+        endpoint: &'a Endpoint,
+        _: &'a [Value],
+    ) -> BoxFuture<'a, Result<Description, Error>> {
+        Box::pin(async {
+            let model = info(endpoint, "model_info").await?;
+            // This one waits for the scheduler, and can be done without.
+            let server = info(endpoint, "server_info").await.unwrap_or_default();
+            Ok(describe(&model, &server))
+        })
+    }
+
+    fn health_route(&self) -> Option<&'static str> {
+        Some("/health")
+    }
+
+    fn adapter_in<'a>(&self, name: &'a str, base: &str) -> Option<&'a str> {
+        name.strip_prefix(base)?.strip_prefix(':').filter(|adapter| !adapter.is_empty())
+    }
+}
+
+/// Older versions and the routers have these routes only with `get_` before their names.
+async fn info(endpoint: &Endpoint, name: &str) -> Result<Value, Error> {
+    if let Some(info) = if_present(endpoint.get(&format!("/{name}")).await)? {
+        return Ok(info);
+    }
+    Ok(if_present(endpoint.get(&format!("/get_{name}")).await)?.unwrap_or_default())
+}
+
+fn describe(model: &Value, server: &Value) -> Description {
+    let version = server["version"].as_str().and_then(Version::read);
+    let outdated = version.filter(|&version| version < OLDEST_SUPPORTED);
+    let parser = text(&model["tool_call_parser"]).or(text(&server["tool_call_parser"]));
+    let architecture = text(&model["model_type"]).and_then(Family::of_architecture);
+    let preferred = preferred_sampling(&model["preferred_sampling_params"])
+        .or_else(|| preferred_sampling(&server["preferred_sampling_params"]));
+    Description {
+        version,
+        no_token_mode: None,
+        warning: outdated.map(|version| {
+            format!(
+                "SGLang {version} is older than {OLDEST_SUPPORTED}, the oldest that is supported. Upgrade it"
+            )
+        }),
+        source: text(&model["tokenizer_path"]).or(text(&model["model_path"])).map(Into::into),
+        // `max_model_len` ignores the KV pool, which may be smaller (`get_request_length_limits` in
+        // managers/utils.py). Older versions show only the limit on the prompt, which is a few tokens less.
+        context: positive(&server["max_req_len"]).or(positive(&server["max_req_input_len"])),
+        family: parser.and_then(Family::of_parser_name).or(architecture),
+        sees_images: model["has_image_understanding"].as_bool(),
+        sampling: preferred.as_ref().map(Sampling::from_defaults).unwrap_or_default(),
+        ignores_model_sampling: server["sampling_defaults"] == "openai",
+    }
+}
+
+/// `--preferred-sampling-params`, which some versions show as the text that was given.
+fn preferred_sampling(setting: &Value) -> Option<Map<String, Value>> {
+    match setting {
+        Value::String(json) => serde_json::from_str(json).ok(),
+        other => other.as_object().cloned(),
+    }
+}

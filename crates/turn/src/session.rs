@@ -1,0 +1,168 @@
+//! What is remembered of a caller's turns, to put back what its history has lost.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use lru::LruCache;
+use rand::distr::{Alphanumeric, SampleString};
+use truetoken_codec::{Message, ToolCall};
+
+/// What an entry costs beside its texts.
+const ENTRY_BYTES: usize = 256;
+/// The letters and digits in an id of ours.
+const ID_LENGTH: usize = 24;
+
+/// An id that nobody can guess, in the characters that every client accepts.
+pub fn fresh_id(prefix: &str) -> String {
+    format!("{prefix}{}", Alphanumeric.sample_string(&mut rand::rng(), ID_LENGTH))
+}
+
+/// Whether a call's id has the form of those that we issue. Some clients strip its punctuation.
+pub(crate) fn is_our_call_id(id: &str) -> bool {
+    let Some(rest) = id.strip_prefix("call_").or(id.strip_prefix("call")) else { return false };
+    rest.len() == ID_LENGTH && rest.bytes().all(|byte| byte.is_ascii_alphanumeric())
+}
+
+/// The turns that made calls, for all callers, found again by a call's id. The least recently used goes first.
+pub struct SessionStore {
+    capacity: usize,
+    entries: Mutex<Entries>,
+    hasher: RandomState,
+}
+
+struct Entries {
+    calls: LruCache<Key, RememberedCall>,
+    bytes: usize,
+}
+
+#[derive(Hash, PartialEq, Eq)]
+struct Key {
+    caller: u64,
+    /// Without punctuation, which some clients strip.
+    call_id: String,
+}
+
+#[derive(Clone)]
+struct RememberedCall {
+    /// The id that the model or its server gave the call.
+    upstream_id: Arc<str>,
+    /// The reasoning that led to it.
+    reasoning: Arc<str>,
+    /// The hash of the reasoning that the caller was sent, which after a retry may be another attempt's.
+    sent_reasoning: u64,
+}
+
+impl RememberedCall {
+    fn bytes(&self) -> usize {
+        ENTRY_BYTES + self.upstream_id.len() + self.reasoning.len()
+    }
+}
+
+impl SessionStore {
+    /// A store that holds about this many bytes.
+    pub fn with_capacity(capacity: usize) -> Arc<Self> {
+        let entries = Entries { calls: LruCache::unbounded(), bytes: 0 };
+        Arc::new(Self { capacity, entries: Mutex::new(entries), hasher: RandomState::new() })
+    }
+
+    /// One caller's part of the store. No other number gets at it.
+    pub fn session(self: &Arc<Self>, caller: u64) -> Session {
+        Session { store: Arc::clone(self), caller }
+    }
+
+    fn entries(&self) -> MutexGuard<'_, Entries> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// One caller's part of a [`SessionStore`].
+#[derive(Clone)]
+pub struct Session {
+    store: Arc<SessionStore>,
+    caller: u64,
+}
+
+impl Session {
+    /// About how much a history will grow by when its reasoning is restored.
+    pub fn restorable_bytes(&self, history: &[Message]) -> usize {
+        let restored = history.iter().filter_map(|turn| self.own_reasoning(turn));
+        restored.map(|reasoning| reasoning.len()).sum::<usize>().min(self.store.capacity)
+    }
+
+    /// Keeps a turn that was `sent`, with the `reasoning` and `calls` of the attempt behind it.
+    pub(crate) fn remember(&self, sent: &Message, reasoning: &str, calls: &[ToolCall]) {
+        if calls.is_empty() {
+            return;
+        }
+        let reasoning = Arc::<str>::from(reasoning);
+        let sent_reasoning = self.hash(sent.reasoning.as_deref().unwrap_or_default());
+        let mut entries = self.store.entries();
+        // Under every id, because some clients keep only the calls that they ran.
+        for (shown, call) in sent.tool_calls.iter().zip(calls) {
+            let remembered = RememberedCall {
+                upstream_id: call.id.as_str().into(),
+                reasoning: Arc::clone(&reasoning),
+                sent_reasoning,
+            };
+            entries.bytes += remembered.bytes();
+            if let Some(replaced) = entries.calls.put(self.key(shown), remembered) {
+                entries.bytes -= replaced.bytes();
+            }
+        }
+        while entries.bytes > self.store.capacity
+            && let Some((_, evicted)) = entries.calls.pop_lru()
+        {
+            entries.bytes -= evicted.bytes();
+        }
+    }
+
+    /// Gives each turn the reasoning that led to its calls. Returns whether the caller had dropped any.
+    pub(crate) fn restore_reasoning(&self, history: &mut [Message]) -> bool {
+        let mut was_dropped = false;
+        // A history that repeats one id must not grow past what the store could hold.
+        let mut room = self.store.capacity;
+        for turn in history {
+            let Some(reasoning) = self.own_reasoning(turn).filter(|reasoning| reasoning.len() <= room) else {
+                continue;
+            };
+            room -= reasoning.len();
+            was_dropped |= lacks_reasoning(turn);
+            turn.reasoning = Some(reasoning.as_ref().into());
+        }
+        was_dropped
+    }
+
+    /// The id that the model or its server gave a call that we delivered.
+    pub(crate) fn upstream_id(&self, call: &ToolCall) -> Option<String> {
+        Some(self.find(call)?.upstream_id.as_ref().to_owned()).filter(|id| !id.is_empty())
+    }
+
+    /// The reasoning that belongs in a turn, if it has none or has a failed attempt's. A caller's own text stays.
+    fn own_reasoning(&self, turn: &Message) -> Option<Arc<str>> {
+        let remembered = turn.tool_calls.iter().find_map(|call| self.find(call))?;
+        let given = turn.reasoning.as_deref().unwrap_or_default();
+        if remembered.reasoning.is_empty() || given.trim() == remembered.reasoning.trim() {
+            return None;
+        }
+        (lacks_reasoning(turn) || self.hash(given) == remembered.sent_reasoning)
+            .then_some(remembered.reasoning)
+    }
+
+    fn find(&self, call: &ToolCall) -> Option<RememberedCall> {
+        self.store.entries().calls.get(&self.key(call)).cloned()
+    }
+
+    fn key(&self, call: &ToolCall) -> Key {
+        Key { caller: self.caller, call_id: call.id.chars().filter(char::is_ascii_alphanumeric).collect() }
+    }
+
+    fn hash(&self, reasoning: &str) -> u64 {
+        self.store.hasher.hash_one(reasoning.trim())
+    }
+}
+
+fn lacks_reasoning(turn: &Message) -> bool {
+    turn.reasoning.as_ref().is_none_or(|text| text.trim().is_empty())
+}

@@ -1,0 +1,274 @@
+//! Decides what each job of a turn is held to, and writes the markup that leads there.
+
+use std::sync::Arc;
+
+use truetoken_codec::{Guide, Parser, Reading, Start, Tokenizer, Tool};
+
+use super::{Constraint, output::OutputBuffer};
+use crate::{
+    Error,
+    driver::{Prepared, Remedy},
+};
+
+pub(super) struct Steering {
+    turn: Arc<Prepared>,
+    /// Whether to hold strict tools and forced calls to their schema. A turn that is recorded as it is has none.
+    constrains_calls: bool,
+    /// Whether the model may open its reasoning itself.
+    may_reason: bool,
+}
+
+/// What the next job is asked for.
+#[derive(Default)]
+pub(super) struct Step {
+    pub(super) constraint: Option<Constraint>,
+    pub(super) pause: Option<Pause>,
+}
+
+impl Step {
+    /// Whether the output ends with the marker to pause at, as a token or, which also stops llama.cpp, as text.
+    pub(super) fn has_paused(&self, output: &OutputBuffer) -> bool {
+        let Some(pause) = self.pause.as_ref().filter(|_| !output.has_ended()) else { return false };
+        let ids = output.ids();
+        let tail = &ids[ids.len().saturating_sub(pause.marker.len())..];
+        output.tokenizer.decode(tail).is_ok_and(|text| text.contains(&pause.marker))
+    }
+}
+
+/// A marker at which a job stops, so that the next can be steered.
+#[derive(Clone)]
+pub(super) struct Pause {
+    pub(super) marker: String,
+    pub(super) id: u32,
+    before: Next,
+}
+
+/// What follows a [`Pause`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Next {
+    Arguments,
+    Answer,
+    ForbiddenCall,
+}
+
+impl Steering {
+    pub(super) fn new(turn: Arc<Prepared>, constrains_calls: bool, may_reason: bool) -> Self {
+        Self { turn, constrains_calls, may_reason }
+    }
+
+    /// The turn's first job.
+    pub(super) fn first(&self, output: &mut OutputBuffer) -> Result<Step, Error> {
+        if self.budget_left(output) == Some(0) {
+            return self.after_slice(output);
+        }
+        if output.parser().reading().in_reasoning {
+            return Ok(self.step(output, None));
+        }
+        // With no reasoning to wait for, anything before a forced call would be wasted.
+        let thinks = self.turn.request.conversation.thinking;
+        if self.constrains_calls && self.turn.requires_call() && thinks == Some(false) {
+            return self.open_call(output, self.turn.only_tool());
+        }
+        let constraint = self.format_constraint().filter(|_| !self.may_reason && !self.turn.allows_calls());
+        Ok(self.step(output, constraint))
+    }
+
+    /// How many more tokens the model may reason for, if it is reasoning or may yet begin to.
+    pub(super) fn budget_left(&self, output: &OutputBuffer) -> Option<usize> {
+        let budget = self.turn.request.thinking.budget?;
+        if output.parser().reading().in_reasoning {
+            return Some(budget.saturating_sub(output.reasoning_tokens()));
+        }
+        // The marker that opens the reasoning takes a token too.
+        (self.may_reason && output.ids().is_empty()).then_some(budget.max(1))
+    }
+
+    /// The job after one that a limit of our own ended. A grammar cannot be taken up midway, so it has none.
+    pub(super) fn after_slice(&self, output: &mut OutputBuffer) -> Result<Step, Error> {
+        if self.budget_left(output) != Some(0) || output.parser().is_calling() {
+            return Ok(self.step(output, None));
+        }
+        output.write_markup(output.parser().markup_to_answer())?;
+        Ok(self.step(output, self.format_constraint().filter(|_| !self.turn.allows_calls())))
+    }
+
+    /// The job after one that stopped at the end of `step`, unless that was the end of the turn.
+    pub(super) fn after_stop(&self, step: &Step, output: &mut OutputBuffer) -> Result<Option<Step>, Error> {
+        let has_arguments = output.parser().open_call().is_some_and(|call| !call.arguments.trim().is_empty());
+        match (&step.constraint, &step.pause) {
+            // A constraint ends the output where it ends itself, so it was not the model that stopped there.
+            (Some(Constraint::Json(_)), _) if has_arguments => {
+                output.write_markup(output.parser().markup_to_end_call())?;
+                if output.has_ended() { Ok(None) } else { self.guide_call(output).map(Some) }
+            }
+            (Some(Constraint::Grammar(_)), _) if output.parser().is_after_call() => {
+                self.guide_call(output).map(Some)
+            }
+            (_, Some(pause)) if step.has_paused(output) => self.after_pause(pause, output),
+            _ => Ok(None),
+        }
+    }
+
+    /// The first job of another attempt.
+    pub(super) fn retry(&self, remedy: &Remedy, output: &mut OutputBuffer) -> Result<Step, Error> {
+        match remedy {
+            Remedy::StartOver => {
+                output.rewind(0)?;
+                self.first(output)
+            }
+            &Remedy::LeaveLoop { keep_bytes, then_answer } => {
+                let into_loop = output.length_when(|reading| reading.reasoning.len() > keep_bytes)?;
+                output.rewind(into_loop.unwrap_or(0).saturating_sub(1))?;
+                if then_answer { self.answer(output) } else { self.first(output) }
+            }
+            Remedy::Answer { or_force_call } => {
+                output.rewind(output.start_of_empty_markup()?)?;
+                // Routers drop the setting that bars stopping, and old servers refuse it.
+                if *or_force_call { self.open_call(output, None) } else { self.answer(output) }
+            }
+            Remedy::AnswerInFormat => {
+                rewind_to_answer(output)?;
+                Ok(self.step(output, self.format_constraint()))
+            }
+            Remedy::AnswerWithoutCalls => {
+                rewind_to_answer(output)?;
+                let opening = output.parser().markup_to_call(None);
+                Ok(match self.format_constraint() {
+                    Some(format) => self.step(output, Some(format)),
+                    None => Step {
+                        constraint: Some(Constraint::NoCall),
+                        pause: first_marker(&opening, &output.tokenizer, Next::ForbiddenCall),
+                    },
+                })
+            }
+            Remedy::Call { from, tool } => {
+                output.rewind(from.unwrap_or(usize::MAX))?;
+                if let Some(length) = output.parser().closed_at() {
+                    output.rewind(length)?;
+                }
+                self.open_call(output, tool.as_deref())
+            }
+        }
+    }
+
+    /// A job under this constraint. One that leaves the model free pauses where the next constraint may begin.
+    pub(super) fn step(&self, output: &OutputBuffer, constraint: Option<Constraint>) -> Step {
+        let is_free = matches!(constraint, None | Some(Constraint::NotBlank));
+        let pause =
+            if is_free { self.call_pause(output).or_else(|| self.format_pause(output)) } else { None };
+        Step { constraint, pause }
+    }
+
+    fn call_pause(&self, output: &OutputBuffer) -> Option<Pause> {
+        if output.parser().open_call().is_some() || !self.turn.tools.iter().any(|tool| self.must_fit(tool)) {
+            return None;
+        }
+        let marker = output.parser().marker_before_arguments()?;
+        Some(Pause {
+            marker: marker.into(),
+            id: output.tokenizer.marker_id(marker)?,
+            before: Next::Arguments,
+        })
+    }
+
+    /// A grammar from the answer's first token would rule out calls, so where those are allowed the answer is free,
+    /// and only checked.
+    fn format_pause(&self, output: &OutputBuffer) -> Option<Pause> {
+        let is_before_answer = output.parser().reading().in_reasoning || output.ids().is_empty();
+        if !is_before_answer || self.turn.allows_calls() || self.format_constraint().is_none() {
+            return None;
+        }
+        first_marker(self.closing_markup(), &output.tokenizer, Next::Answer)
+    }
+
+    fn after_pause(&self, pause: &Pause, output: &mut OutputBuffer) -> Result<Option<Step>, Error> {
+        match pause.before {
+            Next::Arguments => self.guide_call(output).map(Some),
+            Next::Answer => {
+                // Some families take several markers to get from the reasoning to the answer.
+                let (_, rest) = self.closing_markup().split_once(&pause.marker).unwrap_or_default();
+                output.write_markup(rest)?;
+                let is_answering = !output.parser().reading().in_reasoning;
+                Ok(Some(self.step(output, self.format_constraint().filter(|_| is_answering))))
+            }
+            Next::ForbiddenCall => {
+                output.rewind(output.ids().len() - 1)?;
+                Ok(None)
+            }
+        }
+    }
+
+    /// Closes any open reasoning, and bars the turn from ending at once.
+    fn answer(&self, output: &mut OutputBuffer) -> Result<Step, Error> {
+        if !output.parser().reading().reasoning.is_empty() {
+            output.write_markup(output.parser().markup_to_answer())?;
+        }
+        let is_only_answer_left = !output.parser().reading().in_reasoning && !self.turn.allows_calls();
+        let format = self.format_constraint().filter(|_| is_only_answer_left);
+        Ok(self.step(output, format.or(Some(Constraint::NotBlank))))
+    }
+
+    /// Opens a call and, where the tool is settled, writes its header and holds its arguments to the schema.
+    fn open_call(&self, output: &mut OutputBuffer, tool: Option<&str>) -> Result<Step, Error> {
+        output.expect_call();
+        let number = self.turn.earlier_calls() + output.parser().reading().calls.len();
+        output.write_markup(&output.parser().markup_to_call(tool.map(|name| (name, number))))?;
+        let constraint = follow(output.parser().guide(|_| true), output)?;
+        Ok(self.step(output, constraint.or(Some(Constraint::NotBlank))))
+    }
+
+    /// Goes on from a pause or the end of a call, under the schema if a call that must fit begins here.
+    fn guide_call(&self, output: &mut OutputBuffer) -> Result<Step, Error> {
+        let parser = output.parser();
+        let guide = if parser.is_calling() { parser.guide(|tool| self.must_fit(tool)) } else { None };
+        let constraint = follow(guide, output)?;
+        Ok(self.step(output, constraint))
+    }
+
+    fn must_fit(&self, tool: &Tool) -> bool {
+        self.constrains_calls && self.turn.allows_calls() && (tool.is_strict() || self.turn.requires_call())
+    }
+
+    /// An answer that the caller has begun cannot be constrained, since a grammar starts at its root.
+    fn format_constraint(&self) -> Option<Constraint> {
+        let has_begun = self.turn.prefill.as_ref().is_some_and(|prefill| !prefill.content.is_empty());
+        self.turn.request.format.schema().filter(|_| !has_begun).map(Constraint::Json)
+    }
+
+    /// All the markup between reasoning and an answer.
+    fn closing_markup(&self) -> &'static str {
+        Parser::new(self.turn.family, Start::Reasoning, &[]).markup_to_answer()
+    }
+}
+
+/// Writes the markup that a guide begins with, and gives the constraint for the rest.
+fn follow(guide: Option<Guide>, output: &mut OutputBuffer) -> Result<Option<Constraint>, Error> {
+    Ok(match guide {
+        Some(Guide::Json { lead, schema }) => {
+            output.write_markup(lead)?;
+            Some(Constraint::Json(schema))
+        }
+        Some(Guide::Grammar(grammar)) => Some(Constraint::Grammar(grammar)),
+        _ => None,
+    })
+}
+
+fn first_marker(markup: &str, tokenizer: &Tokenizer, before: Next) -> Option<Pause> {
+    let id = tokenizer.encode(markup).ok()?.into_iter().find(|&id| tokenizer.is_marker(id))?;
+    Some(Pause { marker: tokenizer.decode(&[id]).ok()?, id, before })
+}
+
+/// Keeps the reasoning, and closes it.
+fn rewind_to_answer(output: &mut OutputBuffer) -> Result<(), Error> {
+    output.rewind(usize::MAX)?;
+    let reasoning_bytes = output.parser().reading().reasoning.len();
+    let after_reasoning = output.length_when(|reading| reading.reasoning.len() >= reasoning_bytes)?;
+    let into_answer = output.length_when(has_answer)?;
+    let before_answer = into_answer.map(|length| length.saturating_sub(1));
+    output.rewind(after_reasoning.into_iter().chain(before_answer).min().unwrap_or(0))?;
+    output.write_markup(output.parser().markup_to_answer())
+}
+
+fn has_answer(reading: &Reading) -> bool {
+    !reading.content.is_empty() || !reading.calls.is_empty()
+}
