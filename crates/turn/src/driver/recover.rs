@@ -58,11 +58,12 @@ pub(super) fn remedy(problem: &Problem, situation: Situation<'_>) -> Option<Reme
     Some(match problem {
         Problem::Runaway if situation.has_sent_content => return None,
         Problem::Runaway | Problem::Diverged => Remedy::StartOver,
-        // Greedy sampling would only walk into the same loop again.
-        Problem::ReasoningLoop(found) if turn.request.sampling.temperature == Some(0.0) => {
-            Remedy::LeaveLoop { keep_bytes: found.start + found.period, then_answer: true }
+        Problem::ReasoningLoop(found) => {
+            // Greedy sampling would only walk into the same loop again.
+            let then_answer = turn.request.sampling.temperature == Some(0.0);
+            let keep_bytes = if then_answer { found.start + found.period } else { found.start };
+            Remedy::LeaveLoop { keep_bytes: situation.reasoning.ceil_char_boundary(keep_bytes), then_answer }
         }
-        Problem::ReasoningLoop(found) => Remedy::LeaveLoop { keep_bytes: found.start, then_answer: false },
         Problem::Blank { .. } if situation.earlier.contains(&Problem::OnlyCalls) => {
             Remedy::AnswerWithoutCalls
         }

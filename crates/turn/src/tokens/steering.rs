@@ -117,8 +117,10 @@ impl Steering {
                 self.first(output)
             }
             &Remedy::LeaveLoop { keep_bytes, then_answer } => {
-                let into_loop = output.length_when(|reading| reading.reasoning.len() > keep_bytes)?;
-                output.rewind(into_loop.unwrap_or(0).saturating_sub(1))?;
+                // The parser counts a character only once it is whole, and a token may reach into the loop.
+                let at_loop = output.length_when(|reading| reading.reasoning.len() >= keep_bytes)?;
+                let in_loop = output.length_when(|reading| reading.reasoning.len() > keep_bytes)?;
+                output.rewind(at_loop.unwrap_or(0).min(in_loop.unwrap_or(0).saturating_sub(1)))?;
                 if then_answer { self.answer(output) } else { self.first(output) }
             }
             Remedy::Answer { or_force_call } => {
