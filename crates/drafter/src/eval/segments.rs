@@ -1,7 +1,7 @@
 //! Which part of a turn each token belongs to.
 
 use serde::Serialize;
-use truetoken_codec::{Codec, Parser};
+use truetoken_codec::{Codec, Parser, Reading};
 
 use super::answer::Answer;
 use crate::error::Result;
@@ -41,12 +41,24 @@ struct Sizes {
 }
 
 impl Sizes {
-    fn of(parser: &Parser) -> Self {
-        let reading = parser.reading();
+    fn of(reading: &Reading) -> Self {
         Self {
             reasoning: reading.reasoning.len(),
             content: reading.content.len(),
             calls: reading.calls.len(),
+        }
+    }
+
+    /// The part that has grown since `before`.
+    fn grown_since(&self, before: &Self) -> Option<Segment> {
+        if self.calls > before.calls {
+            Some(Segment::ToolCalls)
+        } else if self.reasoning > before.reasoning {
+            Some(Segment::Reasoning)
+        } else if self.content > before.content {
+            Some(Segment::Content)
+        } else {
+            None
         }
     }
 }
@@ -59,24 +71,22 @@ pub(super) fn of(answer: &Answer, codec: &Codec) -> Result<Vec<Segment>> {
     let mut segments = Vec::new();
     let mut latest = Segment::Content;
     for (place, &id) in answer.ids.iter().enumerate() {
-        let before = Sizes::of(&parser);
+        let before = Sizes::of(parser.reading());
         // A model's head may be wider than its vocabulary.
         if tokenizer.bytes(id).is_some() {
             parser.push_ids(&[id], tokenizer)?;
         }
-        let after = Sizes::of(&parser);
-        latest = if parser.open_call().is_some() || after.calls > before.calls {
-            Segment::ToolCalls
-        } else if after.reasoning > before.reasoning {
-            Segment::Reasoning
-        } else if after.content > before.content {
-            Segment::Content
-        } else {
-            continue;
-        };
-        segments.resize(place + 1, latest);
+        let open_call = parser.open_call().map(|_| Segment::ToolCalls);
+        if let Some(segment) = open_call.or(Sizes::of(parser.reading()).grown_since(&before)) {
+            latest = segment;
+            segments.resize(place + 1, segment);
+        }
     }
-    segments.resize(answer.ids.len(), latest);
+    // Some markup, such as a call with a damaged header, is known for a call only once the turn is over.
+    let before = Sizes::of(parser.reading());
+    let was_cut = !answer.ids.last().is_some_and(|id| codec.end_ids().contains(id));
+    let held_back = Sizes::of(&parser.finish(was_cut)).grown_since(&before);
+    segments.resize(answer.ids.len(), held_back.unwrap_or(latest));
 
     for (segment, id) in segments.iter_mut().zip(&answer.ids) {
         if tokenizer.is_marker(*id) || codec.end_ids().contains(id) {
