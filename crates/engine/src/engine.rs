@@ -13,7 +13,7 @@ use crate::cache::PagePool;
 use crate::model::{Drafter, Model, Taps};
 use crate::request::check_prompt;
 use crate::scheduler::{Completion, Scheduler, Sequence};
-use crate::{DrafterConfig, Error, Generation, ModelConfig, Request, Simd};
+use crate::{DrafterConfig, Error, Generation, ModelConfig, Request, Simd, TokenMask};
 
 /// The resources that an engine may use. None of them changes a token, apart from [`Simd::Portable`]. Build
 /// it with `..Default::default()`, as it will gain fields.
@@ -123,9 +123,18 @@ impl Engine {
 
     /// Queues a request and returns at once.
     pub fn generate(&self, request: Request) -> Result<Generation, Error> {
+        self.queue(request, None)
+    }
+
+    /// Queues a request whose tokens are held to `mask`, and returns at once.
+    pub fn generate_masked(&self, request: Request, mask: Box<dyn TokenMask>) -> Result<Generation, Error> {
+        self.queue(request, Some(mask))
+    }
+
+    fn queue(&self, request: Request, mask: Option<Box<dyn TokenMask>>) -> Result<Generation, Error> {
         request.check(self.config.vocab_size, self.context_length)?;
         let (sender, events) = unbounded_channel();
-        let completion = Completion::new(&request, self.context_length, sender, self.take_permit()?);
+        let completion = Completion::new(&request, mask, self.context_length, sender, self.take_permit()?);
         self.arrivals.send(Sequence::completing(request.prompt, completion)).map_err(|_| Error::Stopped)?;
         Ok(Generation { events })
     }

@@ -1,5 +1,5 @@
 //! Runs a Llama-architecture model on the CPU: the weights, the forward pass, the KV cache, batching,
-//! sampling, hidden states, and speculation with an EAGLE-3 drafter.
+//! sampling under token masks, log-probabilities, hidden states, and speculation with an EAGLE-3 drafter.
 //!
 //! It deals in token ids only, and must not know about text, templates, model families or the network.
 //!
@@ -24,6 +24,8 @@ mod config;
 mod engine;
 mod error;
 mod kernels;
+mod logprobs;
+mod mask;
 mod memory;
 mod model;
 mod request;
@@ -36,5 +38,7 @@ pub use config::{DrafterConfig, ModelConfig};
 pub use engine::{Engine, Options};
 pub use error::Error;
 pub use kernels::Simd;
+pub use logprobs::{Logprobs, ScoredToken};
+pub use mask::TokenMask;
 pub use request::{Event, Finish, Generation, Request, Sampling};
 pub use rope::Rope;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::Error;
+use crate::{Error, Logprobs};
 
 /// One completion to generate. Build it with `..Default::default()`, as it will gain fields.
 #[derive(Clone)]
@@ -21,6 +21,8 @@ pub struct Request {
     /// If set, no stop id can be sampled until a token has been for which this is true. It is called between
     /// passes on the engine's threads, so it must be quick and must not panic.
     pub bar_stop_until: Option<Arc<dyn Fn(u32) -> bool + Send + Sync>>,
+    /// If set, [`Event::Logprobs`] is sent, with this many of the likeliest tokens: at most [`Logprobs::MAX_TOP`].
+    pub logprobs: Option<usize>,
     /// Whether to send [`Event::Drafted`].
     pub report_drafts: bool,
 }
@@ -33,6 +35,7 @@ impl Default for Request {
             sampling: Sampling::default(),
             stop_ids: Vec::new(),
             bar_stop_until: None,
+            logprobs: None,
             report_drafts: false,
         }
     }
@@ -95,6 +98,9 @@ impl Request {
         check_prompt(&self.prompt, vocab_size, context_length)?;
         check_ids("stop_ids", self.stop_ids.iter().copied(), vocab_size)?;
         check_ids("logit_bias", sampling.logit_bias.iter().map(|&(id, _)| id), vocab_size)?;
+        if self.logprobs.is_some_and(|count| count > Logprobs::MAX_TOP) {
+            return refuse(format!("logprobs must be at most {}", Logprobs::MAX_TOP));
+        }
 
         let rules = [
             (sampling.logit_bias.iter().all(|(_, bias)| bias.is_finite()), "logit_bias must be finite"),
@@ -149,16 +155,18 @@ fn refuse(reason: String) -> Result<(), Error> {
 }
 
 /// A step in a [`Generation`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
-    /// The drafter's guesses at the tokens of the next event. Only sent if [`Request::report_drafts`] is set.
+    /// The drafter's guesses at the next tokens. Only sent if [`Request::report_drafts`] is set.
     Drafted {
         /// The chain of guesses.
         drafts: Vec<u32>,
         /// How many of them, from the first, were right.
         accepted: usize,
     },
+    /// One for each token of the next event. Only sent if [`Request::logprobs`] is set.
+    Logprobs(Vec<Logprobs>),
     /// One or more new tokens.
     Tokens(Vec<u32>),
     /// The last event.

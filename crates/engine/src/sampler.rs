@@ -6,8 +6,8 @@ use pulp::Arch;
 use rand_pcg::Pcg64;
 use rand_pcg::rand_core::{Rng, SeedableRng};
 
-use crate::Sampling;
 use crate::kernels::{LINE, Line, Rows, exp_from_max, floats, floats_mut};
+use crate::{Sampling, mask};
 
 /// One sequence's settings, random numbers and history.
 pub(crate) struct Sampler {
@@ -25,13 +25,24 @@ impl Sampler {
         Self { random: Pcg64::seed_from_u64(settings.seed), settings, seen }
     }
 
-    /// Chooses a token that is not `barred`. `logits` has one row of `vocab_size` columns, and is used up.
-    pub(crate) fn sample(&mut self, arch: Arch, logits: &mut Rows, vocab_size: usize, barred: &[u32]) -> u32 {
+    /// Chooses a token that is not `barred`, and is in the `allowed` bits if there are any. `logits` has one row of
+    /// `vocab_size` columns, and is used up.
+    pub(crate) fn sample(
+        &mut self,
+        arch: Arch,
+        logits: &mut Rows,
+        vocab_size: usize,
+        barred: &[u32],
+        allowed: Option<&[u32]>,
+    ) -> u32 {
         let values = floats_mut(logits.lines_mut());
         self.adjust(values);
         values[vocab_size..].fill(f32::NEG_INFINITY);
         for &token in barred {
             values[token as usize] = f32::NEG_INFINITY;
+        }
+        if let Some(allowed) = allowed {
+            mask::apply(allowed, values);
         }
 
         let sharpness = self.settings.temperature.recip();

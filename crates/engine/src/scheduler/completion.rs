@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::kernels::Rows;
+use crate::kernels::{Rows, floats};
 use crate::model::Model;
 use crate::sampler::Sampler;
-use crate::{Event, Finish, Request};
+use crate::{Event, Finish, Logprobs, Request, TokenMask};
 
 pub(crate) struct Completion {
     /// How much of the prompt was found in the cache, once the sequence has first been admitted.
@@ -18,6 +18,9 @@ pub(crate) struct Completion {
     sampler: Sampler,
     stop_ids: Vec<u32>,
     bar_stop_until: Option<Arc<dyn Fn(u32) -> bool + Send + Sync>>,
+    mask: Option<Box<dyn TokenMask>>,
+    /// How many alternatives each token is scored with, if log-probabilities are wanted.
+    top_logprobs: Option<usize>,
     report_drafts: bool,
     events: UnboundedSender<Event>,
     /// The sequence's place in the queue, given up when it finishes.
@@ -27,6 +30,7 @@ pub(crate) struct Completion {
 impl Completion {
     pub(crate) fn new(
         request: &Request,
+        mask: Option<Box<dyn TokenMask>>,
         context_length: usize,
         events: UnboundedSender<Event>,
         permit: OwnedSemaphorePermit,
@@ -37,6 +41,8 @@ impl Completion {
             cached_tokens: None,
             stop_ids: request.stop_ids.clone(),
             bar_stop_until: request.bar_stop_until.clone(),
+            mask,
+            top_logprobs: request.logprobs,
             report_drafts: request.report_drafts,
             events,
             permit: Some(permit),
@@ -59,8 +65,8 @@ impl Completion {
     /// Samples and delivers the next token, and one more for as long as the last was the draft in its place.
     /// `logits(n, buffer)` fetches the row that follows the first `n` drafts.
     ///
-    /// Each token is sampled just as it would be without drafts, from the same logits and random number. So a
-    /// draft is accepted with the model's own probability for it, and cannot change the output.
+    /// Each token is sampled just as it would be without drafts, from the same logits, mask and random number. So
+    /// a draft is accepted with the model's own probability for it, and cannot change the output.
     pub(super) fn advance(
         &mut self,
         model: &Model,
@@ -71,11 +77,16 @@ impl Completion {
     ) {
         let start = tokens.len();
         let mut accepted = 0;
+        let mut logprobs = Vec::new();
         let end = loop {
             logits(accepted, buffer);
-            let barred = if self.bar_stop_until.is_some() { &self.stop_ids[..] } else { &[] };
-            let token = self.sampler.sample(model.arch, buffer, model.config.vocab_size, barred);
-            self.bar_stop_until.take_if(|lifts_bar| lifts_bar(token));
+            let token = self.sample(model, buffer);
+            if let Some(top_count) = self.top_logprobs {
+                // Sampling has used the row up.
+                logits(accepted, buffer);
+                let row = &floats(buffer.lines())[..model.config.vocab_size];
+                logprobs.push(Logprobs::new(row, token, top_count));
+            }
             tokens.push(token);
             let was_drafted = drafts.get(accepted) == Some(&token);
             accepted += usize::from(was_drafted);
@@ -90,10 +101,24 @@ impl Completion {
         if self.report_drafts && !drafts.is_empty() {
             self.send(Event::Drafted { drafts, accepted });
         }
+        if !logprobs.is_empty() {
+            self.send(Event::Logprobs(logprobs));
+        }
         self.send(Event::Tokens(tokens[start..].to_vec()));
         if let Some(reason) = end {
             self.finish(reason);
         }
+    }
+
+    fn sample(&mut self, model: &Model, logits: &mut Rows) -> u32 {
+        let barred = if self.bar_stop_until.is_some() { &self.stop_ids[..] } else { &[] };
+        let allowed = self.mask.as_mut().and_then(|mask| mask.allowed());
+        let token = self.sampler.sample(model.arch, logits, model.config.vocab_size, barred, allowed);
+        self.bar_stop_until.take_if(|lifts_bar| lifts_bar(token));
+        if let Some(mask) = &mut self.mask {
+            mask.accept(token);
+        }
+        token
     }
 
     fn finish(&mut self, reason: Finish) {

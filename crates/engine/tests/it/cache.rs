@@ -34,8 +34,8 @@ fn requests_that_arrive_together_read_their_common_start_once() {
 #[test]
 fn the_oldest_prefix_is_forgotten_first() {
     let engine = Tiny::new().engine(pages(5));
-    let cached = |token: u32| complete(&engine, greedy(&[token; 100], 1)).cached_tokens;
-    assert_eq!([1, 2, 3, 2, 1].map(cached), [0, 0, 0, 99, 0]);
+    let cached = [1, 2, 3, 2, 1].map(|token| complete(&engine, greedy(&[token; 100], 1)).cached_tokens);
+    assert_eq!(cached, [0, 0, 0, 99, 0]);
 }
 
 #[test]
@@ -51,8 +51,10 @@ fn a_small_cache_shortens_the_context_and_one_request_can_fill_it() {
 #[test]
 fn requests_that_outgrow_the_cache_together_take_turns() {
     let model = Tiny::bit_sensitive();
-    let requests = || (0..4).map(|seed| greedy(&prompt(seed, 10), 300));
-    let tokens =
-        |options| complete_together(&model.engine(options), requests()).into_iter().map(|c| c.tokens);
-    assert!(tokens(pages(8)).eq(tokens(pages(100))));
+    let requests = (0..4).map(|seed| greedy(&prompt(seed, 10), 300));
+    let cramped = complete_together(&model.engine(pages(8)), requests.clone());
+    let roomy = complete_together(&model.engine(pages(100)), requests);
+    for (cramped, roomy) in cramped.iter().zip(&roomy) {
+        assert_eq!(cramped.tokens, roomy.tokens);
+    }
 }

@@ -11,12 +11,12 @@ use crate::{complete, finish, greedy, threads};
 fn hold(engine: &Engine, max_tokens: usize) -> (Generation, Arc<Barrier>) {
     let barrier = Arc::new(Barrier::new(2));
     let inside = Arc::clone(&barrier);
-    let pause = move |_| {
+    let mut request = greedy(&[1], max_tokens);
+    request.bar_stop_until = Some(Arc::new(move |_| {
         inside.wait();
         inside.wait();
         true
-    };
-    let request = Request { bar_stop_until: Some(Arc::new(pause)), ..greedy(&[1], max_tokens) };
+    }));
     let generation = engine.generate(request).unwrap();
     barrier.wait();
     (generation, barrier)
@@ -114,27 +114,31 @@ fn a_panic_in_the_scheduler_ends_requests_instead_of_hanging_them() {
     assert!(matches!(engine.generate(greedy(&[1], 1)), Err(Error::Stopped)));
 }
 
+fn sampled_with(sampling: Sampling) -> Request {
+    Request { sampling, ..greedy(&[1], 1) }
+}
+
 #[test]
 fn a_bad_request_is_refused_by_the_name_of_its_field() {
     let engine = Tiny::new().engine(threads(1));
     let plain = Sampling::default;
     let unknown = VOCAB as u32;
-    let sampling = |sampling| Request { sampling, ..greedy(&[1], 1) };
     for (expected, request) in [
         ("prompt is empty", greedy(&[], 1)),
         ("maximum context length is 1024", greedy(&[1; 1024], 1)),
         ("prompt has the token id 150", greedy(&[1, unknown], 1)),
         ("stop_ids", Request { stop_ids: vec![unknown], ..greedy(&[1], 1) }),
-        ("logit_bias", sampling(Sampling { logit_bias: vec![(unknown, 1.0)], ..plain() })),
-        ("logit_bias", sampling(Sampling { logit_bias: vec![(1, f32::NAN)], ..plain() })),
-        ("repetition_penalty", sampling(Sampling { repetition_penalty: 0.0, ..plain() })),
-        ("presence_penalty", sampling(Sampling { presence_penalty: f32::INFINITY, ..plain() })),
-        ("frequency_penalty", sampling(Sampling { frequency_penalty: f32::NAN, ..plain() })),
-        ("temperature", sampling(Sampling { temperature: -1.0, ..plain() })),
-        ("temperature", sampling(Sampling { temperature: f32::NAN, ..plain() })),
-        ("min_p", sampling(Sampling { min_p: 1.5, ..plain() })),
-        ("top_k", sampling(Sampling { top_k: Some(0), ..plain() })),
-        ("top_p", sampling(Sampling { top_p: -0.1, ..plain() })),
+        ("logprobs must be at most 100", Request { logprobs: Some(101), ..greedy(&[1], 1) }),
+        ("logit_bias", sampled_with(Sampling { logit_bias: vec![(unknown, 1.0)], ..plain() })),
+        ("logit_bias", sampled_with(Sampling { logit_bias: vec![(1, f32::NAN)], ..plain() })),
+        ("repetition_penalty", sampled_with(Sampling { repetition_penalty: 0.0, ..plain() })),
+        ("presence_penalty", sampled_with(Sampling { presence_penalty: f32::INFINITY, ..plain() })),
+        ("frequency_penalty", sampled_with(Sampling { frequency_penalty: f32::NAN, ..plain() })),
+        ("temperature", sampled_with(Sampling { temperature: -1.0, ..plain() })),
+        ("temperature", sampled_with(Sampling { temperature: f32::NAN, ..plain() })),
+        ("min_p", sampled_with(Sampling { min_p: 1.5, ..plain() })),
+        ("top_k", sampled_with(Sampling { top_k: Some(0), ..plain() })),
+        ("top_p", sampled_with(Sampling { top_p: -0.1, ..plain() })),
     ] {
         let error = engine.generate(request).unwrap_err();
         assert!(matches!(&error, Error::BadRequest(reason) if reason.contains(expected)), "{error}");

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use safetensors::Dtype;
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use truetoken_engine::{Engine, Error, ModelConfig, Options, Simd};
 
@@ -34,19 +34,29 @@ fn number_formats_and_shards_give_the_same_tokens() {
     }
 }
 
+fn config_with(changes: Value) -> ModelConfig {
+    ModelConfig::read(Tiny::new().configured(changes).save().path()).unwrap()
+}
+
 #[test]
 fn other_spellings_of_a_config_mean_the_same() {
-    let read = |changes| ModelConfig::read(Tiny::new().configured(changes).save().path()).unwrap();
-    let expected = read(json!({"rope_theta": 500, "rope_scaling": {"rope_type": "linear", "factor": 2}}));
-    assert_ne!(expected, read(json!({})));
-    assert_eq!(expected, read(json!({"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2}})));
+    let expected =
+        config_with(json!({"rope_theta": 500, "rope_scaling": {"rope_type": "linear", "factor": 2}}));
+    assert_ne!(expected, config_with(json!({})));
+    assert_eq!(
+        expected,
+        config_with(json!({"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2}}))
+    );
     let parameters = json!({"rope_type": "linear", "factor": 2, "rope_theta": 500});
-    assert_eq!(expected, read(json!({"rope_theta": null, "rope_parameters": parameters})));
-    assert_eq!(read(json!({})), read(json!({"head_dim": null, "rope_theta": null, "architectures": null})));
+    assert_eq!(expected, config_with(json!({"rope_theta": null, "rope_parameters": parameters})));
+    assert_eq!(
+        config_with(json!({})),
+        config_with(json!({"head_dim": null, "rope_theta": null, "architectures": null}))
+    );
 
     let folder = Tiny::new().save();
     rewrite(&folder.path().join("config.json"), |text| ["\u{feff}".as_bytes(), &text, b"\r\n"].concat());
-    assert_eq!(ModelConfig::read(folder.path()).unwrap(), read(json!({})));
+    assert_eq!(ModelConfig::read(folder.path()).unwrap(), config_with(json!({})));
 }
 
 #[test]
@@ -129,9 +139,10 @@ fn weights_that_are_missing_quantised_or_not_finite_are_refused() {
 #[test]
 fn options_that_cannot_work_are_refused() {
     let folder = Tiny::new().save();
-    let refusal = |options| Engine::load(folder.path(), options).unwrap_err().to_string();
     let small = Options { cache_bytes: PAGE_BYTES - 1, ..threads(1) };
-    assert!(refusal(small).contains(&format!("cache_bytes must be at least {PAGE_BYTES}")));
+    let refusal = Engine::load(folder.path(), small).unwrap_err().to_string();
+    assert!(refusal.contains(&format!("cache_bytes must be at least {PAGE_BYTES}")));
     let foreign = if Simd::available().contains(&Simd::Neon) { Simd::Avx2 } else { Simd::Neon };
-    assert!(refusal(Options { simd: Some(foreign), ..threads(1) }).contains("this CPU lacks"));
+    let refusal = Engine::load(folder.path(), Options { simd: Some(foreign), ..threads(1) }).unwrap_err();
+    assert!(refusal.to_string().contains("this CPU lacks"));
 }

@@ -5,6 +5,8 @@ mod drafters;
 mod forward;
 mod lifecycle;
 mod loading;
+mod logprobs;
+mod masks;
 mod reference;
 mod reproducibility;
 mod sampling;
@@ -14,11 +16,12 @@ mod tiny;
 
 use std::num::NonZeroUsize;
 
-use truetoken_engine::{Engine, Event, Finish, Generation, Options, Request, Sampling};
+use truetoken_engine::{Engine, Event, Finish, Generation, Logprobs, Options, Request, Sampling};
 
 #[derive(Debug, PartialEq)]
 struct Completion {
     tokens: Vec<u32>,
+    logprobs: Vec<Logprobs>,
     reason: Finish,
     cached_tokens: usize,
     /// The drafts of each pass that had any, and how many were accepted, if the request asked.
@@ -27,12 +30,17 @@ struct Completion {
 
 fn finish(mut generation: Generation) -> Completion {
     let mut tokens = Vec::new();
+    let mut logprobs = Vec::new();
     let mut passes = Vec::new();
     loop {
         match generation.blocking_next().expect("a generation ends with Finished") {
             Event::Tokens(more) => tokens.extend(more),
+            Event::Logprobs(more) => {
+                assert_eq!(logprobs.len(), tokens.len(), "log-probabilities come just before their tokens");
+                logprobs.extend(more);
+            }
             Event::Finished { reason, cached_tokens } => {
-                return Completion { tokens, reason, cached_tokens, passes };
+                return Completion { tokens, logprobs, reason, cached_tokens, passes };
             }
             Event::Drafted { drafts, accepted } => passes.push((drafts, accepted)),
             other => panic!("{other:?} is new"),

@@ -20,8 +20,11 @@ pub(crate) fn streams(model: &Tiny, tokens: &[u32]) -> Vec<Vec<Vector>> {
     for layer in 0..model.size("num_hidden_layers") {
         let prefix = format!("model.layers.{layer}");
         let mut block = Block { model, prefix: &prefix, keys: Vec::new(), values: Vec::new() };
-        let input = |state| norm(model, &format!("{prefix}.input_layernorm"), state);
-        let next = streams[layer].iter().map(|state| block.step(&input(state), state.clone())).collect();
+        let mut next = Vec::new();
+        for state in &streams[layer] {
+            let input = norm(model, &format!("{prefix}.input_layernorm"), state);
+            next.push(block.step(&input, state.clone()));
+        }
         streams.push(next);
     }
     streams
@@ -35,37 +38,53 @@ pub(crate) fn drafts(
     tokens: &[u32],
     count: usize,
 ) -> Vec<u32> {
-    let has = |flag: &str| drafter.config[flag] == true;
-    let fuse = |position: usize| {
-        let taps = (0..3).flat_map(|slot| {
-            let tap = drafter.config["eagle_aux_hidden_state_layer_ids"][slot].as_u64().unwrap();
-            let state = &streams[tap as usize][position];
-            if has("fc_norm") { norm(drafter, &format!("fc_norm.{slot}"), state) } else { state.clone() }
-        });
-        let taps: Vector = taps.collect();
-        linear(drafter, "fc", &if has("norm_before_fc") { norm(drafter, "input_norm", &taps) } else { taps })
-    };
     let mut block = Block { model: drafter, prefix: "midlayer", keys: Vec::new(), values: Vec::new() };
-    let mut step = |feature: Vector, token: u32| {
-        let embedded = match drafter.tensors.contains_key("embed_tokens.weight") {
-            true => embed(drafter, "embed_tokens", token),
-            false => embed(model, "model.embed_tokens", token),
-        };
-        let normed = norm(drafter, "midlayer.hidden_norm", &feature);
-        let input = [norm(drafter, "midlayer.input_layernorm", &embedded), normed.clone()].concat();
-        block.step(&input, if has("norm_before_residual") { normed } else { feature })
-    };
+    let mut output = Vector::new();
+    for (position, &next) in tokens[1..].iter().enumerate() {
+        output = draft_step(model, &mut block, fuse_taps(drafter, streams, position), next);
+    }
 
-    let outputs = tokens[1..].iter().enumerate().map(|(position, &next)| step(fuse(position), next));
-    let mut output = outputs.collect::<Vec<_>>().pop().unwrap();
-    let guess = |_| {
+    let mut drafts = Vec::new();
+    for _ in 0..count {
         let normed = norm(drafter, "norm", &output);
         let index = ranked(&linear(drafter, "lm_head", &normed))[0];
         let token = index as u32 + drafter.tensors["d2t"].values[index] as u32;
-        output = step(if has("norm_output") { normed } else { output.clone() }, token);
-        token
+        let feature = if drafter.has("norm_output") { normed } else { output };
+        output = draft_step(model, &mut block, feature, token);
+        drafts.push(token);
+    }
+    drafts
+}
+
+/// The drafter's first feature at `position`, from the model's three tapped streams.
+fn fuse_taps(drafter: &Tiny, streams: &[Vec<Vector>], position: usize) -> Vector {
+    let mut taps = Vector::new();
+    for slot in 0..3 {
+        let tap = drafter.config["eagle_aux_hidden_state_layer_ids"][slot].as_u64().unwrap();
+        let state = &streams[tap as usize][position];
+        if drafter.has("fc_norm") {
+            taps.extend(norm(drafter, &format!("fc_norm.{slot}"), state));
+        } else {
+            taps.extend(state);
+        }
+    }
+    if drafter.has("norm_before_fc") {
+        taps = norm(drafter, "input_norm", &taps);
+    }
+    linear(drafter, "fc", &taps)
+}
+
+/// Runs the drafter's `block` on a feature and the token that follows it.
+fn draft_step(model: &Tiny, block: &mut Block, feature: Vector, token: u32) -> Vector {
+    let drafter = block.model;
+    let embedded = if drafter.tensors.contains_key("embed_tokens.weight") {
+        embed(drafter, "embed_tokens", token)
+    } else {
+        embed(model, "model.embed_tokens", token)
     };
-    (0..count).map(guess).collect()
+    let normed = norm(drafter, "midlayer.hidden_norm", &feature);
+    let input = [norm(drafter, "midlayer.input_layernorm", &embedded), normed.clone()].concat();
+    block.step(&input, if drafter.has("norm_before_residual") { normed } else { feature })
 }
 
 struct Block<'a> {
@@ -78,25 +97,25 @@ struct Block<'a> {
 impl Block<'_> {
     /// Adds attention over `input`, and then the MLP, to the next position's `state`.
     fn step(&mut self, input: &[f64], mut state: Vector) -> Vector {
-        let Self { model, prefix, keys, values } = self;
-        let linear = |part: &str, x: &[f64]| linear(model, &format!("{prefix}.{part}"), x);
-        let position = keys.len();
-        let query = rotate(model, linear("self_attn.q_proj", input), position);
-        keys.push(rotate(model, linear("self_attn.k_proj", input), position));
-        values.push(linear("self_attn.v_proj", input));
+        let model = self.model;
+        let position = self.keys.len();
+        let query = rotate(model, self.linear("self_attn.q_proj", input), position);
+        self.keys.push(rotate(model, self.linear("self_attn.k_proj", input), position));
+        self.values.push(self.linear("self_attn.v_proj", input));
         let window = model.config["sliding_window"].as_u64().map_or(usize::MAX, |window| window as usize);
-        let first = keys.len().saturating_sub(window);
-        add(
-            &mut state,
-            1.0,
-            &linear("self_attn.o_proj", &attend(model, &query, &keys[first..], &values[first..])),
-        );
+        let first = self.keys.len().saturating_sub(window);
+        let attended = attend(model, &query, &self.keys[first..], &self.values[first..]);
+        add(&mut state, 1.0, &self.linear("self_attn.o_proj", &attended));
 
-        let x = norm(model, &format!("{prefix}.post_attention_layernorm"), &state);
-        let gated = linear("mlp.gate_proj", &x).into_iter().zip(linear("mlp.up_proj", &x));
+        let x = norm(model, &format!("{}.post_attention_layernorm", self.prefix), &state);
+        let gated = self.linear("mlp.gate_proj", &x).into_iter().zip(self.linear("mlp.up_proj", &x));
         let inner: Vector = gated.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
-        add(&mut state, 1.0, &linear("mlp.down_proj", &inner));
+        add(&mut state, 1.0, &self.linear("mlp.down_proj", &inner));
         state
+    }
+
+    fn linear(&self, part: &str, x: &[f64]) -> Vector {
+        linear(self.model, &format!("{}.{part}", self.prefix), x)
     }
 }
 
@@ -147,20 +166,22 @@ fn rotate(model: &Tiny, mut heads: Vector, position: usize) -> Vector {
     heads
 }
 
+fn scaling_setting(model: &Tiny, name: &str) -> f64 {
+    model.config["rope_scaling"][name].as_f64().unwrap()
+}
+
 fn amplitude(model: &Tiny) -> f64 {
     let scaling = &model.config["rope_scaling"];
-    if scaling["rope_type"] == "yarn" { 1.0 + scaling["factor"].as_f64().unwrap().ln() / 10.0 } else { 1.0 }
+    if scaling["rope_type"] == "yarn" { 1.0 + scaling_setting(model, "factor").ln() / 10.0 } else { 1.0 }
 }
 
 /// How much of a wave YaRN stretches, found by counting the waves that are fast and those that are not slow.
 fn yarn_ramp(model: &Tiny, exponent: f64) -> f64 {
-    let scaling = &model.config["rope_scaling"];
     let half = (model.size("head_dim") / 2) as f64;
     let theta = model.config["rope_theta"].as_f64().unwrap();
-    let context = scaling["original_max_position_embeddings"].as_f64().unwrap();
+    let context = scaling_setting(model, "original_max_position_embeddings");
     let turns: Vec<f64> = (0..100).map(|pair| context * theta.powf(-f64::from(pair) / half) / TAU).collect();
-    let first =
-        turns.iter().rposition(|&turns| turns >= scaling["beta_fast"].as_f64().unwrap()).unwrap() as f64;
+    let first = turns.iter().rposition(|&turns| turns >= scaling_setting(model, "beta_fast")).unwrap() as f64;
     let last = turns.iter().position(|&turns| turns <= 1.0).unwrap() as f64;
     ((exponent * half - first) / (last - first)).clamp(0.0, 1.0)
 }
@@ -168,26 +189,25 @@ fn yarn_ramp(model: &Tiny, exponent: f64) -> f64 {
 fn frequency(model: &Tiny, exponent: f64) -> f64 {
     let plain = model.config["rope_theta"].as_f64().unwrap().powf(-exponent);
     let scaling = &model.config["rope_scaling"];
-    let setting = |name: &str| scaling[name].as_f64().unwrap();
     match scaling["rope_type"].as_str() {
         None => plain,
-        Some("linear") => plain / setting("factor"),
+        Some("linear") => plain / scaling_setting(model, "factor"),
         Some("yarn") => {
             let ramp = yarn_ramp(model, exponent);
-            ramp * plain / setting("factor") + (1.0 - ramp) * plain
+            ramp * plain / scaling_setting(model, "factor") + (1.0 - ramp) * plain
         }
         Some(_) => {
-            let low = setting("low_freq_factor");
-            let high = setting("high_freq_factor");
-            let context = setting("original_max_position_embeddings");
+            let low = scaling_setting(model, "low_freq_factor");
+            let high = scaling_setting(model, "high_freq_factor");
+            let context = scaling_setting(model, "original_max_position_embeddings");
             let wavelength = TAU / plain;
             if wavelength < context / high {
                 plain
             } else if wavelength > context / low {
-                plain / setting("factor")
+                plain / scaling_setting(model, "factor")
             } else {
                 let smooth = (context / wavelength - low) / (high - low);
-                (1.0 - smooth) * plain / setting("factor") + smooth * plain
+                (1.0 - smooth) * plain / scaling_setting(model, "factor") + smooth * plain
             }
         }
     }

@@ -13,8 +13,8 @@ fn requests() -> Vec<Request> {
 
 /// Each request's tokens from an engine that has seen nothing else.
 fn alone(model: &Tiny, simd: Option<Simd>) -> Vec<Vec<u32>> {
-    let run = |request| complete(&model.engine(Options { simd, ..threads(1) }), request).tokens;
-    requests().into_iter().map(run).collect()
+    let options = Options { simd, ..threads(1) };
+    requests().into_iter().map(|request| complete(&model.engine(options.clone()), request).tokens).collect()
 }
 
 fn together(model: &Tiny, options: Options, copies: usize) -> Vec<Vec<u32>> {

@@ -1,6 +1,6 @@
 //! Which tokens are drawn, and how often.
 
-use truetoken_engine::{Request, Sampling};
+use truetoken_engine::{Engine, Request, Sampling};
 
 use crate::reference::{self, ranked, softmax};
 use crate::tiny::{Tiny, VOCAB, prompt};
@@ -8,18 +8,29 @@ use crate::{complete, complete_together, greedy, threads};
 
 const PROMPT: [u32; 2] = [3, 4];
 
+fn mass(chances: &[f64], tokens: &[usize]) -> f64 {
+    tokens.iter().map(|&token| chances[token]).sum()
+}
+
+fn request(sampling: Sampling, max_tokens: usize) -> Request {
+    Request { sampling, ..greedy(&PROMPT, max_tokens) }
+}
+
+fn tokens(engine: &Engine, sampling: Sampling) -> Vec<u32> {
+    complete(engine, request(sampling, VOCAB)).tokens
+}
+
 /// The chances that the settings give each token, by sorting the whole vocabulary.
 fn chances(logits: &[f64], settings: &Sampling) -> Vec<f64> {
     let scaled: Vec<f64> = logits.iter().map(|logit| logit / f64::from(settings.temperature)).collect();
     let all = softmax(&scaled);
     let mut kept = ranked(logits);
-    let mass = |tokens: &[usize]| tokens.iter().map(|&token| all[token]).sum::<f64>();
     let floor = all[kept[0]] * f64::from(settings.min_p);
     kept.retain(|&token| all[token] >= floor);
     kept.truncate(settings.top_k.unwrap_or(VOCAB));
-    let wanted = f64::from(settings.top_p) * mass(&kept);
-    kept.truncate((1..kept.len()).find(|&count| mass(&kept[..count]) >= wanted).unwrap_or(VOCAB));
-    (0..VOCAB).map(|token| if kept.contains(&token) { all[token] / mass(&kept) } else { 0.0 }).collect()
+    let wanted = f64::from(settings.top_p) * mass(&all, &kept);
+    kept.truncate((1..kept.len()).find(|&count| mass(&all, &kept[..count]) >= wanted).unwrap_or(VOCAB));
+    (0..VOCAB).map(|token| if kept.contains(&token) { all[token] / mass(&all, &kept) } else { 0.0 }).collect()
 }
 
 #[test]
@@ -40,9 +51,9 @@ fn tokens_are_drawn_as_often_as_the_settings_say() {
         Sampling { min_p: 0.2, ..plain() },
         Sampling { temperature: 1.5, min_p: 0.05, top_k: Some(20), top_p: 0.7, ..plain() },
     ] {
-        let draw = |seed| Request { sampling: Sampling { seed, ..settings.clone() }, ..greedy(&PROMPT, 1) };
+        let draws = (0..DRAWS).map(|seed| request(Sampling { seed, ..settings.clone() }, 1));
         let mut counts = [0.0; VOCAB];
-        for completion in complete_together(&engine, (0..DRAWS).map(draw)) {
+        for completion in complete_together(&engine, draws) {
             counts[completion.tokens[0] as usize] += 1.0;
         }
         for (token, (count, chance)) in counts.into_iter().zip(chances(&logits, &settings)).enumerate() {
@@ -57,10 +68,10 @@ fn tokens_are_drawn_as_often_as_the_settings_say() {
 #[test]
 fn a_seed_gives_its_own_tokens_alone_and_in_a_batch() {
     let engine = Tiny::new().engine(threads(2));
-    let request = |seed| Request { sampling: Sampling { seed, ..Default::default() }, ..greedy(&PROMPT, 30) };
-    let batch = complete_together(&engine, (0..8).map(request));
-    for (seed, completion) in (0..).zip(&batch) {
-        assert_eq!(complete(&engine, request(seed)).tokens, completion.tokens);
+    let requests = (0..8).map(|seed| request(Sampling { seed, ..Default::default() }, 30));
+    let batch = complete_together(&engine, requests.clone());
+    for (request, completion) in requests.zip(&batch) {
+        assert_eq!(complete(&engine, request).tokens, completion.tokens);
         assert_eq!(batch.iter().filter(|other| other.tokens == completion.tokens).count(), 1);
     }
 }
@@ -98,17 +109,16 @@ fn penalties_move_the_logits_as_documented() {
 #[test]
 fn extreme_settings_still_mean_what_they_say() {
     let engine = Tiny::new().engine(threads(1));
-    let tokens = |sampling| complete(&engine, Request { sampling, ..greedy(&PROMPT, VOCAB) }).tokens;
     let likeliest = complete(&engine, greedy(&PROMPT, VOCAB)).tokens;
     let plain = Sampling::default;
     for temperature in [1e-20, 1e-44] {
-        assert_eq!(tokens(Sampling { temperature, ..plain() }), likeliest);
+        assert_eq!(tokens(&engine, Sampling { temperature, ..plain() }), likeliest);
     }
-    assert_eq!(tokens(Sampling { min_p: 1.0, ..plain() }), likeliest);
-    assert_eq!(tokens(Sampling { logit_bias: vec![(9, f32::MAX); 2], ..plain() }), [9; VOCAB]);
+    assert_eq!(tokens(&engine, Sampling { min_p: 1.0, ..plain() }), likeliest);
+    assert_eq!(tokens(&engine, Sampling { logit_bias: vec![(9, f32::MAX); 2], ..plain() }), [9; VOCAB]);
 
     let mut each_once =
-        tokens(Sampling { presence_penalty: f32::MAX, frequency_penalty: f32::MAX, ..plain() });
+        tokens(&engine, Sampling { presence_penalty: f32::MAX, frequency_penalty: f32::MAX, ..plain() });
     each_once.sort_unstable();
     assert!(each_once.into_iter().eq(0..VOCAB as u32));
 }

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use serde_json::json;
-use truetoken_engine::{Finish, Options, Request, Sampling};
+use truetoken_engine::{Engine, Finish, Options, Request, Sampling};
 
 use crate::reference::{self, softmax};
 use crate::tiny::{PAGE_BYTES, Tiny, VOCAB, prompt};
 use crate::{Completion, complete, complete_together, greedy, threads};
 
 /// With model and drafter both held to two tokens, chance alone gives accepted runs of every length.
-const PAIR: [u32; 2] = [17, 90];
+pub(crate) const PAIR: [u32; 2] = [17, 90];
 
-fn drafter() -> Tiny {
+pub(crate) fn drafter() -> Tiny {
     Tiny::drafter(&PAIR, json!({}))
 }
 
@@ -22,7 +22,7 @@ fn held_to(tokens: &[u32], mut request: Request) -> Request {
     Request { report_drafts: true, ..request }
 }
 
-fn sampled(seed: u64, prompt: &[u32], max_tokens: usize) -> Request {
+pub(crate) fn sampled(seed: u64, prompt: &[u32], max_tokens: usize) -> Request {
     let sampling = Sampling { seed, temperature: 2.0, ..Default::default() };
     held_to(&PAIR, Request { sampling, ..greedy(prompt, max_tokens) })
 }
@@ -31,17 +31,20 @@ fn outcomes(completions: &[Completion]) -> Vec<(&[u32], Finish)> {
     completions.iter().map(|completion| (&completion.tokens[..], completion.reason)).collect()
 }
 
+fn complete_in_turn(engine: &Engine, requests: &[Request]) -> Vec<Completion> {
+    requests.iter().map(|request| complete(engine, request.clone())).collect()
+}
+
 /// Runs the requests one at a time, with a drafter and without. Returns the former's completions.
 fn same_with_a_drafter(model: &Tiny, draft_tokens: usize, requests: Vec<Request>) -> Vec<Completion> {
-    let engines =
-        [model.engine(threads(1)), model.speculating(&drafter(), Options { draft_tokens, ..threads(2) })];
-    let [plain, drafted] = engines
-        .map(|engine| requests.iter().map(|request| complete(&engine, request.clone())).collect::<Vec<_>>());
+    let speculating = model.speculating(&drafter(), Options { draft_tokens, ..threads(2) });
+    let plain = complete_in_turn(&model.engine(threads(1)), &requests);
+    let drafted = complete_in_turn(&speculating, &requests);
     assert_eq!(outcomes(&drafted), outcomes(&plain));
     drafted
 }
 
-fn run_lengths(completions: &[Completion]) -> impl Iterator<Item = usize> {
+pub(crate) fn run_lengths(completions: &[Completion]) -> impl Iterator<Item = usize> {
     completions.iter().flat_map(|completion| &completion.passes).map(|&(_, accepted)| accepted)
 }
 
@@ -69,11 +72,11 @@ fn a_seed_gives_the_same_tokens_under_every_setting() {
         Sampling { frequency_penalty: 0.7, repetition_penalty: 1.3, temperature: 0.0, ..plain() },
     ];
     for settings in settings {
-        let request = |seed| Request {
-            sampling: Sampling { seed, ..settings.clone() },
-            ..greedy(&prompt(seed, 9), 80)
-        };
-        let requests = (0..8).map(|seed| held_to(&PAIR, request(seed))).collect();
+        let mut requests = Vec::new();
+        for seed in 0..8 {
+            let sampling = Sampling { seed, ..settings.clone() };
+            requests.push(held_to(&PAIR, Request { sampling, ..greedy(&prompt(seed, 9), 80) }));
+        }
         assert!(run_lengths(&same_with_a_drafter(&Tiny::new(), 3, requests)).any(|accepted| accepted == 3));
     }
 }
@@ -92,7 +95,8 @@ fn whole_answers_are_drawn_as_often_as_the_model_says() {
         (0..=3).all(|length| run_lengths(&completions).filter(|&accepted| accepted == length).count() > 30)
     );
 
-    let term = |bits: usize| {
+    let mut chi_squared = 0.0;
+    for bits in 0..1usize << LENGTH {
         let choices = (0..LENGTH).map(|place| bits >> place & 1);
         let answer: Vec<u32> = choices.clone().map(|choice| PAIR[choice]).collect();
         let logits = reference::logits(&model, &[&start[..], &answer].concat());
@@ -101,10 +105,10 @@ fn whole_answers_are_drawn_as_often_as_the_model_says() {
             .map(|(logits, choice)| softmax(&PAIR.map(|token| logits[token as usize] / 2.0))[choice])
             .product();
         let count = completions.iter().filter(|completion| completion.tokens == answer).count();
-        (count as f64 - chance * DRAWS as f64).powi(2) / (chance * DRAWS as f64)
-    };
+        let expected = chance * DRAWS as f64;
+        chi_squared += (count as f64 - expected).powi(2) / expected;
+    }
     // With 31 degrees of freedom, a fair sampler exceeds this once in a thousand times.
-    let chi_squared: f64 = (0..1 << LENGTH).map(term).sum();
     assert!(chi_squared < 61.1, "{chi_squared}");
 }
 
@@ -117,37 +121,41 @@ fn a_limit_ends_a_run_of_accepted_drafts() {
     same_with_a_drafter(&short, 3, requests);
 }
 
+fn stopped_inside_a_chain(completion: &Completion) -> bool {
+    let Some((drafts, accepted)) = completion.passes.last() else { return false };
+    (1..drafts.len()).contains(accepted) && completion.tokens.ends_with(&drafts[..*accepted])
+}
+
 #[test]
 fn a_stop_id_ends_a_run_of_accepted_drafts_unless_it_is_barred() {
     const LIFTS_BAR: u32 = 33;
-    let request = |seed| {
+    let mut free = Vec::new();
+    let mut barred = Vec::new();
+    for seed in 0..200 {
         let sampling = Sampling { seed, temperature: 3.0, ..Default::default() };
         let stop_ids = vec![PAIR[seed as usize % 2]];
-        held_to(
-            &[PAIR[0], PAIR[1], LIFTS_BAR],
-            Request { sampling, stop_ids, ..greedy(&prompt(seed, 5), 50) },
-        )
-    };
-    let barred =
-        |seed| Request { bar_stop_until: Some(Arc::new(|token| token == LIFTS_BAR)), ..request(seed) };
-    for requests in [(0..200).map(request).collect(), (0..200).map(barred).collect()] {
-        let stopped_inside_a_chain = |completion: &Completion| {
-            completion.passes.last().is_some_and(|(drafts, accepted)| {
-                (1..drafts.len()).contains(accepted) && completion.tokens.ends_with(&drafts[..*accepted])
-            })
-        };
+        let request = Request { sampling, stop_ids, ..greedy(&prompt(seed, 5), 50) };
+        let request = held_to(&[PAIR[0], PAIR[1], LIFTS_BAR], request);
+        free.push(request.clone());
+        barred.push(Request { bar_stop_until: Some(Arc::new(|token| token == LIFTS_BAR)), ..request });
+    }
+    for requests in [free, barred] {
         assert!(same_with_a_drafter(&Tiny::new(), 3, requests).iter().any(stopped_inside_a_chain));
     }
+}
+
+/// Prompts of many lengths, some with a common start.
+fn varied_request(index: u64) -> Request {
+    held_to(&PAIR, greedy(&prompt(index % 3, 1 + index as usize * 23 % 140), 100))
 }
 
 #[test]
 fn batches_and_a_short_cache_change_nothing() {
     let model = Tiny::bit_sensitive();
-    let request = |index: u64| held_to(&PAIR, greedy(&prompt(index % 3, 1 + index as usize * 23 % 140), 100));
     for (count, pages) in [(2, 100), (3, 100), (20, 100), (2, 7), (9, 7), (9, 11)] {
-        let expected = complete_together(&model.engine(threads(1)), (0..count).map(request));
+        let expected = complete_together(&model.engine(threads(1)), (0..count).map(varied_request));
         let engine = model.speculating(&drafter(), Options { cache_bytes: pages * PAGE_BYTES, ..threads(2) });
-        let drafted = complete_together(&engine, (0..count).map(request));
+        let drafted = complete_together(&engine, (0..count).map(varied_request));
         assert_eq!(outcomes(&drafted), outcomes(&expected), "{count} requests in {pages} pages");
         assert!(run_lengths(&drafted).any(|accepted| accepted > 0));
     }

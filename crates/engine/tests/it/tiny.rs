@@ -66,10 +66,10 @@ impl Tiny {
             ("lm_head".into(), vec![vocabulary.len(), HIDDEN]),
         ]);
         shapes.extend(["midlayer.hidden_norm", "norm"].map(|name| (name.into(), vec![HIDDEN])));
-        if drafter.config["norm_before_fc"] == true {
+        if drafter.has("norm_before_fc") {
             shapes.push(("input_norm".into(), vec![3 * HIDDEN]));
         }
-        if drafter.config["fc_norm"] == true {
+        if drafter.has("fc_norm") {
             shapes.extend((0..3).map(|tap| (format!("fc_norm.{tap}"), vec![HIDDEN])));
         }
         let mut drafter = drafter.filled(2, shapes);
@@ -81,16 +81,8 @@ impl Tiny {
     fn filled(mut self, seed: u64, shapes: Vec<(String, Vec<usize>)>) -> Self {
         let mut random = Pcg64::seed_from_u64(seed);
         for (name, shape) in shapes {
-            let (centre, spread) = match shape[..] {
-                [_, inputs] => (0.0, 3.0 / (inputs as f32).sqrt()),
-                _ => (1.0, 0.5),
-            };
-            // On this grid every value is exact in bf16 and in f16.
-            let mut value = || {
-                let value = centre + spread * (random.next_u32() as f32 / 2f32.powi(31) - 1.0);
-                bf16::from_f32((value * 4096.0).round() / 4096.0).to_f32()
-            };
-            let values = (0..shape.iter().product::<usize>()).map(|_| value()).collect();
+            let values =
+                (0..shape.iter().product::<usize>()).map(|_| random_weight(&mut random, &shape)).collect();
             self.tensors.insert(name + ".weight", Tensor { shape, values });
         }
         self
@@ -121,6 +113,10 @@ impl Tiny {
     pub(crate) fn configured(mut self, changes: Value) -> Self {
         self.config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
         self
+    }
+
+    pub(crate) fn has(&self, flag: &str) -> bool {
+        self.config[flag] == true
     }
 
     pub(crate) fn size(&self, field: &str) -> usize {
@@ -163,23 +159,26 @@ impl Tiny {
 
     pub(crate) fn save_as(&self, dtype: Dtype, shards: usize) -> TempDir {
         let folder = TempDir::new().unwrap();
-        let write = |name: &str, bytes: &[u8]| fs::write(folder.path().join(name), bytes).unwrap();
-        write("config.json", self.config.to_string().as_bytes());
-        let dtype = |name: &str| if name == "d2t" { Dtype::I64 } else { dtype };
+        fs::write(folder.path().join("config.json"), self.config.to_string()).unwrap();
         let mut weight_map = BTreeMap::new();
         for shard in 0..shards {
             let file = if shards == 1 { "model.safetensors".into() } else { format!("{shard}.safetensors") };
             let tensors = self.tensors.iter().skip(shard).step_by(shards);
-            let encoded: Vec<_> =
-                tensors.map(|(name, tensor)| (name, tensor, tensor.encode(dtype(name)))).collect();
+            let encoded: Vec<_> = tensors
+                .map(|(name, tensor)| (name, tensor, tensor.encode(stored_dtype(name, dtype))))
+                .collect();
             let views = encoded.iter().map(|(name, tensor, bytes)| {
-                (name.as_str(), TensorView::new(dtype(name), tensor.shape.clone(), bytes).unwrap())
+                (
+                    name.as_str(),
+                    TensorView::new(stored_dtype(name, dtype), tensor.shape.clone(), bytes).unwrap(),
+                )
             });
-            write(&file, &safetensors::serialize(views, None).unwrap());
+            fs::write(folder.path().join(&file), safetensors::serialize(views, None).unwrap()).unwrap();
             weight_map.extend(encoded.iter().map(|&(name, ..)| (name, file.clone())));
         }
         if shards > 1 {
-            write("model.safetensors.index.json", json!({ "weight_map": weight_map }).to_string().as_bytes());
+            let index = json!({ "weight_map": weight_map });
+            fs::write(folder.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
         }
         folder
     }
@@ -192,6 +191,21 @@ impl Tiny {
         let folder = drafter.save();
         self.engine(Options { drafter: Some(folder.path().into()), ..options })
     }
+}
+
+/// A value for a tensor of this shape: near 0 in a matrix, and near 1 in a norm.
+fn random_weight(random: &mut Pcg64, shape: &[usize]) -> f32 {
+    let noise = random.next_u32() as f32 / 2f32.powi(31) - 1.0;
+    let value = match *shape {
+        [_, inputs] => 3.0 / (inputs as f32).sqrt() * noise,
+        _ => 1.0 + 0.5 * noise,
+    };
+    // On this grid every value is exact in bf16 and in f16.
+    bf16::from_f32((value * 4096.0).round() / 4096.0).to_f32()
+}
+
+fn stored_dtype(name: &str, weights: Dtype) -> Dtype {
+    if name == "d2t" { Dtype::I64 } else { weights }
 }
 
 impl Tensor {
