@@ -33,34 +33,42 @@ fn main() -> Result<()> {
         .spawn()?;
     let mut requests = reference.stdin.take().context("no pipe")?;
     let mut replies = BufReader::new(reference.stdout.take().context("no pipe")?).lines();
-    let mut reply = || Ok::<_, anyhow::Error>(replies.next().context("the reference ended early")??);
-    reply()?;
+    replies.next().context("the reference did not start")??;
     let mut ours = Workbench::open(case.path(), if device == "cuda" { Device::Cuda } else { Device::Cpu })?;
 
     let mut rounds = Vec::new();
     for round in 0..WARM_UP + ROUNDS {
         writeln!(requests)?;
-        let theirs = reply()?.split(' ').map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+        let reply = replies.next().context("the reference ended early")??;
+        let (their_seconds, their_loss) = reply.split_once(' ').context("the reference gave no loss")?;
+        let their_loss: f64 = their_loss.parse()?;
         let start = Instant::now();
         let loss = ours.step(LEARNING_RATE)?;
-        rounds.push([start.elapsed().as_secs_f64(), theirs[0]]);
+        rounds.push(Seconds { ours: start.elapsed().as_secs_f64(), theirs: their_seconds.parse()? });
         ensure!(
-            round > 0 || (loss / theirs[1] - 1.0).abs() < 0.01,
-            "our loss is {loss}, and theirs {}",
-            theirs[1]
+            round > 0 || (loss / their_loss - 1.0).abs() < 0.01,
+            "our loss is {loss}, and theirs {their_loss}"
         );
     }
     drop(requests);
     reference.wait()?;
 
-    let summary = |figure: fn(&[f64; 2]) -> f64| {
-        let mut figures: Vec<f64> = rounds[WARM_UP..].iter().map(figure).collect();
-        figures.sort_by(f64::total_cmp);
-        format!("{:.3} ({:.3} to {:.3})", figures[ROUNDS / 2], figures[0], figures[ROUNDS - 1])
-    };
     println!("{size} on {device}, median of {ROUNDS} steps");
-    println!("truetoken, s   {}", summary(|round| round[0]));
-    println!("PyTorch, s     {}", summary(|round| round[1]));
-    println!("ours / theirs  {}", summary(|round| round[0] / round[1]));
+    println!("truetoken, s   {}", summary(&rounds, |round| round.ours));
+    println!("PyTorch, s     {}", summary(&rounds, |round| round.theirs));
+    println!("ours / theirs  {}", summary(&rounds, |round| round.ours / round.theirs));
     Ok(())
+}
+
+/// How long one step took.
+struct Seconds {
+    ours: f64,
+    theirs: f64,
+}
+
+/// The median and the range of a figure, after the warm-up.
+fn summary(rounds: &[Seconds], figure: fn(&Seconds) -> f64) -> String {
+    let mut figures: Vec<f64> = rounds[WARM_UP..].iter().map(figure).collect();
+    figures.sort_by(f64::total_cmp);
+    format!("{:.3} ({:.3} to {:.3})", figures[ROUNDS / 2], figures[0], figures[ROUNDS - 1])
 }

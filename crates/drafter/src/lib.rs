@@ -10,7 +10,8 @@
 //!
 //! # async fn example() -> Result<(), truetoken_drafter::Error> {
 //! let model = Path::new("SmolLM2-135M-Instruct");
-//! let (target, codec) = (Target::open("smol", model)?, truetoken_codec::Codec::open(model, None)?);
+//! let target = Target::open("smol", model)?;
+//! let codec = truetoken_codec::Codec::open(model, None)?;
 //! let training = Training::prepare("run".as_ref(), target, &codec, "drafter".as_ref(), &Options::default())?;
 //!
 //! let engine = truetoken_engine::Engine::load(model, Default::default())?;

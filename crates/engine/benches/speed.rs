@@ -66,9 +66,11 @@ fn main() -> Result<()> {
 
     for round in 1..=rounds.get() {
         for case in &mut cases {
-            let time = |drafter| time_engine(folder.as_ref(), drafter, threads, case);
-            let ours = time(None)?;
-            let drafted = env::var_os("DRAFTER").map(|drafter| time(Some(drafter.into()))).transpose()?;
+            let ours = time_engine(folder.as_ref(), None, threads, case)?;
+            let drafted = match env::var_os("DRAFTER") {
+                Some(drafter) => Some(time_engine(folder.as_ref(), Some(drafter.into()), threads, case)?),
+                None => None,
+            };
             let theirs = peer.as_ref().map(|program| time_llama(program, threads, case)).transpose()?;
             let Case { streams, prompt, .. } = case;
             eprintln!(
@@ -89,7 +91,6 @@ fn setting(name: &str, default: NonZeroUsize) -> Result<NonZeroUsize> {
 }
 
 fn report(cases: &[Case]) {
-    let [decode, prefill]: [fn(&Speed) -> f64; 2] = [|speed| speed.decode, |speed| speed.prefill];
     println!("| Streams | Prompt | Decode | llama.cpp | Ratio | Prefill | llama.cpp | Ratio |");
     println!("|---|---|---|---|---|---|---|---|");
     for case in cases {
@@ -109,9 +110,9 @@ fn report(cases: &[Case]) {
             }
         }
     }
-    for Case { streams, prompt, ours, drafted, .. } in cases {
-        let gain = |figure| Some(ratio(summarise(drafted, figure)?, summarise(ours, figure)?));
-        if let Some((decode, prefill)) = gain(decode).zip(gain(prefill)) {
+    for case in cases {
+        if let Some((decode, prefill)) = drafter_gain(case, decode).zip(drafter_gain(case, prefill)) {
+            let Case { streams, prompt, .. } = case;
             println!(
                 "With the drafter, {streams}x{prompt} decodes {decode} times as fast, and reads {prefill}."
             );
@@ -119,24 +120,44 @@ fn report(cases: &[Case]) {
     }
 }
 
+fn decode(speed: &Speed) -> f64 {
+    speed.decode
+}
+
+fn prefill(speed: &Speed) -> f64 {
+    speed.prefill
+}
+
+fn drafter_gain(case: &Case, figure: fn(&Speed) -> f64) -> Option<String> {
+    Some(ratio(summarise(&case.drafted, figure)?, summarise(&case.ours, figure)?))
+}
+
 fn cells(case: &Case, figure: fn(&Speed) -> f64) -> String {
     let ours = summarise(&case.ours, figure);
     let theirs = summarise(&case.theirs, figure);
-    let show = |[median, best]: [f64; 2]| format!("{median:.0} ({best:.0})");
     let cells =
         [ours.map(show), theirs.map(show), ours.zip(theirs).map(|(ours, theirs)| ratio(ours, theirs))];
     cells.map(|cell| cell.unwrap_or("-".into())).join(" | ")
 }
 
-fn ratio(a: [f64; 2], b: [f64; 2]) -> String {
-    format!("{:.2} ({:.2})", a[0] / b[0], a[1] / b[1])
+#[derive(Clone, Copy)]
+struct Summary {
+    median: f64,
+    best: f64,
 }
 
-/// The median and the best.
-fn summarise(speeds: &[Speed], figure: fn(&Speed) -> f64) -> Option<[f64; 2]> {
+fn summarise(speeds: &[Speed], figure: fn(&Speed) -> f64) -> Option<Summary> {
     let mut figures: Vec<f64> = speeds.iter().map(figure).collect();
     figures.sort_by(f64::total_cmp);
-    Some([*figures.get(figures.len() / 2)?, *figures.last()?])
+    Some(Summary { median: *figures.get(figures.len() / 2)?, best: *figures.last()? })
+}
+
+fn show(summary: Summary) -> String {
+    format!("{:.0} ({:.0})", summary.median, summary.best)
+}
+
+fn ratio(a: Summary, b: Summary) -> String {
+    format!("{:.2} ({:.2})", a.median / b.median, a.best / b.best)
 }
 
 /// Reads the prompts and then generates from them, in two timed phases as `llama-batched-bench` does. Ours
@@ -144,25 +165,29 @@ fn summarise(speeds: &[Speed], figure: fn(&Speed) -> f64) -> Option<[f64; 2]> {
 fn time_engine(folder: &Path, drafter: Option<PathBuf>, threads: NonZeroUsize, case: &Case) -> Result<Speed> {
     let vocab_size = ModelConfig::read(folder)?.vocab_size;
     let engine = Engine::load(folder, Options { threads: Some(threads), drafter, ..Default::default() })?;
-    let phase = |max_tokens: usize| -> Result<f64> {
-        let start = Instant::now();
-        let request = |stream: usize| Request {
-            // The prompts differ from their first token on, so that none is spared any work by another.
-            prompt: (0..case.prompt).map(|i| ((stream + i * 7919) % vocab_size) as u32).collect(),
-            max_tokens,
-            sampling: Sampling { temperature: 0.0, ..Default::default() },
-            ..Default::default()
-        };
-        let generations: Vec<_> = (0..case.streams).map(|stream| engine.generate(request(stream))).collect();
-        for generation in generations {
-            assert_eq!(count_tokens(generation?), max_tokens);
-        }
-        Ok(start.elapsed().as_secs_f64())
-    };
-    let prefill = (case.streams * case.prompt) as f64 / phase(1)?;
+    // The prompts differ from their first token on, so that none is spared any work by another.
+    let prompts: Vec<Vec<u32>> = (0..case.streams)
+        .map(|stream| (0..case.prompt).map(|i| ((stream + i * 7919) % vocab_size) as u32).collect())
+        .collect();
+    let prefill = (case.streams * case.prompt) as f64 / seconds_to_generate(&engine, &prompts, 1)?;
     // The prompts are cached now, so each token takes one row of one pass.
-    let decode = (case.streams * OUTPUT_TOKENS) as f64 / phase(OUTPUT_TOKENS)?;
+    let decode =
+        (case.streams * OUTPUT_TOKENS) as f64 / seconds_to_generate(&engine, &prompts, OUTPUT_TOKENS)?;
     Ok(Speed { prefill, decode })
+}
+
+fn seconds_to_generate(engine: &Engine, prompts: &[Vec<u32>], max_tokens: usize) -> Result<f64> {
+    let start = Instant::now();
+    let mut generations = Vec::new();
+    for prompt in prompts {
+        let sampling = Sampling { temperature: 0.0, ..Default::default() };
+        let request = Request { prompt: prompt.clone(), max_tokens, sampling, ..Default::default() };
+        generations.push(engine.generate(request)?);
+    }
+    for generation in generations {
+        assert_eq!(count_tokens(generation), max_tokens);
+    }
+    Ok(start.elapsed().as_secs_f64())
 }
 
 fn count_tokens(mut generation: Generation) -> usize {

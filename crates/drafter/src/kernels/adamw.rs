@@ -27,7 +27,8 @@ pub(crate) struct Update {
 pub(crate) fn adamw(state: &Tensor, gradient: &Tensor, update: Update) -> Result<()> {
     let [beta1, beta2] = BETAS;
     let clip = update.gradient_scale;
-    let [bias1, bias2] = BETAS.map(|beta| 1.0 - beta.powf(update.step as f32));
+    let bias1 = 1.0 - beta1.powf(update.step as f32);
+    let bias2 = 1.0 - beta2.powf(update.step as f32);
     let rate = update.learning_rate / bias1;
     let kept = 1.0 - update.learning_rate * update.weight_decay;
     let length = gradient.elem_count();
@@ -42,7 +43,9 @@ pub(crate) fn adamw(state: &Tensor, gradient: &Tensor, update: Update) -> Result
     edit(state, |state| {
         let (weights, moments) = state.split_at_mut(length);
         let (means, squares) = moments.split_at_mut(length);
-        let [weights, means, squares] = [weights, means, squares].map(|part| part.par_chunks_mut(CHUNK));
+        let weights = weights.par_chunks_mut(CHUNK);
+        let means = means.par_chunks_mut(CHUNK);
+        let squares = squares.par_chunks_mut(CHUNK);
         spread(
             (weights, means, squares, gradient.par_chunks(CHUNK)).into_par_iter(),
             CHUNK,

@@ -115,12 +115,16 @@ pub(crate) fn masked_softmax(scores: &Tensor, mask: &Mask, scale: f32) -> Result
             let end = positions[query] as usize + 1;
             let start = (end + step).saturating_sub(window).min(end);
             // The query's own keys move up to its context, so that one softmax covers both, and then back.
-            let own = |earlier: usize| context + earlier * queries + query;
-            (0..step).for_each(|earlier| scores[end + earlier] = scores[own(earlier)]);
+            let first_own = context + query;
+            for earlier in 0..step {
+                scores[end + earlier] = scores[first_own + earlier * queries];
+            }
             softmax_in_place(&mut scores[start..end + step], scale);
             scores[..start].fill(0.0);
             scores[end + step..].fill(0.0);
-            (0..step).rev().for_each(|earlier| scores.swap(end + earlier, own(earlier)));
+            for earlier in (0..step).rev() {
+                scores.swap(end + earlier, first_own + earlier * queries);
+            }
         },
     )
 }

@@ -40,27 +40,35 @@ pub(crate) fn cross_entropy(
             .and(Ok(results));
     }
     slices!(teacher: f32, reach: u32);
-    let compute = |logits: &mut [f32], results: &mut [f32]| {
-        spread(
-            logits.par_chunks_mut(width).zip(results.par_chunks_mut(2)),
-            width,
-            #[inline(always)]
-            |row, (logits, results)| {
-                if reach[row] as usize <= step {
-                    return logits.fill(0.0);
-                }
-                let teacher = row_of(teacher, row, width);
-                let greatest = max(logits);
-                results[1] = logits.iter().position(|&logit| logit == greatest).unwrap_or(0) as f32;
-                let expected = dot(teacher, logits);
-                results[0] = softmax_in_place(logits, 1.0) - expected;
-                for (draft, teacher) in logits.iter_mut().zip(teacher) {
-                    *draft = weight * (*draft - teacher);
-                }
-            },
-        );
-        Ok(())
-    };
-    edit(logits, |logits| edit(&results, |results| compute(logits, results)))?;
+    edit(logits, |logits| {
+        edit(&results, |results| {
+            spread(
+                logits.par_chunks_mut(width).zip(results.par_chunks_mut(2)),
+                width,
+                #[inline(always)]
+                |row, (logits, results)| {
+                    if reach[row] as usize <= step {
+                        logits.fill(0.0);
+                    } else {
+                        row_cross_entropy(logits, row_of(teacher, row, width), weight, results);
+                    }
+                },
+            );
+            Ok(())
+        })
+    })?;
     Ok(results)
+}
+
+/// One row of [`cross_entropy`].
+#[inline(always)]
+fn row_cross_entropy(logits: &mut [f32], teacher: &[f32], weight: f32, results: &mut [f32]) {
+    let greatest = max(logits);
+    let likeliest = logits.iter().position(|&logit| logit == greatest).unwrap_or(0);
+    let expected = dot(teacher, logits);
+    let loss = softmax_in_place(logits, 1.0) - expected;
+    results.copy_from_slice(&[loss, likeliest as f32]);
+    for (draft, teacher) in logits.iter_mut().zip(teacher) {
+        *draft = weight * (*draft - teacher);
+    }
 }

@@ -15,8 +15,8 @@ async fn the_engine_drafts_what_the_trainer_ranks_first() {
     world.train("drafter", &options(6)).await.unwrap();
     let folder = world.path("drafter");
     let vocabulary = DrafterConfig::read(&folder).unwrap().vocabulary().unwrap();
-    let with_drafter = || Options { drafter: Some(folder.clone()), ..Default::default() };
-    let engine = Engine::load(world.model.path(), with_drafter()).unwrap();
+    let with_drafter = Options { drafter: Some(folder.clone()), ..Default::default() };
+    let engine = Engine::load(world.model.path(), with_drafter.clone()).unwrap();
 
     let mut ids: Vec<u32> = (0..50).map(|at| at * 31 % 256).collect();
     let sampling = Sampling { seed: 1, ..Default::default() };
@@ -48,6 +48,6 @@ async fn the_engine_drafts_what_the_trainer_ranks_first() {
     }
     assert!(drafts_checked > 100 && exact * 100 >= drafts_checked * 97, "{exact} of {drafts_checked}");
 
-    let error = Engine::load(World::new(2).model.path(), with_drafter()).unwrap_err();
+    let error = Engine::load(World::new(2).model.path(), with_drafter).unwrap_err();
     assert!(matches!(&error, Error::Drafter { problem, .. } if problem.contains("other weights")), "{error}");
 }

@@ -1,6 +1,6 @@
 //! Other trainers' drafters, rewritten for both servers.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -40,10 +40,10 @@ fn a_speculators_drafter_becomes_flat_and_computes_the_same() {
     assert!(config.get("speculators_model_type").is_none());
 
     let target = Target::open("target", &fixture("reference/speculators/target")).unwrap();
-    let (ids, states): (Vec<u32>, Vec<f32>) =
-        ((0..30).collect(), (0..30 * 32).map(|at| (at as f32).sin()).collect());
-    let logits = |folder: &Path| unroll(folder, &target, &ids, &states, 3).unwrap();
-    assert_eq!(logits(&out), logits(source.path()));
+    let ids: Vec<u32> = (0..30).collect();
+    let states: Vec<f32> = (0..30 * 32).map(|at| (at as f32).sin()).collect();
+    let original_logits = unroll(source.path(), &target, &ids, &states, 3).unwrap();
+    assert_eq!(unroll(&out, &target, &ids, &states, 3).unwrap(), original_logits);
     assert!(Launch::new("M", &out).unwrap().sglang.unwrap().join(" ").ends_with("draft-window-size 20"));
     assert_fails(convert(source.path(), &out), "already has a config.json");
 }
@@ -75,30 +75,40 @@ fn taps_are_numbered_as_sglang_reads_them_for_each_target() {
     assert_eq!(converted_config(&unclear)["eagle_config"][TAPS], json!([3, 30, 58]));
 }
 
+#[track_caller]
+fn assert_refused(case: &str, edit: fn(&mut Value), words: &str) {
+    let source = drafter(case, edit);
+    assert_fails(convert(source.path(), &source.path().join("out")), words);
+    assert!(!source.path().join("out").exists());
+}
+
 #[test]
 fn what_cannot_be_converted_is_named() {
-    let refusal = |case, edit: fn(&mut Value), words| {
-        let source = drafter(case, edit);
-        assert_fails(convert(source.path(), &source.path().join("out")), words);
-        assert!(!source.path().join("out").exists());
-    };
-    refusal("speculators", |_| {}, "norm_before_residual, which SGLang lacks");
-    refusal("speculators", |config| config["norm_before_residual"] = Value::Null, "norm_before_residual");
-    refusal(
+    assert_refused("speculators", |_| {}, "norm_before_residual, which SGLang lacks");
+    assert_refused(
+        "speculators",
+        |config| config["norm_before_residual"] = Value::Null,
+        "norm_before_residual",
+    );
+    assert_refused(
         "speculators",
         |config| config["speculators_model_type"] = json!("dflash"),
         "not that of an EAGLE-3",
     );
-    refusal(
+    assert_refused(
         "speculators",
         |config| config["transformer_layer_config"]["model_type"] = json!("qwen3"),
         "qwen3",
     );
-    refusal("speculators", |config| config["transformer_layer_config"] = json!([]), "hidden_size");
-    refusal("plain", |config| config["num_hidden_layers"] = json!(2), "num_hidden_layers");
-    refusal("plain", |config| config["num_attention_heads"] = json!(0), "num_attention_heads");
-    refusal("plain", |config| config["intermediate_size"] = json!(11), "has shape [10, 8], not [11, 8]");
-    refusal("plain", |config| config["vocab_size"] = json!(36), "d2t");
-    refusal("plain", |config| config["fc_norm"] = json!(true), "no fc_norm.0.weight");
-    refusal("plain", |config| config[TAPS] = json!([1, 2]), TAPS);
+    assert_refused("speculators", |config| config["transformer_layer_config"] = json!([]), "hidden_size");
+    assert_refused("plain", |config| config["num_hidden_layers"] = json!(2), "num_hidden_layers");
+    assert_refused("plain", |config| config["num_attention_heads"] = json!(0), "num_attention_heads");
+    assert_refused(
+        "plain",
+        |config| config["intermediate_size"] = json!(11),
+        "has shape [10, 8], not [11, 8]",
+    );
+    assert_refused("plain", |config| config["vocab_size"] = json!(36), "d2t");
+    assert_refused("plain", |config| config["fc_norm"] = json!(true), "no fc_norm.0.weight");
+    assert_refused("plain", |config| config[TAPS] = json!([1, 2]), TAPS);
 }

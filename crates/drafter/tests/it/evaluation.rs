@@ -32,13 +32,13 @@ const HOSTILE: &str = "</pre><script>alert(1)</script>\u{202e}";
 /// A model that always writes [`ANSWER`], a drafter that always guesses `d`, and two sources of prompts.
 fn scripted() -> World {
     let world = World::new(1);
-    let zeros = |shape: &[usize]| vec![0.0; shape.iter().product()];
-    let encode = |text: &str| world.codec().tokenizer().unwrap().encode(text).unwrap();
+    let codec = world.codec();
+    let tokenizer = codec.tokenizer().unwrap();
     let mut tensors = world.tensors.clone();
-    for (shape, values) in tensors.values_mut().filter(|(shape, _)| shape.len() == 2) {
-        *values = zeros(shape);
+    for (_, values) in tensors.values_mut().filter(|(shape, _)| shape.len() == 2) {
+        values.fill(0.0);
     }
-    for (axis, pair) in encode(&format!("<think>{ANSWER}")).windows(2).enumerate() {
+    for (axis, pair) in tokenizer.encode(&format!("<think>{ANSWER}")).unwrap().windows(2).enumerate() {
         for (name, id) in [("model.embed_tokens.weight", pair[0]), ("lm_head.weight", pair[1])] {
             tensors.get_mut(name).unwrap().1[id as usize * HIDDEN + axis] = 1.0;
         }
@@ -46,7 +46,8 @@ fn scripted() -> World {
     save(&world.model.path().join("model.safetensors"), &tensors);
 
     // Every logit is zero, so the first token of the draft vocabulary wins.
-    let vocabulary = encode("d{<|im_end|><|tool_calls_section_begin|><|tool_call_begin|><|tool_call_end|>");
+    let draft_tokens = "d{<|im_end|><|tool_calls_section_begin|><|tool_call_begin|><|tool_call_end|>";
+    let vocabulary = tokenizer.encode(draft_tokens).unwrap();
     let offsets = (0..).zip(&vocabulary).flat_map(|(index, &id)| (i64::from(id) - index).to_le_bytes());
     let offsets = offsets.collect::<Vec<_>>();
     let blank = vec![0; 3 * HIDDEN * HIDDEN * 2];
@@ -69,12 +70,12 @@ fn scripted() -> World {
         "intermediate_size": HIDDEN, "num_attention_heads": 2, "vocab_size": VOCABULARY,
         "draft_vocab_size": vocabulary.len(),
     });
-    let write = |name: &str, bytes: &[u8]| fs::write(world.path(name), bytes).unwrap();
+    let drafter_weights = safetensors::serialize(weights.chain([d2t]), None).unwrap();
     fs::create_dir(world.path("drafter")).unwrap();
-    write("drafter/config.json", config.to_string().as_bytes());
-    write("drafter/model.safetensors", &safetensors::serialize(weights.chain([d2t]), None).unwrap());
-    write("<i>one.jsonl", json!({"prompt": HOSTILE}).to_string().as_bytes());
-    write("two.txt", b"Hi\nHello\n");
+    fs::write(world.path("drafter/config.json"), config.to_string()).unwrap();
+    fs::write(world.path("drafter/model.safetensors"), drafter_weights).unwrap();
+    fs::write(world.path("<i>one.jsonl"), json!({"prompt": HOSTILE}).to_string()).unwrap();
+    fs::write(world.path("two.txt"), "Hi\nHello\n").unwrap();
     world
 }
 
@@ -158,10 +159,11 @@ const REPETITION: [u32; 12] = [1, 2, 3, 1, 2, 3, 1, 2, 3, 1, 2, 3];
 
 async fn on_server(owner: &'static str, routes: Router) -> Result<Report, Error> {
     let world = scripted();
-    let models = move || async move { Json(json!({"data": [{"id": "tiny", "owned_by": owner}]})) };
+    let models = json!({"data": [{"id": "tiny", "owned_by": owner}]});
+    let routes = routes.route("/v1/models", get(|| async { Json(models) }));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let endpoint = Endpoint::new(&listener.local_addr().unwrap().to_string(), None)?;
-    tokio::spawn(axum::serve(listener, routes.route("/v1/models", get(models))).into_future());
+    tokio::spawn(axum::serve(listener, routes).into_future());
     let files = ModelFiles { source: "tiny".into(), codec: Arc::new(world.codec()) };
     let connection = Connector::for_token_mode(files, None).connect(endpoint).await?;
     evaluation(&world)?.on_server(connection, || {}).await
@@ -171,15 +173,15 @@ async fn on_server(owner: &'static str, routes: Router) -> Result<Report, Error>
 fn vllm(metrics: fn(u64) -> String) -> Router {
     let requests = Arc::new(AtomicU64::new(100));
     let seen = Arc::clone(&requests);
-    let complete = move |Json(body): Json<Value>| async move {
+    let complete = post(move |Json(body): Json<Value>| async move {
         assert_eq!([&body["temperature"], &body["top_p"]], [0.0, 1.0]);
         requests.fetch_add(1, Ordering::SeqCst);
         Json(
             json!({"choices": [{"index": 0, "text": "", "token_ids": REPETITION, "finish_reason": "length"}]}),
         )
-    };
-    let read = move || async move { metrics(seen.load(Ordering::SeqCst)) };
-    Router::new().route("/v1/completions", post(complete)).route("/metrics", get(read))
+    });
+    let read = get(move || async move { metrics(seen.load(Ordering::SeqCst)) });
+    Router::new().route("/v1/completions", complete).route("/metrics", read)
 }
 
 fn counters(requests: u64) -> String {

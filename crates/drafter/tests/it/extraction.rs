@@ -15,6 +15,17 @@ fn selection(change: impl FnOnce(&mut Selection)) -> Selection {
     selection
 }
 
+fn within(max_disk: u64) -> Selection {
+    selection(|selection| selection.max_disk = Some(max_disk))
+}
+
+/// The ids whose states are in a row's file.
+fn stored_ids(world: &World, row: usize) -> Vec<u32> {
+    let bytes = fs::read(world.states_file(row)).unwrap();
+    let ids = SafeTensors::deserialize(&bytes).unwrap().tensor("token_ids").unwrap().data().as_chunks().0;
+    ids.iter().map(|&id| i64::from_le_bytes(id) as u32).collect()
+}
+
 #[tokio::test]
 async fn files_have_speculators_layout_and_the_size_that_was_announced() {
     let world = World::new(0);
@@ -62,10 +73,9 @@ async fn limits_choose_rows_or_say_that_none_is_left() {
     let world = World::new(0);
     world.generate(5).await;
     let one_row = Extraction::plan(&world.corpus(&Selection::default()).unwrap()).unwrap().bytes() / 5;
-    let within = |bytes| world.corpus(&selection(|selection| selection.max_disk = Some(bytes)));
-    assert_eq!(within(3 * one_row).unwrap().rows(), 3);
-    assert_eq!(within(3 * one_row - 1).unwrap().rows(), 2);
-    assert_fails(within(100), "raise --max-disk");
+    assert_eq!(world.corpus(&within(3 * one_row)).unwrap().rows(), 3);
+    assert_eq!(world.corpus(&within(3 * one_row - 1)).unwrap().rows(), 2);
+    assert_fails(world.corpus(&within(100)), "raise --max-disk");
     assert_fails(
         world.corpus(&selection(|selection| selection.max_length = PROMPT + 1)),
         "nothing to learn from",
@@ -97,11 +107,7 @@ async fn a_shared_prefix_is_stored_once_and_trains_to_the_same_drafter() {
     world.write_run(&rows);
     world.train("shared", &options(2)).await.unwrap();
 
-    let stored = |row| {
-        let bytes = fs::read(world.states_file(row)).unwrap();
-        SafeTensors::deserialize(&bytes).unwrap().tensor("token_ids").unwrap().shape()[0]
-    };
-    assert_eq!([0, 1, 2, 3].map(stored), [70, 23, 21, 60]);
+    assert_eq!([0, 1, 2, 3].map(|row| stored_ids(&world, row).len()), [70, 23, 21, 60]);
 
     // As separate conversations the rows share nothing, and their files then serve the first run too.
     fs::remove_dir_all(world.path("run/hidden_states")).unwrap();
@@ -109,9 +115,9 @@ async fn a_shared_prefix_is_stored_once_and_trains_to_the_same_drafter() {
     world.extract(&world.corpus(&Selection::default()).unwrap()).await.unwrap();
     world.write_run(&rows);
     world.train("whole", &options(2)).await.unwrap();
-    assert_eq!([0, 1, 2, 3].map(stored), [70, 83, 104, 60]);
-    let [shared, whole] =
-        ["shared", "whole"].map(|out| fs::read(world.path(out).join("model.safetensors")).unwrap());
+    assert_eq!([0, 1, 2, 3].map(|row| stored_ids(&world, row).len()), [70, 83, 104, 60]);
+    let shared = fs::read(world.path("shared/model.safetensors")).unwrap();
+    let whole = fs::read(world.path("whole/model.safetensors")).unwrap();
     assert!(shared == whole);
 }
 
@@ -162,12 +168,12 @@ async fn two_jobs_do_not_write_at_once() {
 async fn states_of_format_1_are_still_read() {
     let world = World::new(0);
     fs::create_dir_all(world.path("run/hidden_states")).unwrap();
-    let [first, rest] = [0, 1].map(|row| {
+    for row in [0, 1] {
         let bytes = fs::read(fixture(&format!("states-v1/hs_{row}.safetensors"))).unwrap();
-        fs::write(world.states_file(row), &bytes).unwrap();
-        let ids = SafeTensors::deserialize(&bytes).unwrap().tensor("token_ids").unwrap().data().as_chunks().0;
-        ids.iter().map(|&id| i64::from_le_bytes(id) as u32).collect::<Vec<_>>()
-    });
+        fs::write(world.states_file(row), bytes).unwrap();
+    }
+    let first = stored_ids(&world, 0);
+    let rest = stored_ids(&world, 1);
     world.write_run(&[(0, first.clone(), 50), (0, [&first[..60], &rest[..]].concat(), 63)]);
     assert_eq!(Extraction::plan(&world.corpus(&Selection::default()).unwrap()).unwrap().rows(), 0);
     assert_eq!(world.train("out", &options(1)).await.unwrap().step, 1);

@@ -69,9 +69,13 @@ pub(crate) fn assert_fails<T>(result: Result<T, Error>, words: &str) {
     assert!(message.contains(words), "{message:?} does not say {words:?}");
 }
 
+pub(crate) fn float_bytes(values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_le_bytes()).collect()
+}
+
 pub(crate) fn save(path: &Path, tensors: &Tensors) {
-    let bytes = |values: &[f32]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
-    let stored: Vec<_> = tensors.iter().map(|(name, (shape, values))| (name, shape, bytes(values))).collect();
+    let stored: Vec<_> =
+        tensors.iter().map(|(name, (shape, values))| (name, shape, float_bytes(values))).collect();
     let views = stored
         .iter()
         .map(|(name, shape, bytes)| (name, TensorView::new(Dtype::F32, shape.to_vec(), bytes).unwrap()));

@@ -230,11 +230,12 @@ async fn a_sharded_kimi_checkpoint_needs_only_the_shards_of_three_tensors() {
     let folder = world.model.path();
     let mut index = json!({"language_model.model.layers.0.mlp.up_proj.weight": "absent.safetensors"});
     for (shard, names) in [("a", &["model.embed_tokens"][..]), ("b", &["model.norm", "lm_head"])] {
-        let renamed = |name| {
-            (format!("language_model.{name}.weight"), world.tensors[&format!("{name}.weight")].clone())
-        };
-        let tensors: Tensors = names.iter().map(renamed).collect();
-        tensors.keys().for_each(|name| index[name] = json!(shard));
+        let mut tensors = Tensors::new();
+        for name in names {
+            let renamed = format!("language_model.{name}.weight");
+            index[&renamed] = json!(shard);
+            tensors.insert(renamed, world.tensors[&format!("{name}.weight")].clone());
+        }
         save(&folder.join(shard), &tensors);
     }
     fs::remove_file(folder.join("model.safetensors")).unwrap();

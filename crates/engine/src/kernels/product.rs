@@ -98,6 +98,13 @@ pub(crate) struct Product<'a, W> {
     pub(crate) write: Write,
 }
 
+/// Whether a stripe of this many rows and pairs of vectors fits in a line, and in the registers.
+#[inline(always)]
+fn stripe_fits<S: Simd>(rows: usize, pairs: usize) -> bool {
+    let registers = 2 * pairs * rows + rows.min(2 * pairs) + SPARE_REGISTERS;
+    pairs * S::F32_LANES <= HALF && registers <= S::REGISTER_COUNT
+}
+
 impl<W: Weights> Product<'_, W> {
     pub(crate) fn run(self, arch: Arch) {
         arch.dispatch(self);
@@ -106,13 +113,9 @@ impl<W: Weights> Product<'_, W> {
     /// The sums of `R` rows from `first` on, in stripes of columns as wide as the registers allow.
     #[inline(always)]
     fn tile<S: Simd, const R: usize>(&self, simd: S, first: usize, fetch: Fetch, sums: &mut Sums) {
-        let fits = |pairs: usize| {
-            pairs * S::F32_LANES <= HALF
-                && 2 * pairs * R + R.min(2 * pairs) + SPARE_REGISTERS <= S::REGISTER_COUNT
-        };
-        if fits(4) {
+        if stripe_fits::<S>(R, 4) {
             self.stripes::<S, R, 4>(simd, first, fetch, sums);
-        } else if fits(2) {
+        } else if stripe_fits::<S>(R, 2) {
             self.stripes::<S, R, 2>(simd, first, fetch, sums);
         } else {
             self.stripes::<S, R, 1>(simd, first, fetch, sums);
@@ -137,13 +140,15 @@ impl<W: Weights> Product<'_, W> {
             for stripe in 0..stripes {
                 // Otherwise the compiler keeps every stripe's sums in registers, and spills in the inner loop.
                 let sums = black_box(&mut *sums);
-                let place = |pair: usize, side: usize| side * half + stripe * P + pair;
+                // The stripe's first vector in each half of a line.
+                let low = stripe * P;
+                let high = half + low;
                 let mut held = [[[simd.splat_f32s(0.0); 2]; P]; R];
                 if block > 0 {
                     for row in 0..R {
                         for pair in 0..P {
                             let sums = sums[row].vectors::<S>();
-                            held[row][pair] = [sums[place(pair, 0)], sums[place(pair, 1)]];
+                            held[row][pair] = [sums[low + pair], sums[high + pair]];
                         }
                     }
                 }
@@ -163,7 +168,7 @@ impl<W: Weights> Product<'_, W> {
                 for row in 0..R {
                     for pair in 0..P {
                         let sums = sums[row].vectors_mut::<S>();
-                        [sums[place(pair, 0)], sums[place(pair, 1)]] = held[row][pair];
+                        [sums[low + pair], sums[high + pair]] = held[row][pair];
                     }
                 }
             }
