@@ -159,7 +159,7 @@ impl ModelArgs {
         };
         let engine = tokio::task::spawn_blocking(move || Engine::load(&folder, options)).await?;
         let engine = engine.map_err(|error| advise_upstream(error.into()))?;
-        let backend = Arc::new(Embedded { engine, tokenizer: Arc::clone(codec.tokenizer()?) });
+        let backend = Arc::new(Embedded::new(engine, codec.tokenizer()?, codec.end_ids()));
 
         let name = self.served_model.as_deref().unwrap_or(model);
         let drafter = self.drafter.as_ref().map(tracing::field::debug);

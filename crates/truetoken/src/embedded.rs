@@ -1,37 +1,69 @@
 //! The embedded engine as a [`Backend`].
 
+mod grammar;
+
 use std::sync::Arc;
 
 use async_stream::try_stream;
 use futures_util::stream::BoxStream;
+use serde_json::Value;
 use truetoken_codec::Tokenizer;
-use truetoken_engine::{self as engine, Engine, Event, Finish};
-use truetoken_turn::{Backend, Constraint, Error, ErrorKind, Job, JobEnd, Sampled, Sampling};
+use truetoken_engine::{self as engine, Engine, Event, Finish, Generation};
+use truetoken_turn::{Backend, Constraint, Error, ErrorKind, Job, JobEnd, Logprob, Sampled, Sampling};
 
+use self::grammar::{JsonMask, SchemaCompiler};
+
+#[derive(Clone)]
 pub(crate) struct Embedded {
-    pub(crate) engine: Engine,
-    pub(crate) tokenizer: Arc<Tokenizer>,
+    engine: Arc<Engine>,
+    tokenizer: Arc<Tokenizer>,
+    schemas: Arc<SchemaCompiler>,
 }
 
 impl Embedded {
-    fn request(&self, job: Job) -> Result<engine::Request, Error> {
+    /// `end_ids` are the tokens that end a turn.
+    pub(crate) fn new(engine: Engine, tokenizer: &Arc<Tokenizer>, end_ids: &[u32]) -> Self {
+        Self {
+            engine: Arc::new(engine),
+            tokenizer: Arc::clone(tokenizer),
+            schemas: Arc::new(SchemaCompiler::new(Arc::clone(tokenizer), end_ids)),
+        }
+    }
+
+    async fn start(&self, job: Job) -> Result<Generation, Error> {
         let mut request = engine::Request {
-            max_tokens: job.max_tokens.or(self.room(job.prompt.len())).unwrap_or_default(),
             prompt: job.prompt,
+            max_tokens: job.max_tokens.unwrap_or(usize::MAX),
             sampling: sampling(&job.sampling.or(&job.model_sampling)),
             stop_ids: job.stop_ids,
+            logprobs: job.logprobs,
             ..Default::default()
         };
-        match job.constraint {
-            None => {}
+        let generation = match job.constraint {
+            None => self.engine.generate(request),
             Some(Constraint::NotBlank | Constraint::NoCall) => {
                 let tokenizer = Arc::clone(&self.tokenizer);
-                let is_visible = move |id| !tokenizer.bytes(id).unwrap_or_default().trim_ascii().is_empty();
-                request.bar_stop_until = Some(Arc::new(is_visible));
+                request.bar_stop_until = Some(Arc::new(move |id| is_visible(&tokenizer, id)));
+                self.engine.generate(request)
             }
-            Some(_) => return Err(Error::new(ErrorKind::Refused, "the embedded engine has no grammars")),
-        }
-        Ok(request)
+            Some(Constraint::Json(schema)) => {
+                let mask = self.compile(schema).await?;
+                self.engine.generate_masked(request, Box::new(mask))
+            }
+            // llguidance reads GBNF only through a converter in Python.
+            Some(_) => return Err(Error::new(ErrorKind::Refused, "the embedded engine cannot follow GBNF")),
+        };
+        generation.map_err(turn_error)
+    }
+
+    /// Compiles on a thread of its own, so that neither the gateway nor the engine waits for it.
+    async fn compile(&self, schema: Value) -> Result<JsonMask, Error> {
+        let schemas = Arc::clone(&self.schemas);
+        let compiling = tokio::task::spawn_blocking(move || schemas.compile(schema));
+        let mask = compiling.await.unwrap_or_else(|error| Err(error.into()));
+        mask.map_err(|error| {
+            Error::new(ErrorKind::Refused, format!("the embedded engine cannot follow this schema: {error}"))
+        })
     }
 }
 
@@ -41,12 +73,12 @@ impl Backend for Embedded {
     }
 
     fn generate(&self, job: Job) -> BoxStream<'static, Result<Sampled, Error>> {
-        let generation =
-            self.request(job).and_then(|request| self.engine.generate(request).map_err(turn_error));
+        let embedded = self.clone();
         Box::pin(try_stream! {
-            let mut generation = generation?;
+            let mut generation = embedded.start(job).await?;
             loop {
                 match generation.next().await.ok_or_else(|| turn_error(engine::Error::Stopped))? {
+                    Event::Logprobs(steps) => yield Sampled::Logprobs(steps.iter().map(logprob).collect()),
                     // One at a time, so that a stop string ends a turn at the same id with a drafter as without.
                     Event::Tokens(ids) => for id in ids {
                         yield Sampled::Ids(vec![id]);
@@ -62,29 +94,37 @@ impl Backend for Embedded {
         })
     }
 
-    fn gives_logprobs(&self) -> bool {
-        false
-    }
-
     fn is_alive(&self) -> bool {
         self.engine.is_alive()
     }
 }
 
+fn is_visible(tokenizer: &Tokenizer, id: u32) -> bool {
+    !tokenizer.bytes(id).unwrap_or_default().trim_ascii().is_empty()
+}
+
+fn logprob(step: &engine::Logprobs) -> Logprob {
+    let top = step.top.iter().map(|token| (token.id, token.logprob.into()));
+    Logprob::new(step.sampled.id, step.sampled.logprob.into(), top)
+}
+
 fn sampling(given: &Sampling) -> engine::Sampling {
     let neutral = engine::Sampling::default();
-    let or = |value: Option<f64>, neutral| value.map_or(neutral, |value| value as f32);
     engine::Sampling {
         logit_bias: given.logit_bias.iter().map(|(&id, &bias)| (id, bias as f32)).collect(),
-        repetition_penalty: or(given.repetition_penalty, neutral.repetition_penalty),
-        presence_penalty: or(given.presence_penalty, neutral.presence_penalty),
-        frequency_penalty: or(given.frequency_penalty, neutral.frequency_penalty),
-        temperature: or(given.temperature, neutral.temperature),
-        min_p: or(given.min_p, neutral.min_p),
+        repetition_penalty: f32_or(given.repetition_penalty, neutral.repetition_penalty),
+        presence_penalty: f32_or(given.presence_penalty, neutral.presence_penalty),
+        frequency_penalty: f32_or(given.frequency_penalty, neutral.frequency_penalty),
+        temperature: f32_or(given.temperature, neutral.temperature),
+        min_p: f32_or(given.min_p, neutral.min_p),
         top_k: given.top_k.filter(|&count| count > 0).and_then(|count| count.try_into().ok()),
-        top_p: or(given.top_p, neutral.top_p),
+        top_p: f32_or(given.top_p, neutral.top_p),
         seed: given.seed.map_or_else(rand::random, i64::cast_unsigned),
     }
+}
+
+fn f32_or(value: Option<f64>, default: f32) -> f32 {
+    value.map_or(default, |value| value as f32)
 }
 
 fn turn_error(error: engine::Error) -> Error {

@@ -87,7 +87,6 @@ pub(crate) struct Ways {
 pub(crate) enum TokenWay {
     Open {
         takes_images: bool,
-        gives_logprobs: bool,
         forwarded_fields: &'static [&'static str],
     },
     /// Token mode is set up for another of the server's models.
@@ -120,11 +119,7 @@ impl Ways {
                 {
                     takes_images = backend.takes_images().await?;
                 }
-                TokenWay::Open {
-                    takes_images,
-                    gives_logprobs: backend.gives_logprobs(),
-                    forwarded_fields: backend.forwarded_fields(),
-                }
+                TokenWay::Open { takes_images, forwarded_fields: backend.forwarded_fields() }
             }
             None if model.is_beside_token_mode() => TokenWay::ForAnotherModel,
             None => TokenWay::Absent,
@@ -187,7 +182,7 @@ pub(crate) fn ignored_fields<'a>(request: &'a Request, ways: &Ways, route: &Rout
 
 /// The first part of the request that only a server's chat API can honour.
 fn beyond_token_mode(request: &Request, ways: &Ways) -> Option<Fallback> {
-    let TokenWay::Open { takes_images, gives_logprobs, forwarded_fields } = ways.tokens else { return None };
+    let TokenWay::Open { takes_images, forwarded_fields } = ways.tokens else { return None };
     for kind in
         attachments::kinds(&request.conversation.messages).filter(|&kind| ways.attachments.allows(kind))
     {
@@ -202,9 +197,6 @@ fn beyond_token_mode(request: &Request, ways: &Ways) -> Option<Fallback> {
     let may_call = request.tool_choice != ToolChoice::None && !ways.family.has_calls();
     if may_call && !request.conversation.declared_tools().is_empty() {
         return Some(Fallback::new("tools", "asks for calls from a model that has no known markup for them"));
-    }
-    if request.logprobs.is_some() && !gives_logprobs {
-        return Some(Fallback::new("logprobs", "asks for what this backend does not give"));
     }
     let mut changing =
         request.passthrough.effects().filter(|&(_, effect)| effect == FieldEffect::ChangesAnswer);

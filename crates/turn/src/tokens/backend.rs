@@ -28,11 +28,6 @@ pub trait Backend: Send + Sync {
         Box::pin(ready(Ok(false)))
     }
 
-    /// Whether a job may ask for log-probabilities.
-    fn gives_logprobs(&self) -> bool {
-        true
-    }
-
     /// False once it can never generate again.
     fn is_alive(&self) -> bool {
         true
