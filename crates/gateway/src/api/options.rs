@@ -161,6 +161,9 @@ pub(super) fn read_format(mut format: Fields) -> Result<Format, Failure> {
 }
 
 pub(super) fn read_schema_format(mut described: Fields) -> Result<Format, Failure> {
+    if described.get("strict").is_some_and(|strict| !strict.is_boolean()) {
+        return Err(Failure::invalid("strict", "must be true or false"));
+    }
     match described.take_value("schema") {
         Some(schema) if schema.is_object() => Ok(Format::Schema { schema, labels: described.into_unread() }),
         _ => Err(Failure::invalid("schema", "must be a JSON Schema object")),

@@ -55,6 +55,14 @@ impl Block {
 pub(crate) trait BlockEncoder: Send + 'static {
     fn open(&mut self, prompt_tokens: Option<usize>, out: &mut String);
 
+    /// Whether the answer's block can end only after [`Self::read_record`]. The calls after it then wait as well.
+    fn ends_answer_with_record(&self) -> bool {
+        false
+    }
+
+    /// Comes before the last block ends.
+    fn read_record(&mut self, _record: &Record) {}
+
     fn begin_block(&mut self, block: &Block, out: &mut String);
 
     fn extend_block(&mut self, block: &Block, more: &str, out: &mut String);
@@ -79,11 +87,44 @@ pub(crate) struct BlockStream<E> {
     encoder: E,
     open_block: Option<Block>,
     blocks_ended: usize,
+    /// See [`BlockEncoder::ends_answer_with_record`].
+    held_events: Vec<Event>,
 }
 
 impl<E: BlockEncoder> BlockStream<E> {
     pub(crate) fn new(encoder: E) -> Self {
-        Self { encoder, open_block: None, blocks_ended: 0 }
+        Self { encoder, open_block: None, blocks_ended: 0, held_events: Vec::new() }
+    }
+
+    fn must_hold(&self, event: &Event) -> bool {
+        let is_in_answer = self.open_block.as_ref().is_some_and(|block| block.kind == BlockKind::Text);
+        is_in_answer && self.encoder.ends_answer_with_record() && !matches!(event, Event::Content(_))
+    }
+
+    fn write_step(&mut self, event: Event, out: &mut String) {
+        match event {
+            Event::Reasoning(text) => self.write(BlockKind::Reasoning, &text, out),
+            Event::Content(text) => self.write(BlockKind::Text, &text, out),
+            Event::Call(call) => self.write(BlockKind::of_call(&call), &call.arguments, out),
+            Event::Arguments(text) => {
+                if let Some(kind) = self.open_call() {
+                    self.write(kind.clone(), &text, out);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn finish(&mut self, record: &Record, out: &mut String) {
+        self.encoder.read_record(record);
+        for event in std::mem::take(&mut self.held_events) {
+            self.write_step(event, out);
+        }
+        // A call that was cut stays open, since clients run a closed one.
+        if self.open_call().is_none() || !record.message.tool_calls.is_empty() {
+            self.end_block(out);
+        }
+        self.encoder.close(record, out);
     }
 
     fn write(&mut self, kind: BlockKind, text: &str, out: &mut String) {
@@ -121,22 +162,9 @@ impl<E: BlockEncoder> StreamEncoder for BlockStream<E> {
 
     fn encode(&mut self, event: Event, out: &mut String) {
         match event {
-            Event::Reasoning(text) => self.write(BlockKind::Reasoning, &text, out),
-            Event::Content(text) => self.write(BlockKind::Text, &text, out),
-            Event::Call(call) => self.write(BlockKind::of_call(&call), &call.arguments, out),
-            Event::Arguments(text) => {
-                if let Some(kind) = self.open_call() {
-                    self.write(kind.clone(), &text, out);
-                }
-            }
-            Event::Done(record) => {
-                // A call that was cut stays open, since clients run a closed one.
-                if self.open_call().is_none() || !record.message.tool_calls.is_empty() {
-                    self.end_block(out);
-                }
-                self.encoder.close(&record, out);
-            }
-            _ => {}
+            Event::Done(record) => self.finish(&record, out),
+            event if self.must_hold(&event) => self.held_events.push(event),
+            event => self.write_step(event, out),
         }
     }
 

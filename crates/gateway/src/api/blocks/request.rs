@@ -10,6 +10,9 @@ use crate::{
     failure::Failure,
 };
 
+/// The fields of vLLM and SGLang that are sent on. No others are, since agents add fields with every release.
+const SERVER_FIELDS: [&str; 2] = ["cache_salt", "priority"];
+
 /// A field that asks for what cannot be given.
 pub(crate) struct UnservedField {
     pub(crate) name: &'static str,
@@ -36,7 +39,7 @@ pub(crate) fn unserved_type(kind: &str, advice: &str) -> Failure {
     Failure::invalid("type", format!("is \"{kind:.64}\", which is not served; {advice}"))
 }
 
-/// Starts a request with its model, sampling and thinking.
+/// Starts a request with its model, sampling, thinking and the fields that are sent on.
 pub(crate) fn read_options(fields: &mut Fields, keeps_reasoning: bool) -> Result<Request, Failure> {
     let mut request = Request::default();
     request.model = options::read_model(fields)?;
@@ -45,6 +48,11 @@ pub(crate) fn read_options(fields: &mut Fields, keeps_reasoning: bool) -> Result
     request.history_form = HistoryForm::Blocks;
     options::read_thinking(fields, &mut request)?;
     request.thinking.keep |= keeps_reasoning;
+    for name in SERVER_FIELDS {
+        if let Some(value) = fields.take_value(name) {
+            request.passthrough.insert(name, value);
+        }
+    }
     Ok(request)
 }
 

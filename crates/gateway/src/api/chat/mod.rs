@@ -2,6 +2,7 @@
 
 mod reply;
 mod request;
+mod tools;
 
 use axum::{
     Json,

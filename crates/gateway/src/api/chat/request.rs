@@ -2,15 +2,18 @@
 
 use serde::Deserialize;
 use serde_json::Value;
-use truetoken_codec::{Faults, Message, Role, Tool};
-use truetoken_turn::{Format, Request, ToolChoice};
+use truetoken_codec::{Message, Role};
+use truetoken_turn::{Format, Request};
 
-use super::reply::StreamUsage;
+use super::{
+    reply::StreamUsage,
+    tools::{check_tools_in_messages, read_tool_choice, read_tools},
+};
 use crate::{
     api::{
-        ParsedRequest, TokenIdField, hosted,
+        ParsedRequest, TokenIdField,
         options::{
-            MAX_MESSAGES, MAX_TOOLS, read_limit, read_model, read_sampling, read_schema_format, read_stop,
+            MAX_MESSAGES, read_limit, read_model, read_sampling, read_schema_format, read_stop,
             read_thinking, read_top_logprobs,
         },
     },
@@ -45,6 +48,8 @@ pub(super) fn read(mut fields: Fields) -> Result<ParsedRequest<StreamUsage>, Fai
     request.model = read_model(&mut fields)?;
     request.conversation.messages = read_messages(&mut fields)?;
     request.conversation.tools = read_tools(&mut fields, &mut request.repairs)?;
+    check_tools_in_messages(&request.conversation)?;
+    check_leading_results(&request.conversation.messages)?;
     request.prefill = read_prefill(&mut fields, &request.conversation.messages)?;
     read_thinking(&mut fields, &mut request)?;
     request.format = read_response_format(&mut fields)?;
@@ -162,48 +167,14 @@ fn read_message(index: usize, message: Value) -> Result<Message, Failure> {
     })
 }
 
-fn read_tools(fields: &mut Fields, repairs: &mut Faults) -> Result<Vec<Tool>, Failure> {
-    let mut tools = Vec::new();
-    for (index, declaration) in fields.take_list("tools", MAX_TOOLS)?.into_iter().enumerate() {
-        let has_other_type = declaration["type"].as_str().is_some_and(|kind| kind != "function");
-        if has_other_type && declaration["function"].is_null() {
-            repairs.extend([hosted::TOOL_LEFT_OUT]);
-            continue;
-        }
-        let tool =
-            read_function(declaration).map_err(|failure| failure.within(&format!("tools[{index}]")))?;
-        tools.push(tool);
-    }
-    Ok(tools)
-}
-
-fn read_function(declaration: Value) -> Result<Tool, Failure> {
-    let tool = Tool::new(declaration).ok_or_else(|| Failure::invalid("function.name", "must be a string"))?;
-    if tool.parameters().is_some_and(|schema| !schema.is_object()) {
-        return Err(Failure::invalid("function.parameters", "must be a JSON Schema object"));
-    }
-    Ok(tool)
-}
-
-fn read_tool_choice(fields: &mut Fields, tools: &[Tool]) -> Result<ToolChoice, Failure> {
-    let Some(choice) = fields.take_value("tool_choice") else { return Ok(ToolChoice::Auto) };
-    if let Some(name) = choice["function"]["name"].as_str() {
-        if !tools.iter().any(|tool| tool.name() == name) {
-            return Err(Failure::invalid("tool_choice", "names a function that `tools` does not declare"));
-        }
-        return Ok(ToolChoice::Named(name.into()));
-    }
-    match choice.as_str() {
-        Some("auto") => Ok(ToolChoice::Auto),
-        Some("none") => Ok(ToolChoice::None),
-        Some("required") if tools.is_empty() => {
-            Err(Failure::invalid("tool_choice", "requires a call, but `tools` declares no function"))
-        }
-        Some("required") => Ok(ToolChoice::Required),
-        _ => {
-            let problem =
-                r#"must be "auto", "none", "required" or {"type": "function", "function": {"name": …}}"#;
-            Err(Failure::invalid("tool_choice", problem))
-        }
+/// The driver pairs a result that has no id with a call of the turn before it. Before any turn, it answers nothing.
+fn check_leading_results(messages: &[Message]) -> Result<(), Failure> {
+    let mut before_any_turn = messages.iter().take_while(|message| message.role != Role::Assistant);
+    match before_any_turn.position(|message| message.role == Role::Tool && message.tool_call_id.is_none()) {
+        Some(index) => Err(Failure::invalid(
+            format!("messages[{index}].tool_call_id"),
+            "must name the call that this result answers",
+        )),
+        None => Ok(()),
     }
 }

@@ -1,8 +1,10 @@
 //! OpenAI's `/v1/responses`, without anything stored.
 
 mod input;
+mod logprobs;
 mod reply;
 mod request;
+mod settings;
 mod tools;
 
 use axum::{
@@ -34,7 +36,7 @@ impl Api for Responses {
     }
 
     fn whole_reply(options: ReplyOptions, model: &str, record: Record) -> Response {
-        Json(ResponsesEncoder::new(options, model).finished_response(&record)).into_response()
+        Json(ResponsesEncoder::new(options, model).whole(&record)).into_response()
     }
 
     fn stream_encoder(options: ReplyOptions, model: &str) -> impl StreamEncoder {

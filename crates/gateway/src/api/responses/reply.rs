@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use truetoken_turn::{Finish, Record, Usage, fresh_id};
 
 use super::{
-    OWN_REASONING_PREFIX, Responses,
+    OWN_REASONING_PREFIX, Responses, logprobs,
     tools::{CUSTOM_ARGUMENT, DeclaredTool, ToolKind},
 };
 use crate::{
@@ -23,10 +23,11 @@ pub(crate) struct ReplyOptions {
     pub(super) settings: Map<String, Value>,
     /// What each function stands for.
     pub(super) tools: HashMap<String, DeclaredTool>,
-    /// Whether reasoning goes into `summary`, which is all that many clients show, rather than `content`.
-    pub(super) reasons_in_summary: bool,
+    /// Whether reasoning goes into `content` as well as `summary`.
+    pub(super) includes_reasoning_content: bool,
     /// Whether reasoning also goes into `encrypted_content`.
     pub(super) includes_encrypted_content: bool,
+    pub(super) includes_logprobs: bool,
 }
 
 /// How an item that holds one part of text is streamed.
@@ -45,37 +46,15 @@ const ANSWER: TextLayout = TextLayout {
     part_events: "content_part",
     index: "content_index",
 };
-const REASONING: TextLayout = TextLayout { part: "reasoning_text", text_events: "reasoning_text", ..ANSWER };
+
+/// Reasoning is streamed as a summary, whose events all clients know. Those of its `content` are
+/// `response.reasoning.*` to Open Responses (2026-10-23), but `response.reasoning_text.*` to Codex and OpenAI's SDKs.
 const SUMMARY: TextLayout = TextLayout {
     part: "summary_text",
     text_events: "reasoning_summary_text",
     part_events: "reasoning_summary_part",
     index: "summary_index",
 };
-
-impl TextLayout {
-    fn part(&self, text: &str) -> Value {
-        let mut part = json!({"type": self.part, "text": text});
-        if self.part == ANSWER.part {
-            part["annotations"] = json!([]);
-        }
-        part
-    }
-
-    /// An item's list of parts, which is empty until it has text.
-    fn parts(&self, text: &str) -> Vec<Value> {
-        if text.is_empty() { Vec::new() } else { vec![self.part(text)] }
-    }
-
-    /// The fields of an event about the text, which it holds under `name`.
-    fn text(&self, name: &str, text: &str) -> Value {
-        let mut fields = json!({self.index: 0, name: text});
-        if self.part == ANSWER.part {
-            fields["logprobs"] = json!([]);
-        }
-        fields
-    }
-}
 
 /// What a block is in this API.
 enum ItemKind {
@@ -90,12 +69,28 @@ pub(super) struct ResponsesEncoder {
     model: String,
     created_at: u64,
     events_sent: u64,
+    /// Empty until the turn has ended.
+    answer_logprobs: Vec<Value>,
+    /// The index of the last block, once the turn is known to be cut.
+    cut_block: Option<usize>,
 }
 
 impl ResponsesEncoder {
     pub(super) fn new(options: ReplyOptions, model: &str) -> Self {
-        let created_at = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        Self { options, id_stem: fresh_id(""), model: model.into(), created_at, events_sent: 0 }
+        Self {
+            options,
+            id_stem: fresh_id(""),
+            model: model.into(),
+            created_at: seconds_now(),
+            events_sent: 0,
+            answer_logprobs: Vec::new(),
+            cut_block: None,
+        }
+    }
+
+    pub(super) fn whole(mut self, record: &Record) -> Value {
+        self.read_record(record);
+        self.finished_response(record)
     }
 
     /// The response, with no output yet.
@@ -103,7 +98,7 @@ impl ResponsesEncoder {
         let mut response = json!({
             "id": format!("resp_{}", self.id_stem), "object": "response", "created_at": self.created_at,
             "model": self.model, "status": status, "error": null, "incomplete_details": null,
-            "output": [], "usage": null, "store": false,
+            "output": [], "usage": null, "completed_at": null,
         });
         for (name, value) in &self.options.settings {
             response[name] = value.clone();
@@ -111,15 +106,15 @@ impl ResponsesEncoder {
         response
     }
 
-    pub(super) fn finished_response(&self, record: &Record) -> Value {
-        let incomplete_reason = match record.finish {
-            Finish::Length => Some("max_output_tokens"),
-            Finish::ContentFilter => Some("content_filter"),
-            _ => None,
-        };
-        let mut response =
-            self.response(if incomplete_reason.is_some() { "incomplete" } else { "completed" });
-        response["incomplete_details"] = incomplete_reason.map(|reason| json!({"reason": reason})).into();
+    fn finished_response(&self, record: &Record) -> Value {
+        let mut response;
+        if let Some(reason) = incomplete_reason(record) {
+            response = self.response("incomplete");
+            response["incomplete_details"] = json!({"reason": reason});
+        } else {
+            response = self.response("completed");
+            response["completed_at"] = seconds_now().into();
+        }
         response["output"] =
             Block::all_of(&record.message).iter().map(|block| self.item_json(block)).collect();
         response["usage"] = record.usage.as_ref().map(usage_json).into();
@@ -129,9 +124,7 @@ impl ResponsesEncoder {
     fn item_kind(&self, block: &Block) -> ItemKind {
         match &block.kind {
             BlockKind::Text => ItemKind::Text(&ANSWER),
-            BlockKind::Reasoning => {
-                ItemKind::Text(if self.options.reasons_in_summary { &SUMMARY } else { &REASONING })
-            }
+            BlockKind::Reasoning => ItemKind::Text(&SUMMARY),
             BlockKind::Call { name, .. } => {
                 ItemKind::Call(self.options.tools.get(name).map_or(ToolKind::Function, |tool| tool.kind))
             }
@@ -149,20 +142,39 @@ impl ResponsesEncoder {
         format!("{prefix}_{}{}", self.id_stem, block.index)
     }
 
+    fn item_status(&self, block: &Block) -> &'static str {
+        if block.text.is_empty() {
+            "in_progress"
+        } else if self.cut_block == Some(block.index) {
+            "incomplete"
+        } else {
+            "completed"
+        }
+    }
+
+    /// The part of text, as far as the block has come.
+    fn part_json(&self, block: &Block, layout: &TextLayout) -> Value {
+        let mut part = json!({"type": layout.part, "text": block.text});
+        if block.kind == BlockKind::Text {
+            part["annotations"] = json!([]);
+            part["logprobs"] = json!(self.answer_logprobs);
+        }
+        part
+    }
+
+    /// An item's list of parts, which is empty until it has text.
+    fn parts_json(&self, block: &Block, layout: &TextLayout) -> Vec<Value> {
+        if block.text.is_empty() { Vec::new() } else { vec![self.part_json(block, layout)] }
+    }
+
     /// The item at its beginning, when the block is empty, or at its end.
     fn item_json(&self, block: &Block) -> Value {
         let text = block.text.as_str();
-        let has_ended = !text.is_empty();
         let mut item = match self.item_kind(block) {
             ItemKind::Text(layout) if block.kind == BlockKind::Text => {
-                json!({"type": "message", "role": "assistant", "content": layout.parts(text)})
+                json!({"type": "message", "role": "assistant", "content": self.parts_json(block, layout)})
             }
-            ItemKind::Text(layout) if self.options.reasons_in_summary => {
-                json!({"type": "reasoning", "summary": layout.parts(text)})
-            }
-            ItemKind::Text(layout) => {
-                json!({"type": "reasoning", "summary": [], "content": layout.parts(text)})
-            }
+            ItemKind::Text(layout) => json!({"type": "reasoning", "summary": self.parts_json(block, layout)}),
             ItemKind::Call(ToolKind::Function) => json!({"type": "function_call", "arguments": text}),
             ItemKind::Call(ToolKind::Custom) => {
                 json!({"type": "custom_tool_call", "input": custom_input(text)})
@@ -173,10 +185,15 @@ impl ResponsesEncoder {
             }
         };
         item["id"] = self.item_id(block).into();
-        item["status"] = if has_ended { "completed" } else { "in_progress" }.into();
+        item["status"] = self.item_status(block).into();
         match &block.kind {
-            BlockKind::Reasoning if self.options.includes_encrypted_content && has_ended => {
-                item["encrypted_content"] = format!("{OWN_REASONING_PREFIX}{text}").into();
+            BlockKind::Reasoning if !text.is_empty() => {
+                if self.options.includes_reasoning_content {
+                    item["content"] = json!([{"type": "reasoning_text", "text": text}]);
+                }
+                if self.options.includes_encrypted_content {
+                    item["encrypted_content"] = format!("{OWN_REASONING_PREFIX}{text}").into();
+                }
             }
             BlockKind::Call { id, name } => {
                 let tool = self.options.tools.get(name);
@@ -218,8 +235,24 @@ impl ResponsesEncoder {
     }
 
     fn write_part(&mut self, block: &Block, layout: &TextLayout, verb: &str, out: &mut String) {
-        let event = json!({layout.index: 0, "part": layout.part(&block.text)});
+        let event = json!({layout.index: 0, "part": self.part_json(block, layout)});
         self.write_item_event(block, layout.part_events, verb, event, out);
+    }
+
+    /// Writes an event about the text of a part.
+    fn write_text(
+        &mut self,
+        block: &Block,
+        layout: &TextLayout,
+        verb: &str,
+        mut event: Value,
+        out: &mut String,
+    ) {
+        event[layout.index] = 0.into();
+        if block.kind == BlockKind::Text {
+            event["logprobs"] = json!(self.answer_logprobs);
+        }
+        self.write_item_event(block, layout.text_events, verb, event, out);
     }
 
     /// Writes the event that is named after the response's status.
@@ -235,6 +268,18 @@ impl BlockEncoder for ResponsesEncoder {
         self.keep_alive(out);
     }
 
+    /// A recovery can replace tokens, so their log-probabilities are known only at the end.
+    fn ends_answer_with_record(&self) -> bool {
+        self.options.includes_logprobs
+    }
+
+    fn read_record(&mut self, record: &Record) {
+        self.answer_logprobs = logprobs::of_answer(record);
+        if incomplete_reason(record).is_some() {
+            self.cut_block = Block::all_of(&record.message).last().map(|block| block.index);
+        }
+    }
+
     fn begin_block(&mut self, block: &Block, out: &mut String) {
         self.write_item(block, "added", out);
         if let ItemKind::Text(layout) = self.item_kind(block) {
@@ -243,25 +288,25 @@ impl BlockEncoder for ResponsesEncoder {
     }
 
     fn extend_block(&mut self, block: &Block, more: &str, out: &mut String) {
-        let (subject, event) = match self.item_kind(block) {
-            ItemKind::Text(layout) => (layout.text_events, layout.text("delta", more)),
-            ItemKind::Call(ToolKind::Function) => ("function_call_arguments", json!({"delta": more})),
+        let event = json!({"delta": more});
+        match self.item_kind(block) {
+            ItemKind::Text(layout) => self.write_text(block, layout, "delta", event, out),
+            ItemKind::Call(ToolKind::Function) => {
+                self.write_item_event(block, "function_call_arguments", "delta", event, out);
+            }
             // These need the whole JSON.
-            ItemKind::Call(ToolKind::Custom | ToolKind::Search) => return,
-        };
-        self.write_item_event(block, subject, "delta", event, out);
+            ItemKind::Call(ToolKind::Custom | ToolKind::Search) => {}
+        }
     }
 
     fn end_block(&mut self, block: &Block, out: &mut String) {
         match self.item_kind(block) {
             ItemKind::Text(layout) => {
-                self.write_item_event(
-                    block,
-                    layout.text_events,
-                    "done",
-                    layout.text("text", &block.text),
-                    out,
-                );
+                if block.kind == BlockKind::Text && !self.answer_logprobs.is_empty() {
+                    // For the clients that gather log-probabilities from deltas.
+                    self.write_text(block, layout, "delta", json!({"delta": ""}), out);
+                }
+                self.write_text(block, layout, "done", json!({"text": block.text}), out);
                 self.write_part(block, layout, "done", out);
             }
             ItemKind::Call(ToolKind::Function) => {
@@ -303,6 +348,18 @@ impl BlockEncoder for ResponsesEncoder {
     fn reports_in_stream(failure: &Failure) -> bool {
         failure.is_context_overflow()
     }
+}
+
+fn incomplete_reason(record: &Record) -> Option<&'static str> {
+    match record.finish {
+        Finish::Length => Some("max_output_tokens"),
+        Finish::ContentFilter => Some("content_filter"),
+        _ => None,
+    }
+}
+
+fn seconds_now() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 /// A custom tool's text. Arguments that lack it are passed as they are, so that the client can tell the model.

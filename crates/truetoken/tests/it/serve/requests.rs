@@ -1,6 +1,6 @@
 //! Bad input is refused by name, before the upstream hears of it.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use truetoken_testkit::Server;
 
 use super::rig::{CHAT_ROUTE, Mode, Rig, fetch, serve};
@@ -37,6 +37,12 @@ fn a_bad_field_is_named() {
             (json!({"seed": 0.5}), "seed"),
             (json!({"stop": [7]}), "stop"),
             (json!({"stream": "yes"}), "stream"),
+            (message(json!({"role": "tool", "content": "a.rs"})), "messages[1].tool_call_id"),
+            (json!({"response_format": {"type": "json_schema"}}), "response_format.json_schema"),
+            (
+                json!({"response_format": {"type": "json_schema", "json_schema": {"schema": {}, "strict": "yes"}}}),
+                "response_format.json_schema.strict",
+            ),
         ] {
             let answer = rig.ask(&with(&task(), fields), writes(GREETING));
             answer.assert_fails(400, named);
@@ -48,6 +54,53 @@ fn a_bad_field_is_named() {
             assert!(answer.sent.is_empty());
         }
         assert_eq!(rig.ask(&task(), writes(CALL)).status, 200);
+    }
+}
+
+fn function(name: &str) -> Value {
+    json!({"type": "function", "function": {"name": name}})
+}
+
+fn declaring(tools: Value) -> Value {
+    json!({"role": "system", "content": "", "tools": tools})
+}
+
+#[test]
+fn tools_in_a_message_follow_moonshots_rules() {
+    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
+    let sound = declaring(json!([function("read")]));
+    let mut cases = vec![
+        (with(&sound, json!({"role": "user"})), "tools"),
+        (with(&sound, json!({"role": "assistant"})), "tools"),
+        (with(&sound, json!({"content": "Be brief."})), "content"),
+        (declaring(function("read")), "tools"),
+        (declaring(json!([null])), "tools[0].type"),
+        (declaring(json!([{"function": {"name": "read"}}])), "tools[0].type"),
+        (declaring(json!([with(&function("read"), json!({"type": "web_search"}))])), "tools[0].type"),
+        (declaring(json!([{"type": "function"}])), "tools[0].function.name"),
+        (declaring(json!([function("read"), function("read")])), "tools[1].function.name"),
+    ];
+    // The last two are declared by the request, and by the message before.
+    for name in ["", "2nd", "a@b", &"a".repeat(257), "glob", "earlier"] {
+        cases.push((declaring(json!([function(name)])), "tools[0].function.name"));
+    }
+    for (message, field) in cases {
+        let answer =
+            rig.ask(&task_after([declaring(json!([function("earlier")])), message]), writes(GREETING));
+        assert_eq!(answer.status, 400);
+        assert_eq!(answer.error["param"], format!("messages[2].{field}"));
+    }
+}
+
+#[test]
+fn tools_in_a_message_alone_can_meet_a_required_call() {
+    let messages =
+        json!([question()["messages"][0], declaring(json!([function("glob"), function("mcp__a-b.c")]))]);
+    let body = with(&question(), json!({"messages": messages, "tool_choice": "required"}));
+    for rig in Rig::each_mode(&[]) {
+        let answer = rig.ask(&body, once(reply(CALL)));
+        assert_eq!(answer.outcome(), ["", GLOB, "tool_calls"]);
+        assert!(format!("{}{}", answer.sent[0].prompt, answer.sent[0].body).contains("mcp__a-b.c"));
     }
 }
 
@@ -72,6 +125,8 @@ fn odd_but_honest_requests_are_served() {
             json!({"messages": [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi."}]}),
             task_after(round("a", json!({"tool_calls": object_arguments}))),
             tool(json!({"name": "glob"})),
+            json!({"tools": [function("glob"), function("2nd@home"), function("glob")]}),
+            json!({"messages": [{"role": "user", "content": "Hi.", "tools": []}]}),
             // A schema that cannot be checked is no reason to lose the call.
             tool(json!({"name": "glob", "parameters": {"properties": {"pattern": {"$ref": "#/nowhere"}}}})),
             tool(json!({"name": "glob", "parameters": {"properties": {"pattern": {"type": "text"}}}})),

@@ -3,17 +3,9 @@
 use serde_json::{Value, json};
 use truetoken_testkit::Server;
 
-use super::{QUESTION, glob_schema, json_of, post, sent, tool_names};
+use super::{MESSAGES, PDF, QUESTION, RESPONSES, glob_schema, json_of, post, sent, tool_names, user};
 use crate::serve::rig::{CHAT_ROUTE, Mode, Rig};
 use crate::serve::script::{GREETING, writes};
-
-const MESSAGES: &str = "/v1/messages";
-const RESPONSES: &str = "/v1/responses";
-const PDF: &str = "data:application/pdf;base64,AAAA";
-
-fn user(content: impl Into<Value>) -> Value {
-    json!({"role": "user", "content": content.into()})
-}
 
 /// The parts other than text that the upstream is sent.
 fn media_sent(rig: &Rig, route: &str, body: &Value) -> Value {

@@ -6,11 +6,12 @@ use serde_json::{Value, json};
 use truetoken_testkit::{Fault, Reply, Server, Upstream};
 
 use super::{
-    PICTURE, QUESTION, events, extend, glob_schema, json_of, post, sent, tool_names, types, without_ids,
+    PICTURE, QUESTION, assert_sends_server_fields, events, extend, glob_schema, json_of, post,
+    reluctant_to_write_json, sent, tool_names, types, user, without_ids,
 };
 use crate::serve::rig::{Mode, Rig, fetch};
 use crate::serve::script::{
-    CALL, GREETING, PLAN, Script, always, in_order, kimi, reply, resume, with, writes,
+    ARGUMENTS, CALL, GREETING, PLAN, Script, always, in_order, kimi, prefill, reply, resume, with, writes,
 };
 
 const ROUTE: &str = "/v1/messages";
@@ -18,10 +19,6 @@ const ROUTE: &str = "/v1/messages";
 fn task() -> Value {
     let tools = [json!({"name": "glob", "input_schema": glob_schema()})];
     json!({"model": "any", "max_tokens": 1000, "messages": [user(QUESTION)], "tools": tools})
-}
-
-fn user(content: impl Into<Value>) -> Value {
-    json!({"role": "user", "content": content.into()})
 }
 
 fn text(text: &str) -> Value {
@@ -226,6 +223,57 @@ fn an_effort_alone_does_not_turn_thinking_on() {
     for (fields, thinks) in cases {
         assert_eq!(sent(&rig, ROUTE, &with(&task(), fields)).prompt.ends_with("<think>"), thinks);
     }
+}
+
+#[test]
+fn a_salt_and_a_priority_reach_the_server() {
+    assert_sends_server_fields(ROUTE, &task());
+}
+
+#[test]
+fn a_last_message_from_the_assistant_is_continued() {
+    let body = json!({"messages": [user(QUESTION), {"role": "assistant", "content": "The files are"}]});
+    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
+    assert_eq!(ask(&rig, &body, writes(" a and b."))["content"], json!([text(" a and b.")]));
+    assert!(rig.upstream.requests()[0].prompt.ends_with("</think>The files are"));
+
+    let request = sent(&Rig::new(Mode::Chat, Server::Vllm, &[]), ROUTE, &body);
+    assert_eq!(request.body["continue_final_message"], true);
+    assert_eq!(request.messages()[1]["content"], "The files are");
+
+    let unknown_server = Rig::new(Mode::Chat, Server::OpenAi, &[]);
+    assert_eq!(post(&unknown_server, ROUTE, &body, writes(GREETING)).status, 400);
+}
+
+#[test]
+fn reasoning_is_closed_when_its_budget_is_spent() {
+    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
+    let body = with(&task(), json!({"thinking": {"type": "enabled", "budget_tokens": 6}}));
+    let script = |request: &_| reply(if prefill(request).contains("</think>") { "Hi." } else { CALL });
+    let message = ask(&rig, &body, script);
+    assert_eq!(rig.upstream.encode(message["content"][0]["thinking"].as_str().unwrap()).len(), 6);
+    assert_eq!(message["content"][1], text("Hi."));
+    assert_eq!(message["stop_reason"], "end_turn");
+}
+
+#[test]
+fn a_format_binds_the_answer_and_not_the_reasoning() {
+    let format = json!({"type": "json_schema", "schema": glob_schema()});
+    let body = json!({"messages": [user(QUESTION)], "output_config": {"format": format}});
+    for server in [Server::Vllm, Server::Sglang, Server::LlamaCpp] {
+        let content =
+            ask(&Rig::new(Mode::Tokens, server, &[]), &body, reluctant_to_write_json)["content"].take();
+        assert_eq!([&content[0]["thinking"], &content[1]["text"]], [PLAN, ARGUMENTS]);
+    }
+    let ignores_the_schema = Rig::new(Mode::Chat, Server::Vllm, &[]);
+    assert_eq!(post(&ignores_the_schema, ROUTE, &body, writes(GREETING)).status, 502);
+}
+
+#[test]
+fn a_stream_in_token_mode_starts_with_the_length_of_its_prompt() {
+    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
+    let start = events(&rig, ROUTE, &task(), writes(GREETING)).remove(0);
+    assert_eq!(start["message"]["usage"]["input_tokens"], rig.upstream.requests()[0].prompt_ids.len());
 }
 
 #[test]

@@ -1,19 +1,27 @@
 //! The Messages and Responses APIs, and the agents that speak them.
 
 mod agents;
+mod attachments;
 mod hosted;
 mod messages;
 mod responses;
 
 use serde_json::{Value, json};
-use truetoken_testkit::Request;
+use truetoken_testkit::{Reply, Request, Server};
 
 use super::answer::Answer;
-use super::rig::{Rig, fetch};
-use super::script::{Script, with};
+use super::rig::{Mode, Rig, fetch};
+use super::script::{Script, reply, with};
 
+const MESSAGES: &str = "/v1/messages";
+const RESPONSES: &str = "/v1/responses";
+const PDF: &str = "data:application/pdf;base64,AAAA";
 const QUESTION: &str = "What files are here?";
 const PICTURE: &str = "data:image/png;base64,AAAA";
+
+fn user(content: impl Into<Value>) -> Value {
+    json!({"role": "user", "content": content.into()})
+}
 
 fn glob_schema() -> Value {
     json!({"type": "object", "properties": {"pattern": {"type": "string"}}, "required": ["pattern"]})
@@ -56,6 +64,25 @@ fn sent(rig: &Rig, route: &str, body: &Value) -> Request {
     rig.upstream.requests().remove(0)
 }
 
+/// Asserts that the fields for vLLM and SGLang reach them in both modes, and that no other unknown field does.
+fn assert_sends_server_fields(route: &str, body: &Value) {
+    let body = with(body, json!({"cache_salt": "team-a", "priority": 3, "next_years": true}));
+    for server in [Server::Vllm, Server::Sglang] {
+        for mode in [Mode::Tokens, Mode::Chat] {
+            let sent = sent(&Rig::new(mode, server, &[]), route, &body).body;
+            assert_eq!(
+                json!([sent["cache_salt"], sent["priority"], sent["next_years"]]),
+                json!(["team-a", 3, null])
+            );
+        }
+    }
+}
+
+/// A model that answers in prose unless a schema binds it.
+fn reluctant_to_write_json(request: &Request) -> Reply {
+    if request.schema().is_some() { reply("ARGS") } else { reply("PLAN</think>No JSON today.") }
+}
+
 /// The names of the tools that a chat request declares.
 fn tool_names(request: &Request) -> Vec<&str> {
     let tools = request.body["tools"].as_array().into_iter().flatten();
@@ -71,7 +98,8 @@ fn without_ids(mut value: Value) -> Value {
     match &mut value {
         Value::Array(items) => items.iter_mut().for_each(|item| *item = without_ids(item.take())),
         Value::Object(fields) => {
-            fields.retain(|name, _| !["id", "call_id", "created_at"].contains(&name.as_str()));
+            fields
+                .retain(|name, _| !["id", "call_id", "created_at", "completed_at"].contains(&name.as_str()));
             fields.values_mut().for_each(|field| *field = without_ids(field.take()));
         }
         _ => {}

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use truetoken_testkit::{Fault, Server, Upstream};
+use truetoken_testkit::{Fault, Reply, Request, Server, Upstream};
 
 use super::{
-    PICTURE, QUESTION, events, extend, glob_schema, json_of, post, sent, tool_names, types, without_ids,
+    PICTURE, QUESTION, assert_sends_server_fields, events, extend, glob_schema, json_of, post,
+    reluctant_to_write_json, sent, tool_names, types, user, without_ids,
 };
 use crate::serve::rig::{Mode, Rig, fetch};
 use crate::serve::script::{ARGUMENTS, CALL, GREETING, PLAN, Script, always, kimi, reply, with, writes};
@@ -19,10 +20,6 @@ fn function(name: &str) -> Value {
 
 fn task() -> Value {
     json!({"model": "any", "input": QUESTION, "tools": [function("glob")]})
-}
-
-fn user(content: impl Into<Value>) -> Value {
-    json!({"role": "user", "content": content.into()})
 }
 
 /// The last event's response, whose items must be those that the other events spelled out, one after another.
@@ -68,9 +65,9 @@ fn a_turn_is_reasoning_then_a_message_then_calls() {
     for rig in Rig::each_mode(&[]).chain([leaking]) {
         let response = ask(&rig, &task(), writes(turn));
         let call = json!({"type": "function_call", "name": "glob", "arguments": ARGUMENTS});
-        let text = json!({"type": "output_text", "text": "Looking.", "annotations": []});
+        let text = json!({"type": "output_text", "text": "Looking.", "annotations": [], "logprobs": []});
         let output = [
-            json!({"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": PLAN}]}),
+            json!({"type": "reasoning", "summary": [{"type": "summary_text", "text": PLAN}], "content": [{"type": "reasoning_text", "text": PLAN}]}),
             json!({"type": "message", "role": "assistant", "content": [text]}),
             call.clone(),
             call,
@@ -86,6 +83,170 @@ fn a_turn_is_reasoning_then_a_message_then_calls() {
     }
 }
 
+/// The rules of Open Responses for a response, at any point of its stream.
+#[track_caller]
+fn assert_has_required_fields(response: &Value) {
+    let never_null = "id object created_at status model output tools tool_choice truncation parallel_tool_calls \
+        text temperature top_p presence_penalty frequency_penalty top_logprobs store background service_tier";
+    for name in never_null.split(' ') {
+        assert!(!response[name].is_null(), "no {name} in {response}");
+    }
+    let may_be_null = "completed_at incomplete_details previous_response_id instructions error reasoning usage \
+        max_output_tokens max_tool_calls safety_identifier prompt_cache_key metadata";
+    for name in may_be_null.split(' ') {
+        assert!(response.get(name).is_some(), "no {name} in {response}");
+    }
+    assert_eq!(response["completed_at"].is_u64(), response["status"] == "completed");
+}
+
+#[test]
+fn every_response_has_the_fields_that_open_responses_requires() {
+    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
+    let cut = with(&task(), json!({"max_output_tokens": 3}));
+    for (body, reply) in
+        [(task(), reply(CALL)), (cut, reply(CALL)), (task(), reply(GREETING).then(Fault::Close))]
+    {
+        let events = events(&rig, ROUTE, &body, always(reply));
+        let responses: Vec<_> = events.iter().filter_map(|event| event.get("response")).collect();
+        assert!(responses.len() >= 3);
+        responses.into_iter().for_each(assert_has_required_fields);
+    }
+}
+
+#[test]
+fn settings_are_repeated_with_every_field_of_their_own() {
+    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
+    let allowed = json!({"type": "allowed_tools", "tools": [{"type": "function", "name": "now"}]});
+    let asked = json!({
+        "input": QUESTION,
+        "tools": [{"type": "function", "name": "now"}],
+        "tool_choice": allowed,
+        "reasoning": {"effort": "low"},
+        "text": {"verbosity": "low"},
+        "temperature": 0.5,
+        "store": true,
+        "truncation": "auto",
+    });
+    let expected = json!({
+        "tools": [{"type": "function", "name": "now", "description": null, "parameters": null, "strict": null}],
+        "tool_choice": with(&allowed, json!({"mode": "auto"})),
+        "reasoning": {"effort": "low", "summary": null},
+        "text": {"verbosity": "low", "format": {"type": "text"}},
+        "temperature": 0.5,
+        "store": false,
+        "truncation": "disabled",
+    });
+    let response = ask(&rig, &asked, writes(GREETING));
+    assert_eq!(with(&response, expected), response);
+}
+
+/// Open Responses and OpenAI have different names for the events of a reasoning item's `content`.
+#[test]
+fn reasoning_is_streamed_in_the_events_that_all_clients_know() {
+    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
+    let mut events = events(&rig, ROUTE, &task(), writes(GREETING));
+    events.retain(|event| event["output_index"] == 0);
+    let mut names = types(&events);
+    names.dedup();
+    let expected = [
+        "response.output_item.added",
+        "response.reasoning_summary_part.added",
+        "response.reasoning_summary_text.delta",
+        "response.reasoning_summary_text.done",
+        "response.reasoning_summary_part.done",
+        "response.output_item.done",
+    ];
+    assert_eq!(names, expected);
+}
+
+#[test]
+fn a_format_binds_the_answer_and_not_the_reasoning() {
+    let format = json!({"type": "json_schema", "name": "files", "schema": glob_schema()});
+    let body = json!({"input": QUESTION, "text": {"format": format}});
+    let response = ask(&Rig::new(Mode::Tokens, Server::Sglang, &[]), &body, reluctant_to_write_json);
+    let output = &response["output"];
+    assert_eq!([&output[0]["content"][0]["text"], &output[1]["content"][0]["text"]], [PLAN, ARGUMENTS]);
+    assert_eq!(response["text"]["format"], with(&format, json!({"description": null, "strict": false})));
+}
+
+#[test]
+fn token_mode_counts_the_reasoning() {
+    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
+    let usage = ask(&rig, &task(), writes(GREETING))["usage"].take();
+    assert_eq!(
+        usage["output_tokens_details"]["reasoning_tokens"],
+        rig.upstream.encode("Easy.</think>").len()
+    );
+}
+
+#[test]
+fn a_salt_and_a_priority_reach_the_server() {
+    assert_sends_server_fields(ROUTE, &task());
+}
+
+/// SGLang writes these ids, and gives each the negative of its place as its log-probability.
+fn scored(ids: Vec<u32>) -> impl Script {
+    move |request: &Request| {
+        assert_eq!(request.body["return_logprob"], true);
+        let scores: Vec<_> =
+            ids.iter().enumerate().map(|(place, id)| json!([-(place as f64), id, null])).collect();
+        let body = json!({"output_ids": ids, "meta_info": {
+            "finish_reason": {"type": "stop"},
+            "completion_tokens": ids.len(),
+            "output_token_logprobs": scores,
+            "output_top_logprobs": scores.iter().map(|score| [score]).collect::<Vec<_>>(),
+        }});
+        if request.is_streamed() {
+            Reply::events(format!("data: {body}\n\ndata: [DONE]\n\n"))
+        } else {
+            Reply::json(200, &body)
+        }
+    }
+}
+
+#[test]
+fn the_answer_has_the_log_probabilities_of_its_own_tokens() {
+    let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
+    let reasoning = "Say Hi 北.</think>";
+    let start = rig.upstream.encode(reasoning).len();
+    let places = start..start + rig.upstream.encode("Hi 北.").len();
+    let included = json!({"include": ["message.output_text.logprobs"]});
+    for (calls, options, top_count) in
+        [("", included, 0), ("«‹functions.glob:0¦ARGS›»", json!({"top_logprobs": 1}), 1)]
+    {
+        let script = scored(rig.upstream.encode(&kimi(&format!("{reasoning}Hi 北.{calls}<|im_end|>"))));
+        let body = with(&task(), options);
+        let logprobs = ask(&rig, &body, script.clone())["output"][1]["content"][0]["logprobs"].take();
+        let entries = logprobs.as_array().unwrap();
+        let scores: Vec<_> =
+            entries.iter().map(|entry| -entry["logprob"].as_f64().unwrap() as usize).collect();
+        assert_eq!(scores, Vec::from_iter(places.clone()));
+        assert!(entries.iter().all(|entry| entry["top_logprobs"].as_array().unwrap().len() == top_count));
+
+        let events = events(&rig, ROUTE, &body, script);
+        for name in ["response.output_text.delta", "response.output_text.done"] {
+            let named = events.iter().filter(|event| event["type"] == name);
+            let gathered: Value =
+                named.flat_map(|event| event["logprobs"].as_array().unwrap().clone()).collect();
+            assert_eq!(gathered, logprobs);
+        }
+    }
+}
+
+#[test]
+fn a_hosts_log_probabilities_get_the_fields_that_it_left_null() {
+    let rig = Rig::new(Mode::Chat, Server::OpenAi, &[]);
+    let logprobs = json!({"content": [{"token": "Hi", "logprob": -0.5, "bytes": null}]});
+    let message = json!({"content": "Hi", "reasoning_content": "Hi it is."});
+    let choice = json!({"message": message, "logprobs": logprobs, "finish_reason": "stop"});
+    let body = with(&task(), json!({"top_logprobs": 2}));
+    let response =
+        json_of(&post(&rig, ROUTE, &body, always(Reply::json(200, &json!({"choices": [choice]})))), 200);
+    assert_eq!(rig.upstream.requests()[0].body["top_logprobs"], 2);
+    let expected = json!([{"token": "Hi", "logprob": -0.5, "bytes": b"Hi", "top_logprobs": []}]);
+    assert_eq!(response["output"][1]["content"][0]["logprobs"], expected);
+}
+
 #[test]
 fn a_cut_turn_is_incomplete_and_has_no_calls() {
     let rig = Rig::new(Mode::Tokens, Server::Sglang, &[]);
@@ -95,6 +256,11 @@ fn a_cut_turn_is_incomplete_and_has_no_calls() {
         ["incomplete", "max_output_tokens"]
     );
     assert_eq!(types(response["output"].as_array().unwrap()), ["reasoning"]);
+
+    let in_the_answer =
+        with(&task(), json!({"max_output_tokens": rig.upstream.encode("Easy.</think>H").len()}));
+    let output = ask(&rig, &in_the_answer, writes("Easy.</think>Hello there."))["output"].take();
+    assert_eq!([&output[0]["status"], &output[1]["status"]], ["completed", "incomplete"]);
 }
 
 #[test]
@@ -272,7 +438,9 @@ fn what_is_wrong_or_not_served_is_refused_by_name() {
         ("previous_response_id", json!({"previous_response_id": "resp_1"})),
         ("conversation", json!({"conversation": {"id": "conv_1"}})),
         ("background", json!({"background": true})),
-        ("include", json!({"include": ["message.output_text.logprobs"]})),
+        ("top_logprobs", json!({"top_logprobs": -1})),
+        ("reasoning", json!({"reasoning": "high"})),
+        ("text.format", json!({"text": {"format": 7}})),
         ("input", json!({"input": []})),
         ("input", json!({"input": 7})),
         ("input[0].type", json!({"input": [{"id": "msg_1"}]})),
