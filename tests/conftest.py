@@ -1,11 +1,14 @@
 """Real servers on loopback, and official SDK clients for them.
 
 The tests run the binary that `cargo build` made, or TRUETOKEN_BIN. Those on the stand-in model also need
-TRUETOKEN_DATA, and `llama-server` on the path or in LLAMA_SERVER.
+TRUETOKEN_DATA, and `llama-server` on the path or in LLAMA_SERVER. Those on SGLang need the environment that
+.ci/run installs for it, or another in SGLANG_VENV.
 """
 
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -15,10 +18,15 @@ from pathlib import Path
 
 import openai
 import pytest
+from sglang_server import Sglang
 
-TARGET = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[1] / "target"))
+pytest.register_assert_rewrite("standin_tasks")
+
+ROOT = Path(__file__).parents[1]
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 TRUETOKEN = os.environ.get("TRUETOKEN_BIN", TARGET / "debug" / "truetoken")
 LLAMA_SERVER = os.environ.get("LLAMA_SERVER", "llama-server")
+SGLANG_VENV = Path(os.environ.get("SGLANG_VENV", ROOT / ".ci" / "tools" / "sglang"))
 
 # Both servers log this once they have a port. A first start may download a model.
 LISTENING = re.compile(r"listening on (http://127\.0\.0\.1:\d+)\s")
@@ -103,3 +111,41 @@ def leaking_llama_cpp(llama_command, standin):
 def direct(llama_cpp):
     """A client for llama.cpp itself."""
     return client(llama_cpp)
+
+
+@pytest.fixture(scope="session")
+def sglang_servers(data, standin, tmp_path_factory):
+    """Two SGLang servers with the stand-in. Each takes over a minute to start, so they start together."""
+    if not SGLANG_VENV.is_dir():
+        pytest.skip("needs SGLang, which .ci/run installs on x86-64 Linux")
+    launcher = [data.parent / "tools" / "sglang-cpu" / "serve", SGLANG_VENV]
+    flags = {
+        "parsers": ["--reasoning-parser", "kimi_k2", "--tool-call-parser", "kimi_k2"],
+        "bare": [
+            "--incremental-streaming-output",
+            "--max-total-tokens=4096",
+            "--preferred-sampling-params",
+            json.dumps({"temperature": 0.6, "top_p": 0.95, "top_k": 3}),
+        ],
+    }
+    with ExitStack() as running_servers:
+        servers = {}
+        for name in flags:
+            # Each has a folder of its own, which a test may hide from the gateway.
+            folder = shutil.copytree(standin, tmp_path_factory.mktemp("sglang") / "weights")
+            servers[name] = running_servers.enter_context(Sglang(launcher, folder, flags[name]))
+        for server in servers.values():
+            server.wait_until_healthy(START_SECONDS)
+        yield servers
+
+
+@pytest.fixture(scope="session")
+def sglang(sglang_servers):
+    """SGLang with Kimi's parsers."""
+    return sglang_servers["parsers"]
+
+
+@pytest.fixture(scope="session")
+def bare_sglang(sglang_servers):
+    """SGLang without parsers, with its own sampling defaults, and a KV pool of half its context."""
+    return sglang_servers["bare"]
