@@ -134,7 +134,7 @@ async fn try_tools(session: &Session<'_>, builder: &RequestBuilder<'_>) -> Resul
 }
 
 fn tries_to_call(reply: &Reply) -> bool {
-    reply.refusal().is_none() && !is_plain_answer(reply)
+    !reply.was_refused() && !is_plain_answer(reply)
 }
 
 fn is_plain_answer(reply: &Reply) -> bool {

@@ -11,7 +11,7 @@ use crate::{
     profile::{self, Profile},
     report::{Finding, TargetReport},
     session::Session,
-    speed::{self, Counters},
+    speed,
     stats::Mode,
     trial::Trial,
 };
@@ -122,7 +122,7 @@ async fn probe(
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> (TargetReport, Vec<Finding>) {
     let RequestBuilder { target, profile, options } = builder;
-    let counters = Counters::read(&target.server).await;
+    let counters = speed::draft_counters(&target.server).await;
     let checks = Check::all(target, profile, options);
     let mut runs: Vec<_> = checks.into_iter().map(|check| Run { check, trials: Vec::new() }).collect();
     let mut wanted: Vec<_> = (0..runs.len()).collect();

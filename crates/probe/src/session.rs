@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::{Value, json};
 use truetoken_codec::Tool;
-use truetoken_turn::{Error, ErrorKind, Exchange};
+use truetoken_turn::{Error, ErrorKind, Exchange, Refusal};
 
 use crate::{Target, speed::Timings, stats::Mode, text};
 
@@ -46,10 +46,18 @@ impl Reply {
         self.calls().is_empty() && self.content.trim().is_empty()
     }
 
-    /// The server's words, if it turned the request down.
-    pub(crate) fn refusal(&self) -> Option<&str> {
-        let error = self.exchange.error.as_ref()?;
-        (error.kind == ErrorKind::Refused).then_some(&error.message)
+    /// The error, if the server turned the request down.
+    fn refusal_error(&self) -> Option<&Error> {
+        self.exchange.error.as_ref().filter(|error| error.kind == ErrorKind::Refused)
+    }
+
+    pub(crate) fn was_refused(&self) -> bool {
+        self.refusal_error().is_some()
+    }
+
+    /// What the server objected to, if it turned the request down and said why.
+    pub(crate) fn refusal(&self) -> Option<Refusal> {
+        self.refusal_error()?.refusal
     }
 
     /// The request as it was sent.

@@ -2,17 +2,15 @@
 
 use std::time::Duration;
 
-use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use truetoken_turn::{Exchange, Server};
+use truetoken_turn::{DraftCounts, Exchange, Server};
 
 use crate::stats::{median, rounded};
 
 /// Fewer tokens than this say nothing of a rate.
 const MIN_TOKENS: usize = 8;
 const METRICS_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_METRICS_BYTES: usize = 16 << 20;
 
 /// What the replies say of speed.
 #[derive(Default)]
@@ -74,77 +72,27 @@ impl Timings {
     }
 }
 
-/// The counters of speculation in `/metrics`: `vllm:spec_decode_num_*_total` in vLLM 0.32, and the same names
-/// after `llamacpp:` in newer builds of llama.cpp (commit f5e6915c2).
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Counters {
-    drafts: f64,
-    drafted: f64,
-    accepted: f64,
-}
-
-impl Counters {
-    pub(crate) async fn read(server: &Server) -> Option<Self> {
-        if !matches!(server.dialect.name(), "vllm" | "llama.cpp") {
-            return None;
-        }
-        let metrics = tokio::time::timeout(METRICS_TIMEOUT, metrics(server)).await.ok()??;
-        Some(Self {
-            drafts: sum_counter(&metrics, "drafts")?,
-            drafted: sum_counter(&metrics, "draft_tokens")?,
-            accepted: sum_counter(&metrics, "accepted_tokens")?,
-        })
-    }
-}
-
-/// The sum of a counter over all its labels, if Prometheus's text has it.
-fn sum_counter(metrics: &str, counter: &str) -> Option<f64> {
-    metrics.lines().filter_map(|line| sample(line, counter)).reduce(|sum, sample| sum + sample)
-}
-
-/// The value in a line such as `vllm:spec_decode_num_drafts_total{engine="0"} 12`, if it is of this counter.
-fn sample(line: &str, counter: &str) -> Option<f64> {
-    if line.starts_with('#') {
-        return None;
-    }
-    let (_, name) = line.split_once(":spec_decode_num_")?;
-    let after_name = name.strip_prefix(counter)?.strip_prefix("_total")?;
-    let after_labels = after_name.rsplit('}').next()?;
-    after_labels.split_whitespace().next()?.parse().ok()
+/// The server's counts of drafts so far, if it has any and is quick to give them.
+pub(crate) async fn draft_counters(server: &Server) -> Option<DraftCounts> {
+    let answer = tokio::time::timeout(METRICS_TIMEOUT, server.draft_counters()).await.ok()?;
+    answer.ok()?
 }
 
 /// What the server says of its speculation: since `before` where it has counters, and else since it started.
-pub(crate) async fn speculation(server: &Server, before: Option<Counters>) -> Option<Speculation> {
-    if server.dialect.name() == "sglang" {
-        let info = match server.endpoint.get("/server_info").await {
-            Ok(info) => info,
-            Err(_) => server.endpoint.get("/get_server_info").await.ok()?,
-        };
+pub(crate) async fn speculation(server: &Server, before: Option<DraftCounts>) -> Option<Speculation> {
+    if let Some(summary) = server.draft_summary().await {
         return Some(Speculation {
-            algorithm: Some(info["speculative_algorithm"].as_str()?.into()),
-            acceptance_length: info["internal_states"][0]["avg_spec_accept_length"].as_f64().map(rounded),
+            algorithm: Some(summary.algorithm),
+            acceptance_length: summary.acceptance_length.map(rounded),
             acceptance_rate: None,
         });
     }
-    let before = before.unwrap_or_default();
-    let after = Counters::read(server).await?;
-    let accepted = after.accepted - before.accepted;
-    Some(Speculation {
+    let counts = draft_counters(server).await?.since(&before.unwrap_or_default())?;
+    (counts.passes > 0).then(|| Speculation {
         algorithm: None,
-        acceptance_length: Some(rounded(1.0 + ratio(accepted, after.drafts - before.drafts)?)),
-        acceptance_rate: ratio(accepted, after.drafted - before.drafted),
+        acceptance_length: Some(rounded(counts.acceptance_length())),
+        acceptance_rate: ratio(counts.accepted as f64, counts.drafted as f64),
     })
-}
-
-async fn metrics(server: &Server) -> Option<String> {
-    let mut response = server.endpoint.send(server.endpoint.request(Method::GET, "/metrics")).await.ok()?;
-    let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.ok()?
-        && body.len() < MAX_METRICS_BYTES
-    {
-        body.extend_from_slice(&chunk);
-    }
-    String::from_utf8(body).ok()
 }
 
 fn ratio(part: f64, whole: f64) -> Option<f64> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use truetoken_codec::{Codec, Family};
-use truetoken_turn::{ServedModel, Server};
+use truetoken_turn::{Hosting, ServedModel, Server};
 
 use crate::Error;
 
@@ -53,6 +53,11 @@ impl Target {
         }
     }
 
+    /// Whether the server is an inference engine that its operator can upgrade and launch again.
+    pub fn is_self_hosted(&self) -> bool {
+        self.server.capabilities().hosting == Hosting::Own
+    }
+
     pub(crate) fn listed(&self) -> Option<&ServedModel> {
         self.server.model(&self.model)
     }
@@ -77,15 +82,7 @@ impl Target {
     }
 
     pub(crate) fn server_name(&self) -> &'static str {
-        match self.server.dialect.name() {
-            _ if self.is_gateway() => "truetoken",
-            "vllm" => "vLLM",
-            "sglang" => "SGLang",
-            "llama.cpp" => "llama.cpp",
-            "openrouter" => "OpenRouter",
-            "moonshot" => "Moonshot",
-            _ => "an OpenAI-compatible server",
-        }
+        if self.is_gateway() { "truetoken" } else { self.server.dialect.title() }
     }
 }
 
@@ -94,9 +91,9 @@ fn serves(server: &Server, name: &str, all: &[Server]) -> bool {
     if server.models.is_empty() || server.model(name).is_some() {
         return true;
     }
-    // Hosts accept names that they don't list, such as OpenRouter's with a `:nitro` suffix.
-    let takes_unlisted = !(server.capabilities().token_ids || is_gateway(server));
-    takes_unlisted && all.iter().all(|other| other.model(name).is_none())
+    // A name that another server lists was meant for that one.
+    let is_listed_elsewhere = all.iter().any(|other| other.model(name).is_some());
+    server.may_serve(name) && !is_gateway(server) && !is_listed_elsewhere
 }
 
 fn is_gateway(server: &Server) -> bool {

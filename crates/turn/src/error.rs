@@ -46,6 +46,8 @@ pub enum Refusal {
     ThinkingBudget,
     /// It does not take reasoning in the history under this name.
     ReasoningField(&'static str),
+    /// It does not take this way to switch thinking.
+    ThinkingSwitch,
     /// Its model cannot see images.
     Images,
 }
@@ -111,6 +113,11 @@ impl Error {
     /// A refusal that names the request's field.
     pub fn refused(param: impl Into<String>, message: impl Into<String>) -> Self {
         Self { param: Some(param.into()), ..Self::new(ErrorKind::Refused, message) }
+    }
+
+    /// Whether the server itself reported the failure, with a status or inside its reply.
+    pub fn is_servers_report(&self) -> bool {
+        self.quotes_server
     }
 
     /// The message, unless it could hold a user's text.

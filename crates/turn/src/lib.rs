@@ -55,7 +55,9 @@ pub use pool::{
 pub use record::{AttemptLog, Event, Extras, Finish, Output, Record, TokenOutput, TurnLog};
 pub use request::{Format, HistoryForm, Passthrough, Request, Sampling, Thinking, ToolChoice};
 pub use route::{Fallback, Mode, Route};
-pub use server::{Capabilities, Dialect, Hosting, ServedModel, Server};
+pub use server::{
+    Capabilities, Dialect, DraftCounts, DraftSummary, HiddenStates, Hosting, PromptIds, ServedModel, Server,
+};
 pub use session::{Session, SessionStore, fresh_id};
 pub use tokens::{Backend, Constraint, Job, JobEnd, Logprob, Sampled};
 pub use usage::{TokenCounts, Usage};

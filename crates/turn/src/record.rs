@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use truetoken_codec::{Conversation, Family, Fault, Faults, Message, Start, ToolCall};
 
-use crate::{Route, TokenCounts, Usage};
+use crate::{DraftCounts, Route, TokenCounts, Usage};
 
 /// A step in a turn. The text of all its steps is the text of [`Record::message`].
 #[derive(Clone, Debug)]
@@ -138,6 +138,8 @@ pub struct TokenOutput {
     pub chosen: Vec<bool>,
     /// False if the server left some ids out, and their text was encoded again.
     pub exact: bool,
+    /// What speculation did for all of the turn's jobs. It is zero unless the server counts by request.
+    pub drafts: DraftCounts,
 }
 
 /// Fields that we only hand on, by where they stand in a chat reply.

@@ -146,7 +146,7 @@ impl Session<'_> {
 }
 
 fn lacks_reasoning(row: &Row) -> bool {
-    row.defects.iter().any(|defect| defect.detail == REASONING_LOST.detail)
+    row.defects.iter().any(|defect| defect.kind == REASONING_LOST.kind.name())
 }
 
 /// The server's token counts, or else the row's own.

@@ -75,7 +75,7 @@ impl Origin {
 
 /// SGLang's numbers for taps: the blocks whose outputs they are. Its DeepSeek code reads a list in that way only
 /// if it starts with 1, and takes any other for tap numbers.
-pub(crate) fn sglang_layer_ids<const N: usize>(taps: [usize; N], is_deepseek_like: bool) -> [usize; N] {
+fn sglang_layer_ids<const N: usize>(taps: [usize; N], is_deepseek_like: bool) -> [usize; N] {
     if is_deepseek_like && taps[0] != 2 { taps } else { taps.map(|tap| tap.saturating_sub(1)) }
 }
 

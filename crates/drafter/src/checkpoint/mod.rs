@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub(crate) use config::{Config, sglang_layer_ids};
+pub(crate) use config::Config;
 pub(crate) use parameter::{Parameter, PerParameter};
 use truetoken_engine::DrafterConfig;
 use xxhash_rust::xxh3::xxh3_64;

@@ -3,10 +3,11 @@
 use std::{path::Path, time::Instant};
 
 use truetoken_engine::{Engine, Event, Options, Request, Sampling};
+use truetoken_turn::DraftCounts;
 
 use super::{
     Evaluation, Question, Report,
-    answer::{Answer, Origin, Tally, TimedPair, Timing, Trial},
+    answer::{Answer, Origin, TimedPair, Timing, Trial},
 };
 use crate::error::Result;
 
@@ -24,7 +25,7 @@ impl Evaluation {
 
         let mut trials = Vec::new();
         for (source, questions) in &self.sources {
-            let tally = Tally::for_chains_of(draft_tokens);
+            let tally = DraftCounts::for_chains_of(draft_tokens);
             let mut trial = Trial { source, answers: Vec::new(), tally, races: Vec::new() };
             for (index, question) in self.fitting(questions, drafting.context_length()).enumerate() {
                 let baseline = plain.as_ref().filter(|_| index < self.settings.timed);
@@ -49,14 +50,14 @@ impl Evaluation {
         question: &'a Question,
     ) -> Result<Option<(Answer<'a>, Timing)>> {
         let Some(engine) = engine else { return Ok(None) };
-        self.ask(engine, question, &mut Tally::default()).map(Some)
+        self.ask(engine, question, &mut DraftCounts::default()).map(Some)
     }
 
     fn ask<'a>(
         &self,
         engine: &Engine,
         question: &'a Question,
-        tally: &mut Tally,
+        tally: &mut DraftCounts,
     ) -> Result<(Answer<'a>, Timing)> {
         let temperature = self.settings.temperature as f32;
         let seed = question.seed.into();

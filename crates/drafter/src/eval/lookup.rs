@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use super::answer::Tally;
+use truetoken_turn::DraftCounts;
 
 /// The most tokens that are matched. Shorter matches are tried next, down to one token.
 const LONGEST_MATCH: usize = 4;
@@ -11,7 +11,7 @@ const LONGEST_MATCH: usize = 4;
 ///
 /// A draft is accepted if it is the token that the model writes, so the answer settles it without the model.
 /// A pass with nothing to draft counts too.
-pub(super) fn replay(prompt: &[u32], answer: &[u32], drafts: usize, tally: &mut Tally) {
+pub(super) fn replay(prompt: &[u32], answer: &[u32], drafts: usize, tally: &mut DraftCounts) {
     let tokens = [prompt, answer].concat();
     let mut last_seen: HashMap<&[u32], usize> = HashMap::new();
     let mut indexed = 0;

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
+use truetoken_turn::DraftCounts;
 
 use super::{
     Evaluation, Segment,
-    answer::{Answer, Origin, Tally, TimedPair, Timing, Trial},
+    answer::{Answer, Origin, TimedPair, Timing, Trial},
     html::Sample,
     lookup, segments,
 };
@@ -151,8 +152,8 @@ impl Evaluation {
     }
 
     fn figures(&self, trials: &[&Trial], draft_tokens: usize) -> Figures {
-        let mut drafter = Tally::default();
-        let mut copied = Tally::for_chains_of(draft_tokens);
+        let mut drafter = DraftCounts::default();
+        let mut copied = DraftCounts::for_chains_of(draft_tokens);
         let mut prompts = 0;
         let mut tokens = 0;
         let mut covered = 0;
@@ -240,7 +241,7 @@ impl Evaluation {
 }
 
 impl Acceptance {
-    fn of(tally: &Tally) -> Self {
+    fn of(tally: &DraftCounts) -> Self {
         let shares = tally.by_position.iter().map(|&accepted| accepted as f64 / tally.passes.max(1) as f64);
         Self {
             acceptance_length: tally.acceptance_length(),

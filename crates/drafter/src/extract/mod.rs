@@ -1,17 +1,14 @@
 //! Fills in the hidden states that a run lacks.
 
-mod sglang;
-mod vllm;
+mod upstream;
 
 use std::fs::File;
 
 use futures_util::{StreamExt, stream};
-use reqwest::Method;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
 use truetoken_engine::Engine;
-use truetoken_turn::{Endpoint, Server};
+use truetoken_turn::Server;
 
+use self::upstream::StatesRequest;
 use crate::{Corpus, Error, corpus::Document, error::Result, files, states::SLOTS, tensors::all_finite};
 
 /// The most memory for the states of rows in flight, unless one row needs more.
@@ -115,13 +112,10 @@ impl Source<'_> {
     fn check(self, wanted: &Wanted, longest: usize) -> Result<()> {
         let context = match self {
             Self::Engine(engine) => Some(engine.context_length()),
-            Self::Server(server, _) if !matches!(server.dialect.name(), "vllm" | "sglang") => {
-                let (dialect, flags) = (server.dialect, vllm::flags(wanted));
-                return Err(Error::Refused(format!(
-                    "the upstream ({dialect}) cannot return hidden states; use vLLM, launched with {flags}"
-                )));
+            Self::Server(server, model) => {
+                upstream::check(server, wanted)?;
+                server.model(model).and_then(|model| model.context)
             }
-            Self::Server(server, model) => server.model(model).and_then(|model| model.context),
         };
         match context {
             // Servers generate one token after the row.
@@ -137,34 +131,7 @@ impl Source<'_> {
     async fn states(self, ids: &[u32], wanted: &Wanted) -> Result<Vec<f32>> {
         match self {
             Self::Engine(engine) => Ok(engine.hidden_states(ids.into(), &wanted.slots).await?),
-            Self::Server(server, _) if server.dialect.name() == "sglang" => {
-                sglang::states(&server.endpoint, ids, wanted).await
-            }
-            Self::Server(server, model) => vllm::states(&server.endpoint, model, ids, wanted).await,
+            Self::Server(server, model) => StatesRequest { server, model, ids, wanted }.send().await,
         }
     }
-}
-
-/// Posts `body`, and gives the reply or the server's reason for refusing.
-pub(crate) async fn post<T: DeserializeOwned>(
-    endpoint: &Endpoint,
-    route: &str,
-    body: &Value,
-) -> Result<Result<T, String>> {
-    const SHOWN_CHARACTERS: usize = 300;
-    let response = endpoint.send(endpoint.request(Method::POST, route).json(body)).await?;
-    let status = response.status();
-    let bytes = response.bytes().await.map_err(|error| {
-        Error::Refused(format!(
-            "the upstream's reply broke off ({}); run it again to resume",
-            error.without_url()
-        ))
-    })?;
-    if status.is_success() {
-        return Ok(
-            serde_json::from_slice(&bytes).map_err(|error| format!("its reply is unexpected: {error}"))
-        );
-    }
-    let text: String = String::from_utf8_lossy(&bytes).chars().take(SHOWN_CHARACTERS).collect();
-    Ok(Err(format!("it answered {status}: {text:?}")))
 }

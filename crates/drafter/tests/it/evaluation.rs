@@ -204,7 +204,9 @@ fn counters(requests: u64) -> String {
     lines.collect()
 }
 
-fn sglang(meta_info: Value) -> Router {
+fn sglang(mut meta_info: Value) -> Router {
+    meta_info["completion_tokens"] = REPETITION.len().into();
+    meta_info["finish_reason"] = json!({"type": "length"});
     let reply = json!({"text": "", "output_ids": REPETITION, "meta_info": meta_info});
     Router::new().route("/generate", post(move || async move { Json(reply) }))
 }

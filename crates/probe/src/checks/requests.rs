@@ -74,8 +74,11 @@ fn check(request: &Value, number: usize, target: &Target, options: &Options) -> 
     let mut body = request.clone();
     body["model"] = target.model.as_str().into();
     if let Some(limit) = options.max_tokens {
-        let is_newer = target.server.dialect.name() == "moonshot" || body["max_completion_tokens"].is_u64();
-        let field = if is_newer { "max_completion_tokens" } else { "max_tokens" };
+        let field = if body["max_completion_tokens"].is_u64() {
+            "max_completion_tokens"
+        } else {
+            target.server.capabilities().token_limit_field
+        };
         body[field] = limit.get().into();
     }
     let last_text = target.server.endpoint.without_key(last_text(request).unwrap_or_default());

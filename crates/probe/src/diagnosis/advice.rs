@@ -7,6 +7,7 @@ use truetoken_codec::FaultKind;
 use super::{
     Case,
     commands::model_files,
+    launcher::Launcher,
     parsers,
     token_mode::{Culprit, TokenModeResult},
 };
@@ -25,7 +26,10 @@ pub(super) enum Cover {
     /// If it knows the model's markup.
     Reading(&'static str),
     /// In token mode, and in chat mode perhaps in part.
-    Tokens(&'static str, Option<&'static str>),
+    Tokens {
+        how: &'static str,
+        in_chat: Option<&'static str>,
+    },
     Partly(&'static str),
     Never(&'static str),
 }
@@ -35,7 +39,7 @@ const RENDERS_PROMPTS: &str = "Token mode renders each prompt itself.";
 
 pub(super) fn advise(case: &Case<'_>) -> Advice {
     let mut advice = match case.kind {
-        FaultKind::MarkersLeak => markers_leak(case),
+        FaultKind::MarkersLeak => parsers::advise(case),
         FaultKind::EmptyTurn => empty_turn(case),
         FaultKind::ToolId => tool_id(case),
         FaultKind::ReasoningHistory => reasoning_history(case),
@@ -66,12 +70,12 @@ pub(super) fn advise(case: &Case<'_>) -> Advice {
 
 /// What to do about a bug in the server.
 pub(super) fn mend_server(case: &Case<'_>) -> String {
-    let mend = match case.target.server.dialect.name() {
-        _ if case.target.server.capabilities().token_ids => {
-            format!("Upgrade {}, and report the curl line if the fault stays.", case.target.server_name())
-        }
-        "openrouter" => "Keep to providers that pass, with `provider.only` or `provider.ignore`.".into(),
-        _ => "Send the curl line to whoever runs the server.".into(),
+    let mend = if case.target.is_self_hosted() {
+        format!("Upgrade {}, and report the curl line if the fault stays.", case.target.server_name())
+    } else if case.target.server.capabilities().routes_providers {
+        "Keep to providers that pass, with `provider.only` or `provider.ignore`.".into()
+    } else {
+        "Send the curl line to whoever runs the server.".into()
     };
     if case.is_streaming_only { mend + " Requests that are not streamed are spared." } else { mend }
 }
@@ -90,11 +94,6 @@ fn on_speculation(case: &Case<'_>) -> &'static str {
         }
         _ => "",
     }
-}
-
-fn markers_leak(case: &Case<'_>) -> Advice {
-    let (cause, fix) = parsers::advise(case);
-    Advice { cause, fix, cover: Cover::Reading("It parses the markup itself.") }
 }
 
 fn empty_turn(case: &Case<'_>) -> Advice {
@@ -118,7 +117,7 @@ fn empty_turn(case: &Case<'_>) -> Advice {
     Advice {
         cause: empty_turn_cause(case, culprit),
         fix,
-        cover: Cover::Tokens(how, Some("It asks again, which does not always help.")),
+        cover: Cover::Tokens { how, in_chat: Some("It asks again, which does not always help.") },
     }
 }
 
@@ -182,7 +181,10 @@ fn reasoning_history(case: &Case<'_>) -> Advice {
                 "The server reads reasoning in the history under another name, or its template leaves it out."
                     .into(),
             fix: format!("Send it as both `reasoning_content` and `reasoning`. {}", mend_server(case)),
-            cover: Cover::Tokens(RENDERS_PROMPTS, Some("It sends the name that the server reads.")),
+            cover: Cover::Tokens {
+                how: RENDERS_PROMPTS,
+                in_chat: Some("It sends the name that the server reads."),
+            },
         };
     }
     Advice {
@@ -197,7 +199,10 @@ fn request_rejected(case: &Case<'_>) -> Advice {
         return Advice {
             cause: "The server fails while it renders the request or parses the model's output.".into(),
             fix: "See the server's log for the request in the curl line.".into(),
-            cover: Cover::Tokens("Token mode uses neither the server's template nor its parsers.", None),
+            cover: Cover::Tokens {
+                how: "Token mode uses neither the server's template nor its parsers.",
+                in_chat: None,
+            },
         };
     }
     Advice {
@@ -225,10 +230,10 @@ fn tool_choice(case: &Case<'_>) -> Advice {
         causes.push("Under `none` the server still shows the model its tools, but stops parsing calls.");
         fixes.push("Send no tools in place of `none`.");
     }
-    let cover = Cover::Tokens(
-        "It opens a call that is required, and withholds one that is not allowed.",
-        Some("It asks again for a call that is required, and withholds one that is not allowed."),
-    );
+    let cover = Cover::Tokens {
+        how: "It opens a call that is required, and withholds one that is not allowed.",
+        in_chat: Some("It asks again for a call that is required, and withholds one that is not allowed."),
+    };
     Advice { cause: causes.join(" "), fix: fixes.join(" "), cover }
 }
 
@@ -242,7 +247,7 @@ fn delta_boundary(case: &Case<'_>) -> Advice {
     Advice {
         cause: "The server's streaming parser loses text where a marker shares a delta with it.".into(),
         fix: mend_server(case),
-        cover: Cover::Tokens(BYPASSES_PARSERS, Some(in_chat)),
+        cover: Cover::Tokens { how: BYPASSES_PARSERS, in_chat: Some(in_chat) },
     }
 }
 
@@ -257,7 +262,7 @@ fn wire_shape(case: &Case<'_>) -> Advice {
     }
     let cover = if case.shows(Symptom::NoUsage) {
         let in_chat = "It frames each reply, but has no counts to add.";
-        Cover::Tokens("It frames each reply and counts its tokens.", Some(in_chat))
+        Cover::Tokens { how: "It frames each reply and counts its tokens.", in_chat: Some(in_chat) }
     } else {
         Cover::Always("It sends every reply in one shape that all clients read.")
     };
@@ -269,10 +274,10 @@ fn bad_arguments() -> Advice {
     let cause = "Nothing holds the model's arguments to the schema, and the server passes them on unchecked.";
     let fix =
         "Declare tools with `\"strict\": true` where the server honours that, or lower the temperature.";
-    let cover = Cover::Tokens(
-        "It checks each call, and samples a bad one again under its schema.",
-        Some("It checks each call, and asks again after a bad one."),
-    );
+    let cover = Cover::Tokens {
+        how: "It checks each call, and samples a bad one again under its schema.",
+        in_chat: Some("It checks each call, and asks again after a bad one."),
+    };
     Advice { cause: cause.into(), fix: fix.into(), cover }
 }
 
@@ -281,7 +286,7 @@ fn grammar_variant(case: &Case<'_>) -> Advice {
     Advice {
         cause: "The server's parser does not accept a hyphen in a tool's name; other names work.".into(),
         fix: format!("{} Meanwhile, name tools with letters, digits and underscores.", mend_server(case)),
-        cover: Cover::Tokens(BYPASSES_PARSERS, Some(in_chat)),
+        cover: Cover::Tokens { how: BYPASSES_PARSERS, in_chat: Some(in_chat) },
     }
 }
 
@@ -316,7 +321,10 @@ fn thinking_mode(case: &Case<'_>) -> Advice {
         cause: "The server's template and its reasoning parser follow different switches for thinking."
             .into(),
         fix: format!("{} Meanwhile, leave thinking on.", mend_server(case)),
-        cover: Cover::Tokens("Its parser starts from what the prompt opened.", Some(in_chat)),
+        cover: Cover::Tokens {
+            how: "Its parser starts from what the prompt opened.",
+            in_chat: Some(in_chat),
+        },
     }
 }
 
@@ -324,19 +332,21 @@ fn quoted_marker(case: &Case<'_>) -> Advice {
     Advice {
         cause: "The server's parser matches a marker wherever it stands, even in quoted text.".into(),
         fix: mend_server(case),
-        cover: Cover::Tokens(BYPASSES_PARSERS, None),
+        cover: Cover::Tokens { how: BYPASSES_PARSERS, in_chat: None },
     }
 }
 
 fn wrong_template(case: &Case<'_>) -> Advice {
-    let fix = match case.target.server.dialect.name() {
-        "llama.cpp" => "Give llama.cpp the model's template with `--chat-template-file`.",
-        _ => "Load the model's current files with `--trust-remote-code`, and drop any `--chat-template`.",
+    let dialect = case.target.server.dialect;
+    let fix = if Launcher::of(dialect) == Some(Launcher::LlamaServer) {
+        format!("Give {} the model's template with `--jinja --chat-template-file`.", dialect.title())
+    } else {
+        "Load the model's current files with `--trust-remote-code`, and drop any `--chat-template`.".into()
     };
     Advice {
         cause: "The server has another template or tokenizer, or renders without the model's own code."
             .into(),
-        fix: fix.into(),
-        cover: Cover::Tokens(RENDERS_PROMPTS, None),
+        fix,
+        cover: Cover::Tokens { how: RENDERS_PROMPTS, in_chat: None },
     }
 }

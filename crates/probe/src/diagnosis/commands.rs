@@ -22,9 +22,11 @@ pub(super) fn remedy(case: &Case<'_>, cover: Cover) -> Remedy {
             (Coverage::No, "It must know the model's markup; name the family with --family if it has one.")
         }
         Cover::Reading(how) => (Coverage::Yes, how),
-        Cover::Tokens(how, _) if has_tokens => (Coverage::Yes, how),
-        Cover::Tokens(_, Some(how)) | Cover::Partly(how) => (Coverage::Partly, how),
-        Cover::Tokens(_, None) => (Coverage::No, "That takes token mode, on vLLM, SGLang or llama.cpp."),
+        Cover::Tokens { how, .. } if has_tokens => (Coverage::Yes, how),
+        Cover::Tokens { in_chat: Some(how), .. } | Cover::Partly(how) => (Coverage::Partly, how),
+        Cover::Tokens { in_chat: None, .. } => {
+            (Coverage::No, "That takes token mode, on vLLM, SGLang or llama.cpp.")
+        }
         Cover::Never(why) => (Coverage::No, why),
     };
     let command = (covers != Coverage::No).then(|| serve(target, case.family, has_tokens));
@@ -56,6 +58,7 @@ pub(super) fn model_files(target: &Target) -> String {
 
 pub(super) fn curl(exhibit: &Exhibit, target: &Target) -> String {
     let key = target.key_variable.as_ref().map(|name| format!(" -H \"Authorization: Bearer ${name}\""));
-    let (url, body) = (shell_word(&exhibit.url), shell_word(&exhibit.request));
+    let url = shell_word(&exhibit.url);
+    let body = shell_word(&exhibit.request);
     format!("curl -sSN {url}{} -H 'Content-Type: application/json' -d {body}", key.unwrap_or_default())
 }

@@ -3,6 +3,7 @@
 mod advice;
 mod analysis;
 mod commands;
+mod launcher;
 mod parsers;
 mod token_mode;
 

@@ -1,68 +1,97 @@
 //! Advice on leaked markup: which of the server's parsers is missing, and the flags that start it.
 
-use super::{Case, advice};
+use truetoken_codec::Family;
+use truetoken_turn::Dialect;
+
+use super::{
+    Case,
+    advice::{Advice, Cover, mend_server},
+    launcher::Launcher,
+};
 use crate::judge::Symptom;
 
-/// The cause and the fix.
-pub(super) fn advise(case: &Case<'_>) -> (String, String) {
+const COVER: Cover = Cover::Reading("It parses the markup itself.");
+/// Stands for the name of a parser that we don't know.
+const UNKNOWN_NAME: &str = "NAME";
+
+/// The parsers that a server lacks.
+#[derive(Clone, Copy)]
+struct Missing {
+    calls: bool,
+    reasoning: bool,
+}
+
+pub(super) fn advise(case: &Case<'_>) -> Advice {
     let leaks_calls = [Symptom::CallsInContent, Symptom::CallsInReasoning, Symptom::ToolsRefused];
-    let lacks_calls = !case.parses_calls && leaks_calls.into_iter().any(|symptom| case.shows(symptom));
-    let lacks_reasoning = !case.parses_reasoning && case.shows(Symptom::ReasoningInContent);
-    let missing = match (lacks_calls, lacks_reasoning) {
-        _ if case.is_streaming_only => return faulty_parser(case),
-        (true, true) => "calls or reasoning",
-        (true, false) => "calls",
-        (false, true) => "reasoning",
-        (false, false) => return faulty_parser(case),
+    let missing = Missing {
+        calls: !case.parses_calls && leaks_calls.into_iter().any(|symptom| case.shows(symptom)),
+        reasoning: !case.parses_reasoning && case.shows(Symptom::ReasoningInContent),
     };
-    let flags = |dialect| flags(case, dialect, lacks_calls, lacks_reasoning);
-    let mut fix = match case.target.server.dialect.name() {
-        _ if case.target.is_gateway() => "Restart `truetoken serve` with the model's --family.".into(),
-        dialect @ ("vllm" | "sglang" | "llama.cpp") => {
-            format!("Restart {} with `{}`.", case.target.server_name(), flags(dialect))
-        }
-        "openai" => format!(
-            "If the server is SGLang, restart it with `{}`; if it is vLLM, with `{}`.",
-            flags("sglang"),
-            flags("vllm")
-        ),
-        _ => advice::mend_server(case),
-    };
+    if case.is_streaming_only || !(missing.calls || missing.reasoning) {
+        return faulty_parser(case);
+    }
+    let mut fix = start_parsers(case, missing);
     if fix.contains(UNKNOWN_NAME) {
         fix += &format!(" The server's --help lists the choices for {UNKNOWN_NAME}.");
     }
-    if case.shows(Symptom::CallsInReasoning) && case.target.server.capabilities().token_ids {
+    if case.shows(Symptom::CallsInReasoning) && case.target.is_self_hosted() {
         fix += " If it has those flags already, upgrade it.";
     }
-    (format!("The server does not parse this model's {missing}."), fix)
+    Advice { cause: format!("The server does not parse this model's {}.", missing.name()), fix, cover: COVER }
 }
 
-const UNKNOWN_NAME: &str = "NAME";
+fn start_parsers(case: &Case<'_>, missing: Missing) -> String {
+    let dialect = case.target.server.dialect;
+    if case.target.is_gateway() {
+        "Restart `truetoken serve` with the model's --family.".into()
+    } else if let Some(launcher) = Launcher::of(dialect) {
+        format!("Restart {} with `{}`.", dialect.title(), missing.flags(launcher, case.family))
+    } else if dialect == Dialect::GENERIC {
+        format!(
+            "If the server is SGLang, restart it with `{}`; if it is vLLM, with `{}`.",
+            missing.flags(Launcher::Sglang, case.family),
+            missing.flags(Launcher::Vllm, case.family)
+        )
+    } else {
+        mend_server(case)
+    }
+}
 
-fn flags(case: &Case<'_>, dialect: &str, calls: bool, reasoning: bool) -> String {
-    let serving = case.family.serving();
-    let names = if dialect == "vllm" { serving.vllm } else { serving.sglang };
-    let named = |flag: &str, name: Option<&str>| format!("{flag} {}", name.unwrap_or(UNKNOWN_NAME));
-    let flags = match dialect {
-        // It derives both parsers from the model's template.
-        "llama.cpp" => {
-            vec![(true, "--jinja".into()), (reasoning, "--reasoning-format deepseek".into())]
+impl Missing {
+    fn name(self) -> &'static str {
+        if self.calls && self.reasoning {
+            "calls or reasoning"
+        } else if self.calls {
+            "calls"
+        } else {
+            "reasoning"
         }
-        _ => vec![
-            (calls && dialect == "vllm", "--enable-auto-tool-choice".into()),
-            (calls, named("--tool-call-parser", names.calls)),
-            (reasoning, named("--reasoning-parser", names.reasoning)),
-        ],
-    };
-    flags
-        .into_iter()
-        .filter_map(|(is_missing, flag)| is_missing.then_some(flag))
-        .collect::<Vec<_>>()
-        .join(" ")
+    }
+
+    fn flags(self, launcher: Launcher, family: Family) -> String {
+        let names = match launcher {
+            Launcher::Vllm => family.serving().vllm,
+            Launcher::Sglang => family.serving().sglang,
+            // It derives both parsers from the model's template.
+            Launcher::LlamaServer if self.reasoning => return "--jinja --reasoning-format deepseek".into(),
+            Launcher::LlamaServer => return "--jinja".into(),
+        };
+        let mut flags = Vec::new();
+        if self.calls && launcher == Launcher::Vllm {
+            flags.push("--enable-auto-tool-choice");
+        }
+        if self.calls {
+            flags.extend(["--tool-call-parser", names.calls.unwrap_or(UNKNOWN_NAME)]);
+        }
+        if self.reasoning {
+            flags.extend(["--reasoning-parser", names.reasoning.unwrap_or(UNKNOWN_NAME)]);
+        }
+        flags.join(" ")
+    }
 }
 
 /// Other replies were parsed, so no flag is missing.
-fn faulty_parser(case: &Case<'_>) -> (String, String) {
+fn faulty_parser(case: &Case<'_>) -> Advice {
     let cause = if case.is_streaming_only {
         "The server's parsers work on whole replies, but miss markers in a stream."
     } else if case.shows(Symptom::CallsInReasoning) {
@@ -70,5 +99,17 @@ fn faulty_parser(case: &Case<'_>) -> (String, String) {
     } else {
         "The server's parsers are on, but miss some of the model's markup."
     };
-    (cause.into(), advice::mend_server(case))
+    Advice { cause: cause.into(), fix: mend_server(case), cover: COVER }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ik_llama_cpp_gets_the_flags_of_llama_cpp() {
+        let launcher = Launcher::of(Dialect::IK_LLAMA_CPP).unwrap();
+        let both = Missing { calls: true, reasoning: true };
+        assert_eq!(both.flags(launcher, Family::PLAIN), "--jinja --reasoning-format deepseek");
+    }
 }

@@ -1,6 +1,7 @@
 //! Finds a model's markup in text that a server should have parsed. The codec's parser does the reading.
 
 use truetoken_codec::{Family, Parser, Reading, Start};
+use truetoken_turn::Refusal;
 
 use super::{Flaw, Symptom};
 use crate::{
@@ -9,9 +10,9 @@ use crate::{
     text::quoted,
 };
 
-/// Whether vLLM has said that it was started without a parser for calls.
+/// Whether the server has said that it was started without a parser for calls.
 pub(crate) fn needs_call_parser(reply: &Reply) -> bool {
-    reply.refusal().is_some_and(|words| words.contains("-call-parser"))
+    reply.refusal() == Some(Refusal::NoCallParser)
 }
 
 /// The family whose calls the reply shows, as markup or in their ids.

@@ -6,7 +6,7 @@ pub(crate) mod markup;
 mod symptom;
 mod wire;
 
-use truetoken_turn::ErrorKind;
+use truetoken_turn::{ErrorKind, Refusal};
 
 pub(crate) use self::{
     calls::{all_fit, repeated_id},
@@ -93,30 +93,33 @@ pub(crate) fn judge(reply: &Reply, expect: &Expect, profile: &Profile) -> Outcom
 /// The outcome of an exchange that ended in an error.
 pub(crate) fn judge_failure(reply: &Reply, expect: &Expect) -> Option<Outcome> {
     let error = reply.exchange.error.as_ref()?;
-    let words = excerpt(&error.message, 300).replacen("the upstream", "the server", 1);
-    let is_report =
-        error.status.is_some_and(|status| status >= 400) || words.starts_with("the server failed");
+    let words = excerpt(&error.message, 300);
     let symptom = match error.kind {
         ErrorKind::ContextOverflow => return Some(Outcome::Inapplicable("the context is too short".into())),
         _ if markup::needs_call_parser(reply) => Symptom::ToolsRefused,
-        ErrorKind::Refused if declines_feature(&error.message, reply, expect) => {
+        ErrorKind::Refused if declines_feature(reply, expect) => {
             return Some(Outcome::Inapplicable(words));
         }
         ErrorKind::Refused => Symptom::Refused,
         ErrorKind::Stalled => Symptom::Stalled,
-        _ if is_report => Symptom::ServerError,
+        _ if error.is_servers_report() => Symptom::ServerError,
         _ => Symptom::BrokenReply,
     };
     Some(symptom.with_evidence(words).into())
 }
 
 /// Whether a refusal names the optional feature that the check uses. A server may decline one, if it says which.
-fn declines_feature(refusal: &str, reply: &Reply, expect: &Expect) -> bool {
-    let words = refusal.to_lowercase().replace(['_', '-'], " ");
-    let names_tool_choice = words.contains("tool choice");
-    let names_thinking = ["thinking", "reasoning", "template kwargs"].iter().any(|name| words.contains(name));
-    let switches_thinking = matches!(expect, Expect::Reasoning | Expect::NoReasoning | Expect::Cut);
-    (is_forced(&reply.body) && names_tool_choice) || (switches_thinking && names_thinking)
+fn declines_feature(reply: &Reply, expect: &Expect) -> bool {
+    match reply.refusal() {
+        Some(Refusal::ToolChoice) => is_forced(&reply.body),
+        Some(
+            Refusal::ThinkingSwitch
+            | Refusal::ThinkingBudget
+            | Refusal::ReasoningEffort
+            | Refusal::ReasoningField(_),
+        ) => matches!(expect, Expect::Reasoning | Expect::NoReasoning | Expect::Cut),
+        _ => false,
+    }
 }
 
 /// Each step looks only at turns that the earlier ones let through, so that one fault gives one symptom.

@@ -1,10 +1,7 @@
 //! Compares the ids that a server makes of a conversation with those of the model's own template.
 
-use reqwest::Method;
-use serde::Deserialize;
-use serde_json::{Value, json};
 use truetoken_codec::{Conversation, Quoting, Tokenizer};
-use truetoken_turn::Server;
+use truetoken_turn::PromptIds;
 
 use super::WireRecord;
 use crate::{
@@ -23,7 +20,6 @@ pub(super) async fn compare(
 ) -> (Outcome, Option<WireRecord>) {
     let server = &builder.target.server;
     let Some(codec) = builder.target.codec() else { return inapplicable("needs --model") };
-    let route = if server.dialect.name() == "llama.cpp" { "/apply-template" } else { "/tokenize" };
     for conversation in conversations {
         let ours = match codec.render(conversation, Quoting::Reference) {
             Ok(prompt) => prompt,
@@ -37,7 +33,7 @@ pub(super) async fn compare(
         if let Some(fields) = body.as_object_mut() {
             fields.retain(|name, _| ["model", "messages", "tools"].contains(&name.as_str()));
         }
-        let Some(theirs) = prompt_ids(server, route, &body).await else {
+        let Some(PromptIds { route, ids: theirs, .. }) = server.prompt_ids(&body).await else {
             return inapplicable("the server does not show its prompt's ids");
         };
         if theirs != ours.ids {
@@ -79,24 +75,6 @@ fn quote_around(ids: &[u32], at: usize, tokenizer: &Tokenizer) -> String {
     let start = at.saturating_sub(SHOWN_BEFORE);
     let end = ids.len().min(at + SHOWN_AFTER);
     quoted(&decode(&ids[start..end], tokenizer))
-}
-
-async fn post(server: &Server, route: &str, body: &Value) -> Option<Value> {
-    let request = server.endpoint.request(Method::POST, route).json(body);
-    server.endpoint.look_up(request).await.ok()
-}
-
-/// vLLM's and SGLang's `/tokenize` take messages. llama.cpp's takes only text, which its `/apply-template` gives.
-async fn prompt_ids(server: &Server, route: &str, body: &Value) -> Option<Vec<u32>> {
-    if !server.capabilities().token_ids {
-        return None;
-    }
-    let mut answer = post(server, route, body).await?;
-    if server.dialect.name() == "llama.cpp" {
-        let text = json!({"model": body["model"], "content": answer["prompt"], "add_special": true, "parse_special": true});
-        answer = post(server, "/tokenize", &text).await?;
-    }
-    Vec::deserialize(&answer["tokens"]).ok().filter(|ids| !ids.is_empty())
 }
 
 /// Ids that the vocabulary lacks are shown by number.

@@ -128,8 +128,8 @@ struct ServerArgs {
     #[arg(long, value_name = "NAME")]
     served_model: Option<String>,
 
-    /// The kind of server, if it is not recognised: vllm, sglang or llama.cpp
-    #[arg(long)]
+    /// The kind of server, if it is not recognised
+    #[arg(long, value_parser = connect::dialect_parser(), ignore_case = true)]
     dialect: Option<Dialect>,
 
     /// The most requests in flight

@@ -49,8 +49,9 @@ pub(super) struct Args {
     #[arg(long, value_name = "NAME", requires = "upstream", help_heading = "States")]
     served_model: Option<String>,
 
-    /// The kind of server, if it is not recognised: vllm or sglang
+    /// The kind of server, if it is not recognised
     #[arg(long, requires = "upstream", help_heading = "States")]
+    #[arg(value_parser = connect::dialect_parser(), ignore_case = true)]
     dialect: Option<Dialect>,
 
     /// Cut rows to this many tokens

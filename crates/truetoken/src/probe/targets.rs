@@ -4,19 +4,16 @@ use std::{env, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use clap::error::ErrorKind as Usage;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use truetoken_codec::{Codec, Family};
 use truetoken_probe::Target;
-use truetoken_turn::{Dialect, Endpoint, ErrorKind, Server};
+use truetoken_turn::{Dialect, Endpoint, Error, ErrorKind, Server, retry_while};
 
 use crate::{
     codec::family_parser,
-    connect::seconds,
+    connect::{dialect_parser, seconds},
     hub::{self, Need},
 };
-
-const KEY_VARIABLE: &str = "TRUETOKEN_UPSTREAM_KEY";
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Targets")]
@@ -41,8 +38,8 @@ pub(super) struct TargetArgs {
     #[arg(long, value_parser = family_parser())]
     family: Option<Family>,
 
-    /// The kind of server, if it is not recognised: vllm, sglang, llama.cpp, openrouter, moonshot or openai
-    #[arg(long)]
+    /// The kind of server, if it is not recognised
+    #[arg(long, value_parser = dialect_parser(), ignore_case = true)]
     dialect: Option<Dialect>,
 
     /// Wait for a server that is still starting, for half an hour or this long
@@ -63,8 +60,8 @@ impl TargetArgs {
             None => None,
         };
         let mut servers = Vec::new();
-        for (endpoint, variable) in &endpoints {
-            servers.push(self.reach(endpoint, variable).await?);
+        for (endpoint, _) in &endpoints {
+            servers.push(self.reach(endpoint).await?);
         }
         let mut targets = Target::pair(servers, &self.served_model)?;
         for target in &mut targets {
@@ -81,67 +78,57 @@ impl TargetArgs {
 
     /// Each URL, with the variable that holds its key. One provider's key is never sent to another.
     fn endpoints(&self) -> Result<Vec<(Endpoint, String)>> {
-        let wrong = |reason: &str| clap::Error::raw(Usage::ValueValidation, format!("{reason}\n"));
-        let host = |url: &str| {
-            let url = reqwest::Url::parse(&Endpoint::new(url, None).ok()?.to_string()).ok()?;
-            url.host_str().map(str::to_owned)
-        };
-        let endpoint = |(url, number): (&String, usize)| {
+        let mut endpoints = Vec::new();
+        for (url, number) in self.urls.iter().zip(1..) {
             if url.parse::<f64>().is_ok() {
                 let hint =
                     format!("{url} is no URL; write a port as 127.0.0.1:{url}, and a time as --wait={url}");
-                return Err(wrong(&hint).into());
+                return Err(usage_error(&hint).into());
             }
-            let own = format!("{KEY_VARIABLE}_{number}");
-            let is_shared = key_in(&own).is_none() && host(url) == host(&self.urls[0]);
-            let variable = if is_shared { KEY_VARIABLE.into() } else { own };
+            let own = format!("{}_{number}", Endpoint::KEY_VARIABLE);
+            let is_shared = key_in(&own).is_none() && host_of(url) == host_of(&self.urls[0]);
+            let variable = if is_shared { Endpoint::KEY_VARIABLE.into() } else { own };
             // The error leaves the URL out, since it may hold a password.
-            let endpoint =
-                Endpoint::new(url, key_in(&variable).as_deref()).map_err(|error| wrong(&error.message))?;
-            Ok((endpoint.with_stall_timeout(self.stall_timeout), variable))
-        };
-        self.urls.iter().zip(1..).map(endpoint).collect()
+            let endpoint = Endpoint::new(url, key_in(&variable).as_deref())
+                .map_err(|error| usage_error(&error.message))?;
+            endpoints.push((
+                endpoint.with_stall_timeout(self.stall_timeout).with_key_variable(&variable),
+                variable,
+            ));
+        }
+        Ok(endpoints)
     }
 
-    async fn reach(&self, endpoint: &Endpoint, key_variable: &str) -> Result<Server> {
+    async fn reach(&self, endpoint: &Endpoint) -> Result<Server> {
         let deadline = self.wait.map(|wait| Instant::now() + wait);
         let mut has_waited = false;
-        loop {
-            let ready = async {
-                let server = Server::detect(endpoint.clone(), self.dialect).await?;
-                server.check_health().await.map(|()| server)
-            };
-            let mut error = match ready.await {
-                Ok(server) => return Ok(server),
-                Err(error) => error,
-            };
-            // A proxy in front of a server that is down answers 502, and Docker's resets the connection.
-            let may_pass = error.status != Some(200)
-                && matches!(
-                    error.kind,
-                    ErrorKind::Unavailable | ErrorKind::Overloaded | ErrorKind::Stalled | ErrorKind::Broken
-                );
-            if !may_pass || deadline.is_none_or(|deadline| Instant::now() >= deadline) {
-                error.message =
-                    error.message.replace(KEY_VARIABLE, key_variable).replace("the upstream", "the server");
-                let advice = match (deadline, error.kind) {
-                    (None, ErrorKind::Unavailable) => "; --wait waits for one that is still starting",
-                    (Some(_), _) if may_pass => "; gave up waiting",
-                    _ => "",
-                };
-                let error = anyhow!("{}{advice}", truetoken_probe::Error::from(error));
-                return Err(error).with_context(|| format!("cannot probe {endpoint}"));
-            }
-            if !std::mem::replace(&mut has_waited, true) {
-                tracing::info!("waiting for {endpoint}");
-            }
-            sleep(POLL_INTERVAL).await;
-        }
+        let reached = retry_while(
+            || healthy_server(endpoint, self.dialect),
+            |error| {
+                let waits = may_pass(error) && deadline.is_some_and(|deadline| Instant::now() < deadline);
+                if waits && !has_waited {
+                    tracing::info!("waiting for {endpoint}");
+                    has_waited = true;
+                }
+                waits
+            },
+        );
+        let error = match reached.await {
+            Ok(server) => return Ok(server),
+            Err(error) => error,
+        };
+        let advice = match deadline {
+            None if error.kind == ErrorKind::Unavailable => "; --wait waits for one that is still starting",
+            Some(_) if may_pass(&error) => "; gave up waiting",
+            _ => "",
+        };
+        let error = anyhow!("{}{advice}", truetoken_probe::Error::from(error));
+        Err(error).with_context(|| format!("cannot probe {endpoint}"))
     }
 
     /// The files that the server loaded, if they are on this machine too.
     fn local_files(&self, target: &Target) -> Option<(String, Arc<Codec>)> {
-        let listed = target.server.model(&target.model).filter(|_| target.server.capabilities().token_ids)?;
+        let listed = target.server.model(&target.model).filter(|_| target.is_self_hosted())?;
         let folder = listed.source.as_ref().filter(|source| Path::new(source).is_dir())?;
         Some((folder.clone(), self.open(Path::new(folder)).ok()?))
     }
@@ -149,6 +136,26 @@ impl TargetArgs {
     fn open(&self, folder: &Path) -> Result<Arc<Codec>> {
         Ok(Arc::new(tokio::task::block_in_place(|| Codec::open(folder, self.family))?))
     }
+}
+
+async fn healthy_server(endpoint: &Endpoint, dialect: Option<Dialect>) -> Result<Server, Error> {
+    let server = Server::detect(endpoint.clone(), dialect).await?;
+    server.check_health().await?;
+    Ok(server)
+}
+
+/// A proxy in front of a server that is down answers 502, and Docker's resets the connection.
+fn may_pass(error: &Error) -> bool {
+    use ErrorKind::{Broken, Overloaded, Stalled, Unavailable};
+    error.status != Some(200) && matches!(error.kind, Unavailable | Overloaded | Stalled | Broken)
+}
+
+fn host_of(url: &str) -> Option<String> {
+    Endpoint::new(url, None).ok()?.host()
+}
+
+fn usage_error(reason: &str) -> clap::Error {
+    clap::Error::raw(Usage::ValueValidation, format!("{reason}\n"))
 }
 
 fn key_in(variable: &str) -> Option<String> {

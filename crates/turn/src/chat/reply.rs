@@ -7,9 +7,9 @@ use super::chunk::{Chunk, Extra, Fields};
 use crate::{Error, Extras, Usage, http};
 
 /// The most calls in one turn.
-const MOST_CALLS: usize = 1024;
+const MAX_CALLS: usize = 1024;
 /// The most that is kept of a stream beside its text: unknown fields such as `logprobs`, and calls' names and ids.
-const MOST_SIDE_BYTES: usize = 64 << 20;
+const MAX_SIDE_BYTES: usize = 64 << 20;
 
 /// The text that one chunk added.
 #[derive(Default)]
@@ -23,8 +23,7 @@ pub(super) struct Delta {
 pub(super) struct Reply {
     reasoning: String,
     content: String,
-    /// Each call, with the index that the server gave it.
-    calls: Vec<(Option<u64>, ToolCall)>,
+    calls: Vec<IndexedCall>,
     extras: Extras,
     side_bytes: usize,
     /// The field that reasoning came in.
@@ -34,10 +33,16 @@ pub(super) struct Reply {
     pub(super) has_choice: bool,
 }
 
+/// A call, with the index that the server gave it.
+struct IndexedCall {
+    index: Option<u64>,
+    call: ToolCall,
+}
+
 impl Reply {
     pub(super) fn add(&mut self, chunk: Chunk) -> Result<Delta, Error> {
-        if self.side_bytes > MOST_SIDE_BYTES {
-            let most = MOST_SIDE_BYTES >> 20;
+        if self.side_bytes > MAX_SIDE_BYTES {
+            let most = MAX_SIDE_BYTES >> 20;
             return Err(Error::broken(format!(
                 "the upstream sent over {most} MiB beside the text of one turn"
             )));
@@ -52,19 +57,18 @@ impl Reply {
         if choice.extra.iter().any(|(name, _)| name == "error") {
             return Err(http::from_report(None, None, &Value::from_iter(choice.extra)));
         }
-        let is_first = !std::mem::replace(&mut self.has_choice, true);
-        self.finish_reason =
-            self.finish_reason.take().or(choice.finish_reason.filter(|reason| !reason.is_empty()));
+        let is_first = !self.has_choice;
+        self.has_choice = true;
+        if self.finish_reason.is_none() {
+            self.finish_reason = choice.finish_reason.filter(|reason| !reason.is_empty());
+        }
         self.side_bytes += gather(&mut self.extras.choice, choice.extra, Repeats::Append);
-        // Some servers end a stream with the whole message again.
-        let is_whole = choice.delta.is_none();
-        self.add_fields(
-            choice
-                .delta
-                .or_else(|| choice.message.filter(|_| is_first).map(|message| *message))
-                .unwrap_or_default(),
-            is_whole,
-        )
+        match (choice.delta, choice.message) {
+            (Some(delta), _) => self.add_fields(delta, false),
+            (None, Some(message)) if is_first => self.add_fields(*message, true),
+            // Some servers end a stream with the whole message again.
+            (None, _) => Ok(Delta::default()),
+        }
     }
 
     fn add_fields(&mut self, fields: Fields, is_whole: bool) -> Result<Delta, Error> {
@@ -94,7 +98,8 @@ impl Reply {
                 Value::String(text) => text,
                 parsed => parsed.to_string(),
             };
-            let [id, name] = [&piece.id, &function.name].map(|text| text.as_str().unwrap_or_default());
+            let id = piece.id.as_str().unwrap_or_default();
+            let name = function.name.as_str().unwrap_or_default();
             self.call_for(piece.index.as_u64(), id, name, is_whole)?.arguments.push_str(&arguments);
             delta.arguments.push_str(&arguments);
         }
@@ -128,24 +133,20 @@ impl Reply {
         name: &str,
         is_whole: bool,
     ) -> Result<&mut ToolCall, Error> {
-        let begins_another = |call: &ToolCall| {
-            let has_other_id = !id.is_empty() && !call.id.is_empty() && id != call.id;
-            let has_begun = !call.name.is_empty() && !call.arguments.is_empty();
-            !name.is_empty()
-                && (has_other_id || (has_begun && (name != call.name || (index.is_none() && id.is_empty()))))
-        };
-        let latest = self.calls.iter().rposition(|(known, _)| index.is_none() || *known == index);
-        let place = match latest.filter(|&place| !is_whole && !begins_another(&self.calls[place].1)) {
+        let latest = self.calls.iter().rposition(|known| index.is_none() || known.index == index);
+        let continued =
+            latest.filter(|&place| !is_whole && !begins_another(&self.calls[place].call, index, id, name));
+        let place = match continued {
             Some(place) => place,
-            None if self.calls.len() < MOST_CALLS => {
-                self.calls.push((index, ToolCall::default()));
+            None if self.calls.len() < MAX_CALLS => {
+                self.calls.push(IndexedCall { index, call: ToolCall::default() });
                 self.calls.len() - 1
             }
             None => {
-                return Err(Error::broken(format!("the upstream sent over {MOST_CALLS} calls in one turn")));
+                return Err(Error::broken(format!("the upstream sent over {MAX_CALLS} calls in one turn")));
             }
         };
-        let call = &mut self.calls[place].1;
+        let call = &mut self.calls[place].call;
         if call.id.is_empty() {
             call.id = id.into();
             self.side_bytes += id.len();
@@ -158,7 +159,7 @@ impl Reply {
     }
 
     pub(super) fn calls(&self) -> impl Iterator<Item = &ToolCall> {
-        self.calls.iter().map(|(_, call)| call)
+        self.calls.iter().map(|indexed| &indexed.call)
     }
 
     pub(super) fn into_message(self) -> (Message, Extras) {
@@ -167,11 +168,22 @@ impl Reply {
         let _ = take_reasoning(&mut extras.message);
         let message = Message {
             reasoning: Some(self.reasoning).filter(|text| !text.is_empty()),
-            tool_calls: self.calls.into_iter().map(|(_, call)| call).collect(),
+            tool_calls: self.calls.into_iter().map(|indexed| indexed.call).collect(),
             ..Message::new(Role::Assistant, self.content)
         };
         (message, extras)
     }
+}
+
+/// Whether a piece with this index, id and name is no part of `call`.
+fn begins_another(call: &ToolCall, index: Option<u64>, id: &str, name: &str) -> bool {
+    if name.is_empty() {
+        return false;
+    }
+    let has_other_id = !id.is_empty() && !call.id.is_empty() && id != call.id;
+    let has_begun = !call.name.is_empty() && !call.arguments.is_empty();
+    let is_unlabelled = index.is_none() && id.is_empty();
+    has_other_id || (has_begun && (name != call.name || is_unlabelled))
 }
 
 /// What it means when an unknown field comes again in a later chunk.
@@ -192,7 +204,8 @@ fn gather(
 ) -> usize {
     let mut growth = 0;
     for (name, value) in more.into_iter().filter(|(_, value)| !value.is_null()) {
-        let (name_size, value_size) = (name.len(), size(&value));
+        let name_size = name.len();
+        let value_size = size(&value);
         growth += match (known.entry(name).or_insert(Value::Null), value) {
             (Value::Object(known), Value::Object(more)) => gather(known, more, repeats),
             (Value::Array(known), Value::Array(more)) if repeats != Repeats::Replace => {

@@ -22,9 +22,8 @@ impl<'a> StopStringMatcher<'a> {
             let rest = &text[self.clear..];
             let mut strings = self.strings.iter().map(String::as_str);
             self.found = strings.find(|string| !string.is_empty() && rest.starts_with(string));
-            if self.found.is_some()
-                || (!is_final && self.strings.iter().any(|string| string.starts_with(rest)))
-            {
+            let may_become_one = !is_final && self.strings.iter().any(|string| string.starts_with(rest));
+            if self.found.is_some() || may_become_one {
                 break;
             }
             self.clear += next.len_utf8();

@@ -6,11 +6,11 @@ use async_stream::try_stream;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use reqwest::{Client, Method, RequestBuilder, Url, header::CONTENT_TYPE, redirect};
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{Replies, failure, replies};
-use crate::{Error, ErrorKind};
+use crate::Error;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// vLLM and llama.cpp close an idle connection after five seconds.
@@ -26,7 +26,9 @@ pub struct Endpoint {
     http: Client,
     /// The address of the OpenAI-compatible routes, which usually ends in `/v1`.
     api: Arc<str>,
-    key: Option<Arc<str>>,
+    pub(super) key: Option<Arc<str>>,
+    /// Where the key was read from, for the message when it is refused.
+    pub(super) key_variable: Arc<str>,
     stall_timeout: Duration,
     request_id: Option<Arc<str>>,
 }
@@ -35,47 +37,23 @@ impl Endpoint {
     /// The default for [`Endpoint::with_stall_timeout`].
     pub const STALL_TIMEOUT: Duration = Duration::from_secs(300);
 
+    /// The default for [`Endpoint::with_key_variable`].
+    pub const KEY_VARIABLE: &str = "TRUETOKEN_UPSTREAM_KEY";
+
     /// The server at `url`, with or without `/v1`. Nothing is sent yet.
     pub fn new(url: &str, key: Option<&str>) -> Result<Self, Error> {
-        let wrong = |reason: &str| Error::new(ErrorKind::Misconfigured, reason);
-        let url = if url.contains("://") { url.trim().into() } else { format!("http://{}", url.trim()) };
-        let url = Url::parse(&url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url = url.ok_or_else(|| wrong("the upstream must be a URL such as http://127.0.0.1:30000"))?;
-        if !url.username().is_empty()
-            || url.password().is_some()
-            || url.query().is_some()
-            || url.fragment().is_some()
-        {
-            return Err(wrong(
-                "the upstream's URL may have only a host and a path; give a key in TRUETOKEN_UPSTREAM_KEY",
-            ));
-        }
+        let url = parse_url(url)?;
         let key = key.map(str::trim).filter(|key| !key.is_empty());
         if key.is_some_and(|key| !key.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic())) {
-            return Err(wrong(
+            return Err(Error::misconfigured(
                 "the upstream's key has a character that a header cannot carry; copy it again",
             ));
         }
-
-        let mut http = Client::builder()
-            .user_agent(concat!("truetoken/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(CONNECT_TIMEOUT)
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .redirect(redirect::Policy::none());
-        if is_loopback(&url) {
-            http = http.no_proxy();
-        }
-        if url.scheme() == "http" {
-            // Plain HTTP must work in a container that has no root certificates.
-            http = http.tls_certs_only([]);
-        }
-        let http = http
-            .build()
-            .map_err(|error| wrong(&format!("cannot set up TLS: {}", failure::root_cause(&error))))?;
         Ok(Self {
-            http,
+            http: client_for(&url)?,
             api: api_base(&url).into(),
             key: key.map(Arc::from),
+            key_variable: Self::KEY_VARIABLE.into(),
             stall_timeout: Self::STALL_TIMEOUT,
             request_id: None,
         })
@@ -84,6 +62,11 @@ impl Endpoint {
     /// Sets how long a stream may be silent. A reply that is not streamed may take ten times as long.
     pub fn with_stall_timeout(self, stall_timeout: Duration) -> Self {
         Self { stall_timeout, ..self }
+    }
+
+    /// Names the environment variable that an error blames when the server refuses the key.
+    pub fn with_key_variable(self, name: &str) -> Self {
+        Self { key_variable: name.into(), ..self }
     }
 
     /// A clone that sends `X-Request-Id`: this id, and a suffix that differs each time. vLLM keys its work by that
@@ -119,7 +102,8 @@ impl Endpoint {
 
     /// The body of an answer to [`Endpoint::send`], which fails if it stalls.
     pub fn body(&self, mut response: reqwest::Response) -> BoxStream<'static, Result<Bytes, Error>> {
-        let (endpoint, patience) = (self.clone(), self.patience(false));
+        let endpoint = self.clone();
+        let patience = self.patience(false);
         Box::pin(try_stream! {
             loop {
                 let chunk = tokio::time::timeout(patience, response.chunk()).await;
@@ -133,6 +117,11 @@ impl Endpoint {
     /// The JSON at a route that describes the server. An empty answer is null.
     pub async fn get(&self, route: &str) -> Result<Value, Error> {
         self.look_up(self.request(Method::GET, route)).await
+    }
+
+    /// The text at a route that describes the server.
+    pub(crate) async fn get_text(&self, route: &str) -> Result<String, Error> {
+        self.open_lookup(self.request(Method::GET, route)).await?.whole().await
     }
 
     /// The JSON answer to a request that does not make the model generate.
@@ -161,11 +150,30 @@ impl Endpoint {
         body: impl FnOnce() -> B + Send + 'static,
     ) -> Result<Replies, Error> {
         let written = tokio::task::spawn_blocking(move || serde_json::to_vec(&body()).ok()).await;
-        let failed = || Error::new(ErrorKind::Misconfigured, "writing the request failed; see the log");
-        let mut replies =
-            self.post_unchecked(route, stream, written.ok().flatten().ok_or_else(failed)?).await?;
+        let Ok(Some(json)) = written else {
+            return Err(Error::misconfigured("writing the request failed; see the log"));
+        };
+        let mut replies = self.post_unchecked(route, stream, json).await?;
         replies.accept().await?;
         Ok(replies)
+    }
+
+    /// Like [`Endpoint::post`], with no limit on the reply: as JSON, one prompt's hidden states can take gigabytes.
+    pub(crate) async fn post_for_states<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        body: &Value,
+    ) -> Result<T, Error> {
+        let response = self.send(self.request(Method::POST, route).json(body)).await?;
+        let status = response.status();
+        if !status.is_success() {
+            return Err(Replies::new(response, false, self.patience(false), self).read_failure().await);
+        }
+        let json = response.bytes().await.map_err(|error| failure::from_transport(&error, self))?;
+        serde_json::from_slice(&json).map_err(|error| Error {
+            status: Some(status.as_u16()),
+            ..Error::broken(format!("the upstream's reply is unexpected: {error}"))
+        })
     }
 
     /// Like [`Endpoint::post`], whatever the answer's status.
@@ -185,7 +193,8 @@ impl Endpoint {
         stream: bool,
         patience: Duration,
     ) -> Result<Replies, Error> {
-        Ok(Replies::new(self.send_within(request, patience).await?, stream, patience, self.key.clone()))
+        let response = self.send_within(request, patience).await?;
+        Ok(Replies::new(response, stream, patience, self))
     }
 
     async fn send_within(
@@ -202,7 +211,8 @@ impl Endpoint {
         self.stall_timeout.saturating_mul(if stream { 1 } else { WHOLE_REPLY_PATIENCE })
     }
 
-    pub(crate) fn host(&self) -> Option<String> {
+    /// The host in its URL.
+    pub fn host(&self) -> Option<String> {
         Url::parse(&self.api).ok()?.host_str().map(Into::into)
     }
 }
@@ -220,12 +230,48 @@ impl fmt::Debug for Endpoint {
     }
 }
 
+fn parse_url(text: &str) -> Result<Url, Error> {
+    let text = text.trim();
+    let parsed = if text.contains("://") { Url::parse(text) } else { Url::parse(&format!("http://{text}")) };
+    let Some(url) = parsed.ok().filter(|url| matches!(url.scheme(), "http" | "https")) else {
+        return Err(Error::misconfigured("the upstream must be a URL such as http://127.0.0.1:30000"));
+    };
+    let has_login = !url.username().is_empty() || url.password().is_some();
+    if has_login || url.query().is_some() || url.fragment().is_some() {
+        return Err(Error::misconfigured(
+            "the upstream's URL may have only a host and a path; give a key in TRUETOKEN_UPSTREAM_KEY",
+        ));
+    }
+    Ok(url)
+}
+
+fn client_for(url: &Url) -> Result<Client, Error> {
+    let mut client = Client::builder()
+        .user_agent(concat!("truetoken/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(CONNECT_TIMEOUT)
+        .pool_idle_timeout(IDLE_TIMEOUT)
+        .redirect(redirect::Policy::none());
+    if is_loopback(url) {
+        client = client.no_proxy();
+    }
+    if url.scheme() == "http" {
+        // Plain HTTP must work in a container that has no root certificates.
+        client = client.tls_certs_only([]);
+    }
+    client
+        .build()
+        .map_err(|error| Error::misconfigured(format!("cannot set up TLS: {}", failure::root_cause(&error))))
+}
+
 /// People paste the server's root, its API's base, or the whole chat route. Some hosts' version is not `v1`.
 fn api_base(url: &Url) -> String {
     let base = url.as_str().trim_end_matches('/');
     let base = base.strip_suffix("/chat/completions").unwrap_or(base);
-    let is_version = |segment: &str| matches!(segment.as_bytes(), [b'v', b'0'..=b'9', ..]);
     if url.path().split('/').any(is_version) { base.into() } else { format!("{base}/v1") }
+}
+
+fn is_version(segment: &str) -> bool {
+    matches!(segment.as_bytes(), [b'v', b'0'..=b'9', ..])
 }
 
 fn is_loopback(url: &Url) -> bool {

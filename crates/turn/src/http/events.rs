@@ -1,7 +1,7 @@
 //! Cuts a stream of server-sent events into their data.
 //!
-//! The standard skips any line that it does not know, however long. Here that would lose an event with a damaged
-//! start without a word, and wait for ever on a line without end.
+//! A decoder that follows the standard, such as `sse-core`, skips any line that it does not know, however long. That
+//! would lose a token with a damaged event, miss llama.cpp's `error:` field, and wait for ever on a line without end.
 
 use bytes::{Buf, Bytes};
 use memchr::memchr2;

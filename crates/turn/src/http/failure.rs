@@ -55,6 +55,8 @@ const REFUSALS: &[(&str, Refusal)] = &[
     ("-call-parser", Refusal::NoCallParser),
     ("flavored json schema", Refusal::ToolSchema),
     ("tool_choice", Refusal::ToolChoice),
+    ("tool choice", Refusal::ToolChoice),
+    ("tool-choice", Refusal::ToolChoice),
     ("stream_options", Refusal::StreamOptions),
     ("max_completion_tokens is too large", Refusal::TokenLimit),
     ("'max_completion_tokens' is too large", Refusal::TokenLimit),
@@ -67,6 +69,10 @@ const REFUSALS: &[(&str, Refusal)] = &[
     ("reasoning effort", Refusal::ReasoningEffort),
     ("reasoning_content", Refusal::ReasoningField("reasoning_content")),
     ("reasoning", Refusal::ReasoningField("reasoning")),
+    ("thinking", Refusal::ThinkingSwitch),
+    ("template_kwargs", Refusal::ThinkingSwitch),
+    ("template-kwargs", Refusal::ThinkingSwitch),
+    ("template kwargs", Refusal::ThinkingSwitch),
 ];
 
 /// The error that a server reported in `report`. `status` is absent where it came inside a 200.
@@ -78,21 +84,26 @@ pub(crate) fn from_report(status: Option<u16>, retry_after: Option<Duration>, re
     let searchable =
         format!("{words} {} {} {}", error["type"], error["code"], error["metadata"]).to_lowercase();
 
-    let kind = kind_of(status, retry_after.is_some(), &searchable);
-    let refusal =
-        REFUSALS.iter().find(|(phrase, _)| searchable.contains(phrase)).map(|&(_, refusal)| refusal);
+    let mut kind = kind_of(status, retry_after.is_some(), &searchable);
+    let refusal = refusal_in(&searchable);
     // llama.cpp 9222 answers an image with 500 when it has no projector.
-    let kind =
-        if kind == ErrorKind::Broken && refusal == Some(Refusal::Images) { ErrorKind::Refused } else { kind };
+    if kind == ErrorKind::Broken && refusal == Some(Refusal::Images) {
+        kind = ErrorKind::Refused;
+    }
     Error {
         kind,
-        message: message(kind, status, &words),
+        message: message(status, &words),
         param: error["param"].as_str().map(Into::into),
         status,
         retry_after,
         refusal: refusal.filter(|_| matches!(kind, ErrorKind::Refused | ErrorKind::ContextOverflow)),
         quotes_server: true,
     }
+}
+
+fn refusal_in(words: &str) -> Option<Refusal> {
+    let (_, refusal) = REFUSALS.iter().find(|(phrase, _)| words.contains(phrase))?;
+    Some(*refusal)
 }
 
 fn status_inside(error: &Value) -> Option<u16> {
@@ -130,7 +141,7 @@ fn has_any(words: &str, phrases: &[&str]) -> bool {
     phrases.iter().any(|phrase| words.contains(phrase))
 }
 
-fn message(kind: ErrorKind, status: Option<u16>, words: &str) -> String {
+fn message(status: Option<u16>, words: &str) -> String {
     let mut message = match status {
         Some(status) => format!("the upstream answered {status}"),
         None => "the upstream failed".into(),
@@ -138,9 +149,7 @@ fn message(kind: ErrorKind, status: Option<u16>, words: &str) -> String {
     if !words.is_empty() {
         message += &format!(": {words}");
     }
-    if kind == ErrorKind::Unauthorized {
-        message += " (its key is read from TRUETOKEN_UPSTREAM_KEY)";
-    } else if matches!(status, Some(300..400)) {
+    if matches!(status, Some(300..400)) {
         message += " (give the URL that it redirects to)";
     }
     message
@@ -170,4 +179,27 @@ pub(super) fn stalled(silence: Duration) -> Error {
 
 pub(super) fn root_cause(error: &dyn std::error::Error) -> String {
     std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_refusal_is_sorted_by_the_feature_that_it_names() {
+        let cases = [
+            ("\"auto\" tool choice requires --tool-call-parser to be set", Some(Refusal::NoCallParser)),
+            ("Tool choice must be auto", Some(Refusal::ToolChoice)),
+            ("tool_choice 'required' is incompatible with thinking enabled", Some(Refusal::ToolChoice)),
+            ("Unknown field: chat_template_kwargs", Some(Refusal::ThinkingSwitch)),
+            ("thinking cannot be disabled", Some(Refusal::ThinkingSwitch)),
+            ("content must not be empty", None),
+        ];
+        for (words, expected) in cases {
+            let error = from_report(Some(400), None, &json!({"error": {"message": words}}));
+            assert_eq!(error.refusal, expected, "{words}");
+        }
+    }
 }

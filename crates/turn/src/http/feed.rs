@@ -3,7 +3,12 @@
 //! hyper hands over one HTTP chunk, which is one token, each time that its connection's task runs. Passing on each
 //! alone would cost a write to the client for each, just when we are behind.
 
-use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    task::Poll,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -11,7 +16,7 @@ use reqwest::Response;
 use tokio::{
     sync::mpsc,
     task::AbortHandle,
-    time::{Instant, sleep},
+    time::{Instant, Sleep, sleep},
 };
 
 use super::failure;
@@ -54,23 +59,13 @@ async fn read(
     patience: Duration,
     batches: &mpsc::Sender<Result<Bytes, Error>>,
 ) -> Result<(), Error> {
-    // One timer, set again only when it rings, costs less than one for each chunk.
     let mut alarm = pin!(sleep(patience));
     loop {
-        let waiting_since = Instant::now();
-        let mut next = loop {
-            tokio::select! {
-                biased;
-                chunk = response.chunk() => break Some(chunk),
-                () = &mut alarm => {
-                    let left = patience.checked_sub(waiting_since.elapsed());
-                    alarm.set(sleep(left.ok_or_else(|| failure::stalled(patience))?));
-                }
-            }
-        };
+        let mut next = Some(wait_for_chunk(&mut response, alarm.as_mut(), patience).await?);
         let mut batch = Vec::new();
-        while let Some(Ok(Some(chunk))) = next.take_if(|next| matches!(next, Ok(Some(_)))) {
-            batch.extend_from_slice(&chunk);
+        while let Some(Ok(Some(chunk))) = &next {
+            batch.extend_from_slice(chunk);
+            next = None;
             if batch.len() < BATCH_BYTES {
                 let_others_run().await;
                 next = response.chunk().now_or_never();
@@ -79,8 +74,29 @@ async fn read(
         if !batch.is_empty() {
             _ = batches.send(Ok(batch.into())).await;
         }
-        if let Some(end) = next {
-            return end.map(drop).map_err(|_| Error::broke_off());
+        match next {
+            None => {}
+            Some(Ok(_)) => return Ok(()),
+            Some(Err(_)) => return Err(Error::broke_off()),
+        }
+    }
+}
+
+/// Fails if the response stalls. One `alarm`, set again only when it rings, costs less than a timer for each chunk.
+async fn wait_for_chunk(
+    response: &mut Response,
+    mut alarm: Pin<&mut Sleep>,
+    patience: Duration,
+) -> Result<reqwest::Result<Option<Bytes>>, Error> {
+    let waiting_since = Instant::now();
+    loop {
+        tokio::select! {
+            biased;
+            chunk = response.chunk() => return Ok(chunk),
+            () = &mut alarm => {
+                let left = patience.checked_sub(waiting_since.elapsed());
+                alarm.set(sleep(left.ok_or_else(|| failure::stalled(patience))?));
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Reads a response as a series of JSON values: one for a whole reply, and one for each event of a stream.
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use reqwest::{
@@ -12,14 +12,15 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use super::{
+    Endpoint,
     events::{Decoder, Event},
     failure,
     feed::Feed,
 };
-use crate::Error;
+use crate::{Error, ErrorKind};
 
 /// The largest reply or event.
-const MAX_REPLY_BYTES: NonZeroUsize = NonZeroUsize::new(64 << 20).unwrap();
+const MAX_REPLY_BYTES: usize = 64 << 20;
 /// How long to wait for the end of a finished stream, without which its connection cannot be used again.
 const CLOSING_GRACE: Duration = Duration::from_millis(50);
 
@@ -35,6 +36,7 @@ pub(crate) struct Replies {
     decoder: Option<Decoder>,
     unread: Bytes,
     key: Option<Arc<str>>,
+    key_variable: Arc<str>,
     is_over: bool,
     is_complete: bool,
     /// Where the body is copied as it is read, for a caller that wants it raw.
@@ -43,7 +45,7 @@ pub(crate) struct Replies {
 
 impl Replies {
     /// The content type outranks `stream`, which some servers ignore. Call [`Replies::accept`] next.
-    pub(super) fn new(response: Response, stream: bool, patience: Duration, key: Option<Arc<str>>) -> Self {
+    pub(super) fn new(response: Response, stream: bool, patience: Duration, endpoint: &Endpoint) -> Self {
         let content_type = header(&response, CONTENT_TYPE);
         let is_stream = content_type.contains("event-stream") || (stream && !content_type.contains("json"));
         let seconds = header(&response, RETRY_AFTER).parse().ok();
@@ -53,9 +55,10 @@ impl Replies {
             retry_after: seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
             software: header(&response, SERVER).into(),
             body: Feed::new(response, patience),
-            decoder: is_stream.then(|| Decoder::with_limit(MAX_REPLY_BYTES.get())),
+            decoder: is_stream.then(|| Decoder::with_limit(MAX_REPLY_BYTES)),
             unread: Bytes::new(),
-            key,
+            key: endpoint.key.clone(),
+            key_variable: Arc::clone(&endpoint.key_variable),
             is_over: false,
             is_complete: false,
             transcript: None,
@@ -64,17 +67,18 @@ impl Replies {
 
     /// Fails unless the status is a success.
     pub(crate) async fn accept(&mut self) -> Result<(), Error> {
-        let status = self.status;
-        if status.is_success() {
-            return Ok(());
-        }
+        if self.status.is_success() { Ok(()) } else { Err(self.read_failure().await) }
+    }
+
+    /// The error in a response whose status is no success.
+    pub(super) async fn read_failure(&mut self) -> Error {
+        let status = self.status();
         let body = self.whole().await.unwrap_or_default();
-        let report = self.report(&body);
-        let mut error = failure::from_report(Some(status.as_u16()), self.retry_after, &report);
-        if matches!(status.as_u16(), 404 | 405) || self.url.path().ends_with("/models") {
+        let mut error = self.reported_error(Some(status), &self.report(&body));
+        if matches!(status, 404 | 405) || self.url.path().ends_with("/models") {
             error.message += &format!(" (at {})", self.url);
         }
-        Err(error)
+        error
     }
 
     pub(crate) fn status(&self) -> u16 {
@@ -93,7 +97,7 @@ impl Replies {
             && let report = self.report(&text)
             && (!report["error"].is_null() || report["object"] == "error")
         {
-            return Err(failure::from_report(None, None, &report));
+            return Err(self.reported_error(None, &report));
         }
         serde_json::from_str(&text).map(Some).map_err(|error| {
             let problem =
@@ -112,17 +116,19 @@ impl Replies {
         while !self.is_over {
             let Some(decoder) = &mut self.decoder else {
                 let body = self.whole().await?;
-                (self.is_over, self.is_complete) = (true, true);
+                self.is_over = true;
+                self.is_complete = true;
                 return Ok(Some(body).filter(|body| !body.trim().is_empty()));
             };
             match decoder.next(&mut self.unread) {
                 Some(Event::Data(data)) if data.trim() == "[DONE]" => {
-                    (self.is_over, self.is_complete) = (true, true);
+                    self.is_over = true;
+                    self.is_complete = true;
                     let _ = timeout(CLOSING_GRACE, self.body.next()).await;
                 }
                 Some(Event::Data(data)) => return Ok(Some(data)),
                 Some(Event::Error(data)) => {
-                    return Err(failure::from_report(None, None, &self.report(&data)));
+                    return Err(self.reported_error(None, &self.report(&data)));
                 }
                 Some(Event::Damaged) => {
                     return Err(Error::broken(
@@ -145,10 +151,20 @@ impl Replies {
         serde_json::from_str(&text).unwrap_or(Value::String(text))
     }
 
-    async fn whole(&mut self) -> Result<String, Error> {
+    /// `status` is absent where the report came inside a 200.
+    fn reported_error(&self, status: Option<u16>, report: &Value) -> Error {
+        let retry_after = self.retry_after.filter(|_| status.is_some());
+        let mut error = failure::from_report(status, retry_after, report);
+        if error.kind == ErrorKind::Unauthorized {
+            error.message += &format!(" (its key is read from {})", self.key_variable);
+        }
+        error
+    }
+
+    pub(super) async fn whole(&mut self) -> Result<String, Error> {
         let mut body = Vec::new();
         while let Some(chunk) = self.chunk().await? {
-            if body.len() + chunk.len() > MAX_REPLY_BYTES.get() {
+            if body.len() + chunk.len() > MAX_REPLY_BYTES {
                 return Err(too_large());
             }
             body.extend_from_slice(&chunk);
@@ -159,7 +175,7 @@ impl Replies {
     async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
         let chunk = self.body.next().await?;
         if let (Some(transcript), Some(chunk)) = (&mut self.transcript, &chunk) {
-            if transcript.len() + chunk.len() > MAX_REPLY_BYTES.get() {
+            if transcript.len() + chunk.len() > MAX_REPLY_BYTES {
                 return Err(too_large());
             }
             transcript.extend_from_slice(chunk);
@@ -183,5 +199,5 @@ pub(super) fn without_key(text: &str, key: Option<&str>) -> String {
 }
 
 fn too_large() -> Error {
-    Error::broken(format!("the upstream sent a reply or event of over {} MiB", MAX_REPLY_BYTES.get() >> 20))
+    Error::broken(format!("the upstream sent a reply or event of over {} MiB", MAX_REPLY_BYTES >> 20))
 }

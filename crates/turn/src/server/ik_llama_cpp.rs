@@ -5,7 +5,7 @@
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 
-use super::{Capabilities, Description, ServerApi, Signs, llama_cpp::LlamaCpp};
+use super::{Capabilities, Description, PromptIds, ServerApi, Signs, llama_cpp::LlamaCpp};
 use crate::{Endpoint, Error, chat::ChatAttempt};
 
 pub(super) struct IkLlamaCpp;
@@ -26,7 +26,7 @@ impl ServerApi for IkLlamaCpp {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { token_ids: false, ..LlamaCpp.capabilities() }
+        Capabilities { token_ids: false, draft_counters: false, ..LlamaCpp.capabilities() }
     }
 
     fn chat_body(&self, attempt: &ChatAttempt) -> Value {
@@ -39,6 +39,14 @@ impl ServerApi for IkLlamaCpp {
         cards: &'a [Value],
     ) -> BoxFuture<'a, Result<Description, Error>> {
         LlamaCpp.describe(endpoint, cards)
+    }
+
+    fn prompt_ids<'a>(
+        &self,
+        endpoint: &'a Endpoint,
+        chat_body: &'a Value,
+    ) -> BoxFuture<'a, Option<PromptIds>> {
+        LlamaCpp.prompt_ids(endpoint, chat_body)
     }
 
     fn health_route(&self) -> Option<&'static str> {

@@ -4,11 +4,14 @@
 //! never which server it has.
 
 mod catalog;
+mod drafts;
+mod hidden_states;
 mod ik_llama_cpp;
 mod llama_cpp;
 mod moonshot;
 mod openai;
 mod openrouter;
+mod prompt_ids;
 mod sglang;
 mod token_route;
 mod version;
@@ -20,8 +23,13 @@ use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 use truetoken_codec::Family;
 
-pub use self::catalog::{ServedModel, Server};
-use self::version::Version;
+pub use self::{
+    catalog::{ServedModel, Server},
+    drafts::{DraftCounts, DraftSummary},
+    hidden_states::HiddenStates,
+    prompt_ids::PromptIds,
+};
+use self::{hidden_states::HiddenStatesApi, version::Version};
 use crate::{Backend, Endpoint, Error, Sampling, chat::ChatAttempt};
 
 /// Every kind of server, in the order in which detection tries them. The last accepts anything.
@@ -73,6 +81,30 @@ pub(crate) trait ServerApi: Sync {
     /// The request to `/tokenize` for `text`, with no special tokens added.
     fn tokenize_body(&self, model: &str, text: &str) -> Value {
         json!({"model": model, "prompt": text, "add_special_tokens": false})
+    }
+
+    /// The prompt that the server makes of a chat request, if it has a route that shows it.
+    fn prompt_ids<'a>(
+        &self,
+        _endpoint: &'a Endpoint,
+        _chat_body: &'a Value,
+    ) -> BoxFuture<'a, Option<PromptIds>> {
+        Box::pin(ready(None))
+    }
+
+    /// The flags that give it a drafter whose drafts it reports.
+    fn drafter_flags(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// Its own summary of its speculation.
+    fn draft_summary<'a>(&self, _endpoint: &'a Endpoint) -> BoxFuture<'a, Option<DraftSummary>> {
+        Box::pin(ready(None))
+    }
+
+    /// How it returns hidden states, if it can be launched to.
+    fn hidden_states(&self) -> Option<&'static dyn HiddenStatesApi> {
+        None
     }
 
     /// The adapter that `name` asks for on `base`, where the server has a spelling for that beside its list.
@@ -133,6 +165,10 @@ pub struct Capabilities {
     pub continues_turns: bool,
     /// Whether a whole reply that continues a turn begins with the text that it was given.
     pub repeats_prefill: bool,
+    /// Whether its `/metrics` counts drafts, over all requests.
+    pub draft_counters: bool,
+    /// Its name for the limit on a turn's tokens.
+    pub token_limit_field: &'static str,
 }
 
 impl Capabilities {
@@ -147,6 +183,8 @@ impl Capabilities {
         takes_files: true,
         continues_turns: false,
         repeats_prefill: false,
+        draft_counters: false,
+        token_limit_field: "max_tokens",
     };
 
     /// What the inference engines have in common.
@@ -179,6 +217,15 @@ impl Dialect {
     /// Any OpenAI-compatible server that is of no other kind.
     pub const GENERIC: Self = Self(&openai::OpenAi);
 
+    /// vLLM. This and the next three are for advice to people; behaviour follows [`Dialect::capabilities`].
+    pub const VLLM: Self = Self(&vllm::Vllm);
+    /// SGLang.
+    pub const SGLANG: Self = Self(&sglang::Sglang);
+    /// llama.cpp.
+    pub const LLAMA_CPP: Self = Self(&llama_cpp::LlamaCpp);
+    /// ik_llama.cpp.
+    pub const IK_LLAMA_CPP: Self = Self(&ik_llama_cpp::IkLlamaCpp);
+
     /// Every kind.
     pub fn all() -> impl Iterator<Item = Self> {
         SERVERS.iter().map(|&api| Self(api))
@@ -197,6 +244,11 @@ impl Dialect {
     /// What such a server can do.
     pub fn capabilities(self) -> Capabilities {
         self.0.capabilities()
+    }
+
+    /// The flags that give such a server a drafter whose drafts it reports.
+    pub fn drafter_flags(self) -> Option<&'static str> {
+        self.0.drafter_flags()
     }
 
     fn recognise(signs: &Signs<'_>) -> Self {

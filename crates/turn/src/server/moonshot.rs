@@ -27,6 +27,7 @@ impl ServerApi for Moonshot {
             fixed_sampling: true,
             takes_files: false,
             continues_turns: true,
+            token_limit_field: "max_completion_tokens",
             ..Capabilities::UNKNOWN
         }
     }
@@ -34,7 +35,7 @@ impl ServerApi for Moonshot {
     fn chat_body(&self, attempt: &ChatAttempt) -> Value {
         let mut body = attempt.common_body(&["reasoning_content"]);
         if let Some(limit) = remove_field(&mut body, "max_tokens") {
-            body["max_completion_tokens"] = limit;
+            body[self.capabilities().token_limit_field] = limit;
         }
         remove_field(&mut body, "parallel_tool_calls");
         simplify_tool_schemas(&mut body);

@@ -7,7 +7,7 @@ use futures_util::stream::BoxStream;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::{Endpoint, Error, Job, JobEnd, Sampled};
+use crate::{DraftCounts, Endpoint, Error, Job, JobEnd, Sampled};
 
 /// vLLM and SGLang can bar stopping only by a count of tokens. An empty turn is at most one space, and each token
 /// more would pad a short answer.
@@ -20,6 +20,11 @@ pub(super) trait ReplyReader: Send + 'static {
 
     /// The output in a reply.
     fn read(&mut self, reply: Self::Reply) -> Result<Vec<Sampled>, Error>;
+
+    /// What speculation did for this job, if a reply said so.
+    fn take_drafts(&mut self) -> Option<DraftCounts> {
+        None
+    }
 
     /// How the output ended, if a reply said so.
     fn end(self) -> Option<JobEnd>;
@@ -60,6 +65,9 @@ impl TokenRoute {
                 for sampled in reader.read(reply)? {
                     yield sampled;
                 }
+            }
+            if let Some(drafts) = reader.take_drafts() {
+                yield Sampled::Drafts(drafts);
             }
             yield Sampled::End(reader.end().ok_or_else(Error::broke_off)?);
         })

@@ -5,7 +5,7 @@ use std::{future::ready, sync::Arc};
 use futures_util::{future::BoxFuture, stream::BoxStream};
 use serde_json::Value;
 
-use crate::{Error, Logprob, Passthrough, Sampling};
+use crate::{DraftCounts, Error, Logprob, Passthrough, Sampling};
 
 /// Something that continues a sequence of token ids.
 pub trait Backend: Send + Sync {
@@ -96,6 +96,8 @@ pub enum Sampled {
     EndToken(u32),
     /// The log-probabilities of the next ids that have any.
     Logprobs(Vec<Logprob>),
+    /// What speculation did for the job, from a server that counts by request.
+    Drafts(DraftCounts),
     /// The last piece.
     End(JobEnd),
 }

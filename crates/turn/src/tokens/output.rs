@@ -6,7 +6,7 @@ use serde_json::Value;
 use truetoken_codec::{Codec, Parser, Reading, Start, Tokenizer};
 
 use super::logprobs::PlacedLogprobs;
-use crate::{Error, Logprob, TokenOutput, driver::Prepared};
+use crate::{DraftCounts, Error, Logprob, TokenOutput, driver::Prepared};
 
 pub(super) struct OutputBuffer {
     codec: Arc<Codec>,
@@ -19,6 +19,7 @@ pub(super) struct OutputBuffer {
     /// The token with which the last job ended the turn.
     end_id: Option<u32>,
     logprobs: PlacedLogprobs,
+    pub(super) drafts: DraftCounts,
     /// The number of ids at the start that are the caller's.
     pub(super) prefill_len: usize,
     /// The number of ids up to the end of the reasoning.
@@ -47,6 +48,7 @@ impl OutputBuffer {
             chosen: Vec::new(),
             end_id: None,
             logprobs: PlacedLogprobs::default(),
+            drafts: DraftCounts::default(),
             prefill_len: prefill.len(),
             reasoning_len: 0,
             forced_calls: Vec::new(),
@@ -175,7 +177,14 @@ impl OutputBuffer {
         ids.extend(self.end_id);
         let mut chosen = self.chosen.clone();
         chosen.resize(ids.len(), true);
-        TokenOutput { prompt: prompt.into(), start: self.start, ids, chosen, exact: self.first_gap.is_none() }
+        TokenOutput {
+            prompt: prompt.into(),
+            start: self.start,
+            ids,
+            chosen,
+            exact: self.first_gap.is_none(),
+            drafts: self.drafts.clone(),
+        }
     }
 
     pub(super) fn logprobs_json(&self, top_count: usize) -> Value {

@@ -283,6 +283,10 @@ impl Attempts for TokenTurn {
                 job.logprobs.extend(logprobs);
                 Ok(None)
             }
+            Ok(Sampled::Drafts(drafts)) => {
+                self.output.drafts.add(&drafts);
+                Ok(None)
+            }
             Ok(Sampled::End(end)) => self.end_job(end),
             Err(error) => self.work_around(error),
         }

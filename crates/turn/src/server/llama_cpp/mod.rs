@@ -5,12 +5,14 @@ mod tokens;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use reqwest::Method;
 use serde_json::{Value, json};
 use truetoken_codec::Family;
 
 use super::{
-    Capabilities, Description, ServedModel, Server, ServerApi, Signs,
+    Capabilities, Description, PromptIds, ServedModel, Server, ServerApi, Signs,
     catalog::{if_present, positive, text},
+    prompt_ids::tokenize,
 };
 use crate::{Backend, Endpoint, Error, chat::ChatAttempt};
 
@@ -30,7 +32,7 @@ impl ServerApi for LlamaCpp {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { repeats_prefill: true, ..Capabilities::ENGINE }
+        Capabilities { repeats_prefill: true, draft_counters: true, ..Capabilities::ENGINE }
     }
 
     /// A last message from the assistant is continued without being asked.
@@ -78,6 +80,26 @@ impl ServerApi for LlamaCpp {
                 ..Description::default()
             })
         })
+    }
+
+    fn prompt_ids<'a>(
+        &self,
+        endpoint: &'a Endpoint,
+        chat_body: &'a Value,
+    ) -> BoxFuture<'a, Option<PromptIds>> {
+        Box::pin(async {
+            const ROUTE: &str = "/apply-template";
+            let rendered =
+                endpoint.look_up(endpoint.request(Method::POST, ROUTE).json(chat_body)).await.ok()?;
+            let text = json!({
+                "model": chat_body["model"], "content": rendered["prompt"], "add_special": true, "parse_special": true,
+            });
+            Some(PromptIds { route: ROUTE, ..tokenize(endpoint, &text).await? })
+        })
+    }
+
+    fn drafter_flags(&self) -> Option<&'static str> {
+        Some("--model-draft, in a build whose /metrics counts drafts")
     }
 
     fn health_route(&self) -> Option<&'static str> {

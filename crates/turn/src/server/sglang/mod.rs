@@ -1,5 +1,6 @@
 //! SGLang. Paths in comments are under `sglang/srt/` in version 1.0.1.
 
+mod hidden_states;
 mod tokens;
 
 use std::sync::Arc;
@@ -9,8 +10,10 @@ use serde_json::{Map, Value};
 use truetoken_codec::Family;
 
 use super::{
-    Capabilities, Description, ServedModel, Server, ServerApi, Signs, Version,
+    Capabilities, Description, DraftSummary, HiddenStatesApi, PromptIds, ServedModel, Server, ServerApi,
+    Signs, Version,
     catalog::{if_present, positive, text},
+    prompt_ids::tokenize,
 };
 use crate::{Backend, Endpoint, Error, Sampling, chat::ChatAttempt};
 
@@ -68,6 +71,32 @@ impl ServerApi for Sglang {
             let server = info(endpoint, "server_info").await.unwrap_or_default();
             Ok(describe(&model, &server))
         })
+    }
+
+    fn prompt_ids<'a>(
+        &self,
+        endpoint: &'a Endpoint,
+        chat_body: &'a Value,
+    ) -> BoxFuture<'a, Option<PromptIds>> {
+        Box::pin(tokenize(endpoint, chat_body))
+    }
+
+    fn drafter_flags(&self) -> Option<&'static str> {
+        Some("--speculative-algorithm EAGLE3 and --speculative-draft-model-path")
+    }
+
+    fn draft_summary<'a>(&self, endpoint: &'a Endpoint) -> BoxFuture<'a, Option<DraftSummary>> {
+        Box::pin(async {
+            let server = info(endpoint, "server_info").await.ok()?;
+            Some(DraftSummary {
+                algorithm: server["speculative_algorithm"].as_str()?.into(),
+                acceptance_length: server["internal_states"][0]["avg_spec_accept_length"].as_f64(),
+            })
+        })
+    }
+
+    fn hidden_states(&self) -> Option<&'static dyn HiddenStatesApi> {
+        Some(&Self)
     }
 
     fn health_route(&self) -> Option<&'static str> {

@@ -7,9 +7,11 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json, value::RawValue};
 
 use crate::{
-    Backend, Constraint, Endpoint, Error, Job, JobEnd, Logprob, Sampled, ServedModel, Server, http,
+    Backend, Constraint, DraftCounts, Endpoint, Error, Job, JobEnd, Logprob, Sampled, ServedModel, Server,
+    http,
     server::{
         Description, Version,
+        drafts::MAX_POSITIONS,
         token_route::{ReplyReader, TokenRoute, no_ids, not_blank_tokens},
     },
 };
@@ -142,6 +144,39 @@ struct MetaInfo {
     finish_reason: Value,
     output_token_logprobs: Option<Vec<ScoredToken>>,
     output_top_logprobs: Option<Vec<Option<Vec<ScoredToken>>>>,
+    spec_verify_ct: Option<Value>,
+    spec_num_correct_drafts: Option<Value>,
+    spec_num_proposed_drafts: Option<Value>,
+    /// How many passes accepted no draft, one draft, and so on.
+    spec_correct_drafts_histogram: Option<Value>,
+    // The names of the last three in version 0.5.
+    spec_accept_token_num: Option<Value>,
+    spec_draft_token_num: Option<Value>,
+    spec_accept_histogram: Option<Value>,
+}
+
+impl MetaInfo {
+    fn drafts(&self) -> Option<DraftCounts> {
+        let passes = self.spec_verify_ct.as_ref()?.as_u64()?;
+        let accepted = self.spec_num_correct_drafts.as_ref().or(self.spec_accept_token_num.as_ref());
+        let drafted = self.spec_num_proposed_drafts.as_ref().or(self.spec_draft_token_num.as_ref());
+        let histogram = self.spec_correct_drafts_histogram.as_ref().or(self.spec_accept_histogram.as_ref());
+        let mut counts = DraftCounts {
+            passes,
+            drafted: drafted.and_then(Value::as_u64).unwrap_or(0),
+            accepted: accepted.and_then(Value::as_u64).unwrap_or(0),
+            by_position: Vec::new(),
+        };
+        if let Some(histogram) = histogram.and_then(Value::as_array) {
+            let chain_length = (counts.drafted / passes.max(1)) as usize;
+            let mut positions = DraftCounts::for_chains_of(chain_length.min(MAX_POSITIONS));
+            for (accepted, passes) in (0..MAX_POSITIONS).zip(histogram) {
+                positions.count(passes.as_u64().unwrap_or(0), accepted);
+            }
+            counts.by_position = positions.by_position;
+        }
+        Some(counts)
+    }
 }
 
 /// `[logprob, id, text]`. The first is null for a token that a grammar ruled out.
@@ -158,6 +193,7 @@ impl ScoredToken {
 #[derive(Default)]
 struct Reader {
     received: usize,
+    drafts: Option<DraftCounts>,
     end: Option<JobEnd>,
 }
 
@@ -170,6 +206,7 @@ impl ReplyReader for Reader {
             // The event's ids are no output: a refused grammar comes with a false id 0.
             Some("abort") => return Err(http::from_report(None, None, &meta.finish_reason)),
             Some(reason) => {
+                self.drafts = meta.drafts();
                 self.end = Some(JobEnd {
                     cut: reason != "stop",
                     prompt_tokens: meta.prompt_tokens,
@@ -189,6 +226,10 @@ impl ReplyReader for Reader {
             Some(logprobs) => vec![Sampled::Logprobs(logprobs), Sampled::Ids(ids)],
             None => vec![Sampled::Ids(ids)],
         })
+    }
+
+    fn take_drafts(&mut self) -> Option<DraftCounts> {
+        self.drafts.take()
     }
 
     fn end(self) -> Option<JobEnd> {

@@ -1,5 +1,6 @@
 //! vLLM.
 
+mod hidden_states;
 mod tokens;
 
 use std::sync::Arc;
@@ -7,7 +8,10 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 
-use super::{Capabilities, Description, ServedModel, Server, ServerApi, Signs, Version};
+use super::{
+    Capabilities, Description, HiddenStatesApi, PromptIds, ServedModel, Server, ServerApi, Signs, Version,
+    prompt_ids::tokenize,
+};
 use crate::{Backend, Endpoint, Error, chat::ChatAttempt};
 
 /// The first version with both `return_token_ids` and `structured_outputs`.
@@ -31,7 +35,7 @@ impl ServerApi for Vllm {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities::ENGINE
+        Capabilities { draft_counters: true, ..Capabilities::ENGINE }
     }
 
     fn chat_body(&self, attempt: &ChatAttempt) -> Value {
@@ -62,6 +66,22 @@ impl ServerApi for Vllm {
             let answer = endpoint.get("/version").await.unwrap_or_default();
             Ok(describe_version(answer["version"].as_str().and_then(Version::read)))
         })
+    }
+
+    fn prompt_ids<'a>(
+        &self,
+        endpoint: &'a Endpoint,
+        chat_body: &'a Value,
+    ) -> BoxFuture<'a, Option<PromptIds>> {
+        Box::pin(tokenize(endpoint, chat_body))
+    }
+
+    fn drafter_flags(&self) -> Option<&'static str> {
+        Some("--speculative-config")
+    }
+
+    fn hidden_states(&self) -> Option<&'static dyn HiddenStatesApi> {
+        Some(&Self)
     }
 
     fn health_route(&self) -> Option<&'static str> {
