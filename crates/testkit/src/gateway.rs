@@ -24,7 +24,8 @@ impl Gateway {
         let mut child = command.spawn().expect("the truetoken binary");
         let stderr = BufReader::new(child.stderr.take().expect("a piped stderr"));
         let mut gateway = Self { child, url: String::new(), log: Arc::default() };
-        let (log, (found, url)) = (gateway.log.clone(), mpsc::channel());
+        let log = Arc::clone(&gateway.log);
+        let (found, url) = mpsc::channel();
         thread::spawn(move || {
             for line in stderr.lines().map_while(Result::ok) {
                 log.lock().expect("a sound lock").extend([&line, "\n"]);

@@ -29,24 +29,9 @@ impl Turn {
             return turn;
         };
         let quotes: Vec<_> = step.split('"').skip(1).step_by(2).collect();
-        let choice = &request.body["tool_choice"];
-        let calls: Vec<(&str, Value)> = match step.split(' ').next().unwrap_or_default() {
-            _ if choice == "none" => Vec::new(),
-            "Search" => vec![("web-search", json!({"query": quotes[0]}))],
-            "Say" if choice == "required" || choice.is_object() => {
-                vec![("get_weather", json!({"city": quotes[0]}))]
-            }
-            "What" | "List" => vec![("glob", json!({"pattern": "*"}))],
-            "Read" | "read" if quotes.is_empty() => {
-                vec![("read_file", json!({"path": step.rsplit(' ').next()}))]
-            }
-            "Read" => quotes.iter().map(|path| ("read_file", json!({"path": path}))).collect(),
-            "Write" => vec![("write_file", json!({"path": "notes.txt", "content": quotes[0]}))],
-            "Add" => vec![("add", json!({"a": 12, "b": 30}))],
-            _ => Vec::new(),
-        };
-        turn.calls =
-            calls.into_iter().map(|(name, arguments)| (name.into(), arguments.to_string())).collect();
+        for (name, arguments) in calls_for(step, &quotes, &request.body["tool_choice"]) {
+            turn.calls.push((name.into(), arguments.to_string()));
+        }
         turn.content = match quotes[..] {
             _ if !turn.calls.is_empty() => String::new(),
             _ if step.starts_with("Count") => (1..=20).map(|number| format!("{number},")).collect(),
@@ -58,17 +43,18 @@ impl Turn {
 
     /// The turn in Kimi's markup.
     pub fn text(&self) -> String {
-        let reasoning = self.reasoning.as_ref().map(|text| format!("{text}</think>")).unwrap_or_default();
-        let calls = self.calls.iter().enumerate().map(|(index, (name, arguments))| {
-            format!("<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>{arguments}<|tool_call_end|>")
-        });
-        match calls.collect::<String>() {
-            calls if calls.is_empty() => reasoning + &self.content,
-            calls => format!(
-                "{reasoning}{}<|tool_calls_section_begin|>{calls}<|tool_calls_section_end|>",
-                self.content
-            ),
+        let mut text =
+            self.reasoning.as_ref().map(|reasoning| format!("{reasoning}</think>")).unwrap_or_default();
+        text += &self.content;
+        if self.calls.is_empty() {
+            return text;
         }
+        text += "<|tool_calls_section_begin|>";
+        for (index, (name, arguments)) in self.calls.iter().enumerate() {
+            text += &format!("<|tool_call_begin|>functions.{name}:{index}");
+            text += &format!("<|tool_call_argument_begin|>{arguments}<|tool_call_end|>");
+        }
+        text + "<|tool_calls_section_end|>"
     }
 
     /// The model writes it, within the request's limit, and the server parses it.
@@ -81,5 +67,23 @@ impl Turn {
         let calls = self.calls.into_iter().map(|(name, arguments)| Field::Call { name, arguments });
         let text = [Field::Reasoning(self.reasoning.unwrap_or_default()), Field::Content(self.content)];
         Reply::fields(text.into_iter().chain(calls)).in_chunks_of(usize::MAX)
+    }
+}
+
+/// The tools and arguments that one step of a question asks for, by its first word and what it quotes.
+fn calls_for(step: &str, quotes: &[&str], tool_choice: &Value) -> Vec<(&'static str, Value)> {
+    if tool_choice == "none" {
+        return Vec::new();
+    }
+    let is_forced = tool_choice == "required" || tool_choice.is_object();
+    match step.split(' ').next().unwrap_or_default() {
+        "Search" => vec![("web-search", json!({"query": quotes[0]}))],
+        "Say" if is_forced => vec![("get_weather", json!({"city": quotes[0]}))],
+        "What" | "List" => vec![("glob", json!({"pattern": "*"}))],
+        "Read" | "read" if quotes.is_empty() => vec![("read_file", json!({"path": step.rsplit(' ').next()}))],
+        "Read" => quotes.iter().map(|path| ("read_file", json!({"path": path}))).collect(),
+        "Write" => vec![("write_file", json!({"path": "notes.txt", "content": quotes[0]}))],
+        "Add" => vec![("add", json!({"a": 12, "b": 30}))],
+        _ => Vec::new(),
     }
 }

@@ -59,10 +59,9 @@ pub struct Heard {
 impl Heard {
     /// Reads a reply to its end. Panics unless it ends once, in a finish or an error of its API's shape.
     pub async fn read(api: Api, response: Response) -> Self {
-        let (status, is_stream) =
-            (response.status(), response.headers()["content-type"] == "text/event-stream");
+        let status = response.status();
+        let is_stream = response.headers()["content-type"] == "text/event-stream";
         let body = response.text().await.expect("a reply that ends");
-        let parse = |json: &str| serde_json::from_str::<Value>(json).expect("JSON");
         let mut heard = Self::default();
         if is_stream {
             let events = body.lines().filter_map(|line| line.strip_prefix("data: "));
@@ -94,7 +93,7 @@ impl Heard {
                         self.call(&block["id"], &block["name"], &block["input"].to_string());
                     }
                 }
-                self.finish(&reply["stop_reason"], ["end_turn", "tool_use"]);
+                self.finish(api, &reply["stop_reason"]);
             }
             Api::Responses => {
                 for item in items(&reply["output"]) {
@@ -104,13 +103,15 @@ impl Heard {
                         _ => self.call(&item["call_id"], &item["name"], text(&item["arguments"])),
                     }
                 }
-                self.finish(&reply["status"], ["completed"; 2]);
+                self.finish(api, &reply["status"]);
             }
         }
     }
 
     fn event(&mut self, api: Api, event: &Value) {
-        let (delta, block, item) = (&event["delta"], &event["content_block"], &event["item"]);
+        let delta = &event["delta"];
+        let block = &event["content_block"];
+        let item = &event["item"];
         match text(&event["type"]) {
             _ if event["error"].is_object() => self.fail(&event["error"]),
             _ if api == Api::Chat => self.choice(&event["choices"][0], "delta"),
@@ -121,7 +122,7 @@ impl Heard {
                 self.add_arguments(&delta["partial_json"])
             }
             "content_block_delta" => self.add_text(&delta["thinking"], &delta["text"]),
-            "message_delta" => assert_eq!(delta["stop_reason"], self.due(["end_turn", "tool_use"])),
+            "message_delta" => assert_eq!(delta["stop_reason"], self.expected_finish(api)),
             "message_stop" | "response.completed" => self.endings += 1,
             "response.reasoning_text.delta" => self.add_text(delta, &Value::Null),
             "response.output_text.delta" => self.add_text(&Value::Null, delta),
@@ -139,7 +140,7 @@ impl Heard {
             self.call(&call["id"], &call["function"]["name"], text(&call["function"]["arguments"]));
         }
         if !choice["finish_reason"].is_null() {
-            self.finish(&choice["finish_reason"], ["stop", "tool_calls"]);
+            self.finish(Api::Chat, &choice["finish_reason"]);
         }
     }
 
@@ -154,16 +155,23 @@ impl Heard {
     }
 
     fn add_arguments(&mut self, more: &Value) {
-        self.turn.calls.last_mut().expect("a call").1 += text(more);
+        let (_, arguments) = self.turn.calls.last_mut().expect("a call");
+        *arguments += text(more);
     }
 
-    /// Of an API's finish reasons for an answer and for calls, the one that fits.
-    fn due<'a>(&self, reasons: [&'a str; 2]) -> &'a str {
-        reasons[usize::from(!self.turn.calls.is_empty())]
+    fn expected_finish(&self, api: Api) -> &'static str {
+        let has_calls = !self.turn.calls.is_empty();
+        match api {
+            Api::Chat if has_calls => "tool_calls",
+            Api::Chat => "stop",
+            Api::Messages if has_calls => "tool_use",
+            Api::Messages => "end_turn",
+            Api::Responses => "completed",
+        }
     }
 
-    fn finish(&mut self, reason: &Value, reasons: [&str; 2]) {
-        assert_eq!(reason, self.due(reasons));
+    fn finish(&mut self, api: Api, reason: &Value) {
+        assert_eq!(reason, self.expected_finish(api));
         self.endings += 1;
     }
 
@@ -171,6 +179,10 @@ impl Heard {
         self.error = Some(text(&error["message"]).into());
         self.endings += 1;
     }
+}
+
+fn parse(json: &str) -> Value {
+    serde_json::from_str(json).expect("JSON")
 }
 
 fn text(value: &Value) -> &str {

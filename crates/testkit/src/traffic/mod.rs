@@ -32,8 +32,8 @@ pub async fn run(url: &str, upstream: &Upstream, numbers: impl Stream<Item = u64
         client: Client::builder().no_proxy().timeout(PATIENCE).build().expect("a client"),
         url,
         upstream,
-        restarts: AtomicUsize::new(0),
-        down: AtomicUsize::new(0),
+        restarts_ended: AtomicUsize::new(0),
+        restarts_under_way: AtomicUsize::new(0),
         call_ids: Mutex::default(),
         tally: Mutex::default(),
     };
@@ -45,9 +45,8 @@ struct Run<'a> {
     client: Client,
     url: &'a str,
     upstream: &'a Upstream,
-    /// How many restarts have ended, and how many are under way.
-    restarts: AtomicUsize,
-    down: AtomicUsize,
+    restarts_ended: AtomicUsize,
+    restarts_under_way: AtomicUsize,
     call_ids: Mutex<HashSet<String>>,
     tally: Mutex<Tally>,
 }
@@ -89,7 +88,7 @@ impl Run<'_> {
 
     /// Whether the turn came. It may fail only for a cause.
     async fn ask(&self, plan: &Plan) -> bool {
-        let restarts = self.restarts.load(Ordering::SeqCst);
+        let restarts = self.restarts_ended.load(Ordering::SeqCst);
         let request = plan.api.request(&self.client, self.url, &plan.question(), plan.streams);
         let response = request.send().await.unwrap_or_else(|error| panic!("{plan:?}\ngave {error:?}"));
         let heard = Heard::read(plan.api, response).await;
@@ -97,8 +96,8 @@ impl Run<'_> {
         let mut call_ids = self.call_ids.lock().expect("a sound lock");
         assert!(heard.call_ids.iter().all(|id| call_ids.insert(id.clone())), "{heard:?} repeats an id");
         let Some(error) = &heard.error else { return true };
-        let met_restart =
-            self.down.load(Ordering::SeqCst) > 0 || self.restarts.load(Ordering::SeqCst) > restarts;
+        let met_restart = self.restarts_under_way.load(Ordering::SeqCst) > 0
+            || self.restarts_ended.load(Ordering::SeqCst) > restarts;
         if plan.mishap.damage.is_none() && !met_restart {
             // On a busy machine, the scripted server can really be as late as a short stall timeout.
             assert!(error.contains("stalled"), "{plan:?}\nfailed without cause: {error}");
@@ -119,14 +118,14 @@ impl Run<'_> {
 
     async fn restart(&self) {
         self.count("restarts");
-        self.down.fetch_add(1, Ordering::SeqCst);
+        self.restarts_under_way.fetch_add(1, Ordering::SeqCst);
         self.upstream.go_down();
         sleep(DOWNTIME).await;
         self.upstream.come_up();
         // The gateway may still be learning of the outage.
         sleep(10 * DOWNTIME).await;
-        self.restarts.fetch_add(1, Ordering::SeqCst);
-        self.down.fetch_sub(1, Ordering::SeqCst);
+        self.restarts_ended.fetch_add(1, Ordering::SeqCst);
+        self.restarts_under_way.fetch_sub(1, Ordering::SeqCst);
     }
 
     fn count(&self, kind: &'static str) {

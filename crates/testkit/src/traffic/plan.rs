@@ -53,17 +53,12 @@ impl Plan {
     /// The plan with this number. No two have the same text or calls.
     pub fn numbered(number: u64) -> Self {
         let random = &mut StdRng::seed_from_u64(number);
-        let words = |random: &mut StdRng| {
-            let count = random.random_range(1..8);
-            let words: Vec<_> = (0..count).filter_map(|_| WORDS.choose(random).copied()).collect();
-            format!("{number} {}.", words.join(" "))
-        };
-        let call = |index| ("glob".into(), json!({"pattern": format!("{index} {number}")}).to_string());
-        let calls: Vec<_> = (0..random.random_range(0..4)).map(call).collect();
+        let calls: Vec<_> = (0..random.random_range(0..4)).map(|index| glob_call(number, index)).collect();
         // Seldom before calls: the gateway keeps such reasoning, and the growth of that cache would hide a leak.
         let reasons = calls.is_empty() || random.random_ratio(1, 8);
-        let reasoning = if reasons { words(random) } else { String::new() };
-        let content = if calls.is_empty() || random.random() { words(random) } else { String::new() };
+        let reasoning = if reasons { sentence(number, random) } else { String::new() };
+        let content =
+            if calls.is_empty() || random.random() { sentence(number, random) } else { String::new() };
         let slip = match random.random_range(0..6) {
             0 if reasons => Some(Slip::EndsAfterReasoning),
             1 | 2 if !calls.is_empty() => Some(Slip::BreaksLastCall),
@@ -122,7 +117,9 @@ impl Plan {
         match self.mishap.slip.filter(|_| !is_retry) {
             Some(Slip::EndsAfterReasoning) => turn = Turn { reasoning: turn.reasoning, ..Turn::default() },
             Some(Slip::BreaksLastCall) => {
-                _ = turn.calls.last_mut().and_then(|(_, arguments)| arguments.pop())
+                if let Some((_, arguments)) = turn.calls.last_mut() {
+                    arguments.pop();
+                }
             }
             None => {}
         }
@@ -140,16 +137,31 @@ impl Plan {
 
     /// Panics unless the client got the turn to the byte, or else the start of its text, no call, and an error.
     pub fn check(&self, heard: &Heard) {
-        let texts = |turn: &Turn| [turn.reasoning.clone().unwrap_or_default(), turn.content.clone()];
-        let (got, due) = (texts(&heard.turn), texts(&self.turn));
+        let reasoning = heard.turn.reasoning.as_deref().unwrap_or_default();
+        let expected_reasoning = self.turn.reasoning.as_deref().unwrap_or_default();
         let is_right = match &heard.error {
-            None => got == due && heard.turn.calls == self.turn.calls,
+            None => {
+                reasoning == expected_reasoning
+                    && heard.turn.content == self.turn.content
+                    && heard.turn.calls == self.turn.calls
+            }
             Some(error) => {
-                let is_start = got.iter().zip(&due).all(|(got, due)| due.starts_with(got));
+                let is_start = expected_reasoning.starts_with(reasoning)
+                    && self.turn.content.starts_with(&heard.turn.content);
                 let names_cause = error.contains("upstream") || error.contains("server");
                 is_start && heard.turn.calls.is_empty() && names_cause
             }
         };
         assert!(is_right, "{self:?}\ngave {heard:?}");
     }
+}
+
+fn sentence(number: u64, random: &mut StdRng) -> String {
+    let count = random.random_range(1..8);
+    let words: Vec<_> = (0..count).filter_map(|_| WORDS.choose(random).copied()).collect();
+    format!("{number} {}.", words.join(" "))
+}
+
+fn glob_call(number: u64, index: i32) -> (String, String) {
+    ("glob".into(), json!({"pattern": format!("{index} {number}")}).to_string())
 }

@@ -13,23 +13,25 @@ pub(super) fn parse(request: &Request, text: &str) -> Vec<Field> {
     if request.server == Server::VllmWithoutParsers {
         return vec![Field::Content(text.into())];
     }
-    let (reasoning, rest) = match request.thinks() {
-        true => text
-            .split_once("</think>")
-            .unwrap_or(text.split_at(text.find(SECTION_OPEN).unwrap_or(text.len()))),
-        false => ("", text),
-    };
+    let (reasoning, rest) = if request.thinks() { split_reasoning(text) } else { ("", text) };
     let (content, section) =
         rest.split_once(SECTION_OPEN).filter(|_| request.allows_calls()).unwrap_or((rest, ""));
-    let calls = section.split("<|tool_call_begin|>").filter_map(|call| {
-        let (header, arguments) = call.split_once("<|tool_call_argument_begin|>")?;
-        let (name, _) = header.trim().strip_prefix("functions.")?.rsplit_once(':')?;
-        Some(Field::Call {
-            name: name.into(),
-            arguments: arguments.split("<|tool_call_end|>").next()?.trim().into(),
-        })
-    });
-    [Field::Reasoning(reasoning.into()), Field::Content(content.into())].into_iter().chain(calls).collect()
+    let mut fields = vec![Field::Reasoning(reasoning.into()), Field::Content(content.into())];
+    fields.extend(section.split("<|tool_call_begin|>").filter_map(parse_call));
+    fields
+}
+
+/// The reasoning, and what follows it. Calls end it too.
+fn split_reasoning(text: &str) -> (&str, &str) {
+    let section_start = text.find(SECTION_OPEN).unwrap_or(text.len());
+    text.split_once("</think>").unwrap_or(text.split_at(section_start))
+}
+
+fn parse_call(markup: &str) -> Option<Field> {
+    let (header, rest) = markup.split_once("<|tool_call_argument_begin|>")?;
+    let (name, _) = header.trim().strip_prefix("functions.")?.rsplit_once(':')?;
+    let arguments = rest.split("<|tool_call_end|>").next()?;
+    Some(Field::Call { name: name.into(), arguments: arguments.trim().into() })
 }
 
 /// The response that carries `fields`. `sampled` is what they were parsed from, if anything.
@@ -50,39 +52,42 @@ pub(super) fn answer(
     let count = reply.completion_tokens.or(sampled.map(|sampled| sampled.ids.len())).unwrap_or(fields.len());
     let prompt = reply.prompt_tokens.unwrap_or_else(|| request.body["messages"].to_string().len() / 4);
     let usage = usage(server, prompt, count);
-    let wrap = |object: &str, choices: Value| {
-        let mut body =
-            json!({"id": "chatcmpl-1", "object": object, "created": 1, "model": request.body["model"]});
-        body["choices"] = choices;
-        if server == Server::OpenRouter {
-            body["id"] = "gen-1".into();
-            body["provider"] = "Scripted".into();
-        }
-        body
-    };
     if !request.is_streamed() {
         let choice = json!({"index": 0, "message": message(server, fields), "finish_reason": finish});
-        let mut body = wrap("chat.completion", json!([choice]));
+        let mut body = envelope(request, "chat.completion", json!([choice]));
         body["usage"] = usage;
         return Delivery::whole(request, reply, &body);
     }
-    let chunk = |delta: Value, finish: Option<&str>| {
-        wrap("chat.completion.chunk", json!([{"index": 0, "delta": delta, "finish_reason": finish}]))
-    };
-    let events = deltas(server, fields, reply.chunk).into_iter().map(|delta| chunk(delta, None)).collect();
-    let mut ending = vec![chunk(json!({}), Some(finish))];
+    let events =
+        deltas(server, fields, reply.chunk).into_iter().map(|delta| chunk(request, delta, None)).collect();
+    let mut ending = vec![chunk(request, json!({}), Some(finish))];
     if server == Server::Moonshot {
         ending[0]["choices"][0]["usage"] = usage;
     } else if server == Server::OpenRouter {
         // Its usage event has a choice, which gives the finish reason again.
-        ending.push(chunk(json!({"content": ""}), Some(finish)));
+        ending.push(chunk(request, json!({"content": ""}), Some(finish)));
         ending[1]["usage"] = usage;
     } else if request.body["stream_options"]["include_usage"] == true {
-        ending.push(wrap("chat.completion.chunk", json!([])));
+        ending.push(envelope(request, "chat.completion.chunk", json!([])));
         ending[1]["usage"] = usage;
     }
     let stream = Delivery::stream(request, reply, events, ending);
     if server == Server::OpenRouter { stream.after_comment("OPENROUTER PROCESSING") } else { stream }
+}
+
+fn envelope(request: &Request, object: &str, choices: Value) -> Value {
+    let mut body =
+        json!({"id": "chatcmpl-1", "object": object, "created": 1, "model": request.body["model"]});
+    body["choices"] = choices;
+    if request.server == Server::OpenRouter {
+        body["id"] = "gen-1".into();
+        body["provider"] = "Scripted".into();
+    }
+    body
+}
+
+fn chunk(request: &Request, delta: Value, finish: Option<&str>) -> Value {
+    envelope(request, "chat.completion.chunk", json!([{"index": 0, "delta": delta, "finish_reason": finish}]))
 }
 
 fn usage(server: Server, prompt: usize, completion: usize) -> Value {
@@ -111,7 +116,9 @@ fn call(index: usize, name: &str, arguments: &str) -> Value {
 }
 
 fn message(server: Server, fields: &[Field]) -> Value {
-    let (mut thought, mut content, mut calls) = (String::new(), String::new(), Vec::new());
+    let mut thought = String::new();
+    let mut content = String::new();
+    let mut calls = Vec::new();
     for field in fields {
         match field {
             Field::Reasoning(text) => thought += text,
@@ -128,25 +135,30 @@ fn message(server: Server, fields: &[Field]) -> Value {
     message
 }
 
-fn deltas(server: Server, fields: &[Field], chunk: usize) -> Vec<Value> {
-    let pieces = |text: &str| -> Vec<String> {
-        text.chars().collect::<Vec<_>>().chunks(chunk).map(String::from_iter).collect()
-    };
-    let (mut deltas, mut index) = (vec![json!({"role": "assistant", "content": ""})], 0);
+fn deltas(server: Server, fields: &[Field], piece_length: usize) -> Vec<Value> {
+    let mut deltas = vec![json!({"role": "assistant", "content": ""})];
+    let mut index = 0;
     for field in fields {
         match field {
             Field::Reasoning(text) => {
-                deltas.extend(pieces(text).iter().map(|piece| reasoning(server, piece)))
+                deltas.extend(pieces(text, piece_length).iter().map(|piece| reasoning(server, piece)))
             }
-            Field::Content(text) => deltas.extend(pieces(text).iter().map(|piece| json!({"content": piece}))),
+            Field::Content(text) => {
+                deltas.extend(pieces(text, piece_length).iter().map(|piece| json!({"content": piece})))
+            }
             Field::Call { name, arguments } => {
-                let more =
-                    |piece| json!({"tool_calls": [{"index": index, "function": {"arguments": piece}}]});
                 deltas.push(json!({"tool_calls": [call(index, name, "")]}));
-                deltas.extend(pieces(arguments).into_iter().map(more));
+                for piece in pieces(arguments, piece_length) {
+                    deltas.push(json!({"tool_calls": [{"index": index, "function": {"arguments": piece}}]}));
+                }
                 index += 1;
             }
         }
     }
     deltas
+}
+
+fn pieces(text: &str, length: usize) -> Vec<String> {
+    let characters: Vec<_> = text.chars().collect();
+    characters.chunks(length).map(String::from_iter).collect()
 }

@@ -12,7 +12,7 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use super::reply::Output;
-use super::wire::Fuse;
+use super::wire::PlannedDamage;
 use super::{Damage, Fault, Reply, Request, Server};
 
 const EVENT_STREAM: &str = "text/event-stream";
@@ -34,6 +34,11 @@ impl Delivery {
 
     pub(super) fn json(status: u16, body: &Value) -> Self {
         Self::bytes(status, "application/json", vec![body.to_string().into()])
+    }
+
+    /// An error status, with a body of the server's own shape.
+    pub(super) fn error(request: &Request, status: u16, message: &str) -> Self {
+        Self::json(status, &request.server.error(&request.route, status, message))
     }
 
     pub(super) fn events(events: impl IntoIterator<Item = Value>) -> Self {
@@ -92,16 +97,17 @@ impl Delivery {
         whole
     }
 
-    /// Does a reply's damage to the body, or leaves it to the connection's `fuse`.
-    pub(super) fn damaged(mut self, reply: &Reply, fuse: &Fuse) -> Self {
+    /// Does a reply's damage to the body, or leaves it to the connection.
+    pub(super) fn damaged(mut self, reply: &Reply, planned: &PlannedDamage) -> Self {
         let Some((damage, place)) = reply.damage else { return self };
         let length = self.pieces.iter().map(Vec::len).sum::<usize>();
-        let part_of = |length: usize| (length as f64 * place) as usize;
         if let Damage::Reset | Damage::HangUp | Damage::Silence = damage {
-            fuse.set(Some((part_of(HEAD_BYTES + length + FRAMING_BYTES * self.pieces.len()), damage)));
+            let on_the_wire = HEAD_BYTES + length + FRAMING_BYTES * self.pieces.len();
+            planned.set((on_the_wire as f64 * place) as usize, damage);
             return self;
         }
-        let (mut piece, mut at) = (0, part_of(length));
+        let mut piece = 0;
+        let mut at = (length as f64 * place) as usize;
         while at > self.pieces[piece].len() {
             at -= self.pieces[piece].len();
             piece += 1;
@@ -122,12 +128,15 @@ impl Delivery {
 
     /// The response, at the reply's pace. `hang_ups` goes up by one if the client does not wait for all of it.
     pub(super) async fn send(self, reply: Reply, hang_ups: Arc<AtomicUsize>) -> Response {
-        let mut waiting = Waiting(Some(hang_ups));
+        let mut guard = HangUpGuard(Some(hang_ups));
         pause(reply.delay).await;
         if self.content_type != EVENT_STREAM && matches!(reply.fault, Some(Fault::Stall)) {
             pending::<()>().await;
         }
-        let head = reply.headers.iter().fold(self.head(), |head, (name, value)| head.header(name, value));
+        let mut head = self.head();
+        for (name, value) in &reply.headers {
+            head = head.header(name, value);
+        }
         let body = async_stream::stream! {
             let half = self.pieces.len() / 2;
             for (number, piece) in self.pieces.into_iter().enumerate() {
@@ -148,7 +157,7 @@ impl Delivery {
             if let Some(Fault::Stall) = reply.fault {
                 pending::<()>().await;
             }
-            waiting.served();
+            guard.disarm();
             if let Some(Fault::Cut) = reply.fault {
                 // Gives hyper time to flush; it discards its buffer when a body fails.
                 sleep(Duration::from_millis(20)).await;
@@ -171,15 +180,15 @@ async fn pause(time: Duration) {
 }
 
 /// Counts a hang-up if it is dropped before the client was served.
-struct Waiting(Option<Arc<AtomicUsize>>);
+struct HangUpGuard(Option<Arc<AtomicUsize>>);
 
-impl Waiting {
-    fn served(&mut self) {
+impl HangUpGuard {
+    fn disarm(&mut self) {
         self.0 = None;
     }
 }
 
-impl Drop for Waiting {
+impl Drop for HangUpGuard {
     fn drop(&mut self) {
         if let Some(hang_ups) = &self.0 {
             hang_ups.fetch_add(1, Ordering::SeqCst);

@@ -7,9 +7,11 @@
 //! // In order, with the last one repeated:
 //! upstream.replies([Reply::error(503, "Busy"), Reply::writes("Easy.</think>42")]);
 //! // Or by what was asked:
-//! upstream.script(|request| match request.is_streamed() {
-//!     true => Reply::writes("Easy.").then(Fault::Cut),
-//!     false => Reply::writes("Easy.</think>42"),
+//! upstream.script(|request| {
+//!     if request.is_streamed() {
+//!         return Reply::writes("Easy.").then(Fault::Cut);
+//!     }
+//!     Reply::writes("Easy.</think>42")
 //! });
 //! assert!(upstream.url().starts_with("http://127.0.0.1:"));
 //! ```
@@ -259,22 +261,23 @@ impl Upstream {
 
     /// Starts to accept connections, if it was [absent](Setup::absent) or [down](Upstream::go_down).
     pub fn come_up(&self) {
-        self.runtime.lock().expect("a sound lock").get_or_insert_with(|| {
-            let runtime = runtime::Builder::new_multi_thread()
-                .worker_threads(1)
-                .enable_all()
-                .build()
-                .expect("a runtime");
-            let _inside = runtime.enter();
-            let socket = TcpSocket::new_v4().expect("a socket");
-            socket.set_reuseport(true).and_then(|()| socket.bind(self.address())).expect("our own port");
-            let listener = wire::Wires(socket.listen(1024).expect("a listener"));
-            let router = Router::new().fallback(routes::handle).layer(DefaultBodyLimit::disable());
-            let service =
-                router.with_state(self.shared.clone()).into_make_service_with_connect_info::<wire::Fuse>();
-            runtime.spawn(axum::serve(listener, service).into_future());
-            runtime
-        });
+        self.runtime.lock().expect("a sound lock").get_or_insert_with(|| self.listen());
+    }
+
+    fn listen(&self) -> Runtime {
+        let runtime =
+            runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().expect("a runtime");
+        let _inside = runtime.enter();
+        let socket = TcpSocket::new_v4().expect("a socket");
+        socket.set_reuseport(true).expect("a port to share");
+        socket.bind(self.address()).expect("our own port");
+        let listener = wire::BreakableListener(socket.listen(1024).expect("a listener"));
+        let router = Router::new().fallback(routes::handle).layer(DefaultBodyLimit::disable());
+        let service = router
+            .with_state(self.shared.clone())
+            .into_make_service_with_connect_info::<wire::PlannedDamage>();
+        runtime.spawn(axum::serve(listener, service).into_future());
+        runtime
     }
 
     /// Drops every connection and refuses new ones, as a server that crashed.

@@ -21,37 +21,36 @@ pub(super) fn refusal(setup: &Setup, request: &Request) -> Option<Delivery> {
         server if server.is_sglang() => sglang(setup, request),
         Server::LlamaCpp => llama_cpp(setup, request),
         Server::Moonshot => {
-            unknown_model(setup, request).or_else(|| Some(at_once(request, 400, moonshot(request)?)))
+            unknown_model(setup, request).or_else(|| Some(Delivery::error(request, 400, moonshot(request)?)))
         }
         _ => unknown_model(setup, request).or_else(|| empty_tools(request)),
     }
 }
 
-fn at_once(request: &Request, status: u16, message: &str) -> Delivery {
-    Delivery::json(status, &request.server.error(&request.route, status, message))
-}
-
 /// A refusal from behind the HTTP layer, which by then has answered a stream with 200.
-fn late(request: &Request, message: &str) -> Delivery {
+fn in_stream(request: &Request, message: &str) -> Delivery {
     if request.is_streamed() {
         Delivery::events([request.server.error_event(&request.route, 400, message)]).done()
     } else {
-        at_once(request, 400, message)
+        Delivery::error(request, 400, message)
     }
 }
 
 fn unknown_model(setup: &Setup, request: &Request) -> Option<Delivery> {
     let name = request.body["model"].as_str()?;
     let is_known = setup.names.iter().any(|known| known == name);
-    (!is_known).then(|| at_once(request, 404, &format!("The model `{name}` does not exist.")))
+    (!is_known).then(|| Delivery::error(request, 404, &format!("The model `{name}` does not exist.")))
 }
 
 fn empty_tools(request: &Request) -> Option<Delivery> {
-    (request.body["tools"] == json!([])).then(|| at_once(request, 400, "`tools` must not be an empty array."))
+    (request.body["tools"] == json!([]))
+        .then(|| Delivery::error(request, 400, "`tools` must not be an empty array."))
 }
 
 fn vllm(setup: &Setup, request: &Request) -> Option<Delivery> {
-    let (body, context, prompt) = (&request.body, setup.context, request.prompt_ids.len());
+    let body = &request.body;
+    let context = setup.context;
+    let prompt = request.prompt_ids.len();
     if let Some(refusal) = unknown_model(setup, request).or_else(|| empty_tools(request)) {
         return Some(refusal);
     }
@@ -63,38 +62,48 @@ fn vllm(setup: &Setup, request: &Request) -> Option<Delivery> {
             Some("required") => "tool_choice=\"required\" requires --tool-call-parser to be set",
             _ => "\"auto\" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set",
         };
-        return Some(at_once(request, 400, message));
+        return Some(Delivery::error(request, 400, message));
     }
     if prompt + request.limit().unwrap_or(1) > context {
         let message =
             format!("This model's maximum context length is {context} tokens. However, you asked for more.");
-        return Some(at_once(request, 400, &message));
+        return Some(Delivery::error(request, 400, &message));
     }
     if request.limit().is_some_and(|limit| limit == 0 || body["min_tokens"].as_u64() > Some(limit as u64)) {
-        return Some(at_once(request, 400, "max_tokens must be at least 1, and at least min_tokens."));
+        return Some(Delivery::error(
+            request,
+            400,
+            "max_tokens must be at least 1, and at least min_tokens.",
+        ));
     }
     let is_biased = body["logit_bias"].as_object().is_some_and(|bias| !bias.is_empty());
-    (setup.server == Server::VllmSpeculative && (is_biased || body["min_p"].as_f64() > Some(0.0))).then(|| {
-        late(request, "The min_p and logit_bias sampling parameters are not yet supported with speculative decoding.")
-    })
+    if setup.server == Server::VllmSpeculative && (is_biased || body["min_p"].as_f64() > Some(0.0)) {
+        let message =
+            "The min_p and logit_bias sampling parameters are not yet supported with speculative decoding.";
+        return Some(in_stream(request, message));
+    }
+    None
 }
 
 fn sglang(setup: &Setup, request: &Request) -> Option<Delivery> {
-    let (sampling, is_old) = (request.sampling(), setup.server.is_old_sglang());
+    let sampling = request.sampling();
+    let is_old = setup.server.is_old_sglang();
     if request.is_chat() {
         let effort = sampling["reasoning_effort"].as_str().filter(|_| is_old)?;
         let message = "reasoning_effort: Input should be 'low', 'medium' or 'high'";
-        return (!["low", "medium", "high"].contains(&effort)).then(|| at_once(request, 400, message));
+        return (!["low", "medium", "high"].contains(&effort))
+            .then(|| Delivery::error(request, 400, message));
     }
     let mut keys = sampling.as_object().into_iter().flat_map(|values| values.keys());
     if let Some(key) = keys.find(|key| !SGLANG_SAMPLING.split(' ').any(|known| known == *key)) {
         // 0.5.9 passes the keys straight to a constructor, and nothing catches the `TypeError`.
-        return Some(match is_old {
-            true => Delivery::bytes(500, "text/plain", vec!["Internal Server Error".into()]),
-            false => Delivery::json(400, &json!({"error": format!("unknown field `{key}`")})),
-        });
+        if is_old {
+            return Some(Delivery::bytes(500, "text/plain", vec!["Internal Server Error".into()]));
+        }
+        return Some(Delivery::json(400, &json!({"error": format!("unknown field `{key}`")})));
     }
-    let (context, input) = (setup.context, request.prompt_ids.len() + SGLANG_RESERVED);
+    let context = setup.context;
+    let input = request.prompt_ids.len() + SGLANG_RESERVED;
     let limit = sampling["max_new_tokens"].as_u64().map(|limit| limit as usize);
     let message = if is_old && input >= context {
         format!("The input ({input} tokens) is longer than the model's context length ({context} tokens).")
@@ -115,13 +124,14 @@ fn sglang(setup: &Setup, request: &Request) -> Option<Delivery> {
     } else {
         return None;
     };
-    Some(late(request, &message))
+    Some(in_stream(request, &message))
 }
 
 fn llama_cpp(setup: &Setup, request: &Request) -> Option<Delivery> {
-    let (context, prompt) = (setup.context, request.prompt_ids.len());
+    let context = setup.context;
+    let prompt = request.prompt_ids.len();
     if request.allows_calls() && request.body["grammar"].is_string() {
-        return Some(at_once(request, 400, "Cannot use custom grammar constraints with tools."));
+        return Some(Delivery::error(request, 400, "Cannot use custom grammar constraints with tools."));
     }
     (prompt >= context).then(|| {
         let message = format!("request ({prompt} tokens) exceeds the available context size ({context} tokens)");
@@ -132,7 +142,8 @@ fn llama_cpp(setup: &Setup, request: &Request) -> Option<Delivery> {
 }
 
 fn moonshot(request: &Request) -> Option<&'static str> {
-    let (body, thinks) = (&request.body, request.thinks());
+    let body = &request.body;
+    let thinks = request.thinks();
     let temperature = if thinks { 1.0 } else { 0.6 };
     let fixed = [
         ("temperature", temperature),
@@ -140,9 +151,7 @@ fn moonshot(request: &Request) -> Option<&'static str> {
         ("presence_penalty", 0.0),
         ("frequency_penalty", 0.0),
     ];
-    let turns = || request.messages().iter().filter(|message| message["role"] == "assistant");
-    let has_calls = |turn: &Value| turn["tool_calls"][0].is_object();
-    let is_empty = |text: &Value| text.is_null() || text == "";
+    let turns: Vec<_> = request.messages().iter().filter(|message| message["role"] == "assistant").collect();
     let mut parts = request.messages().iter().filter_map(|message| message["content"].as_array()).flatten();
     Some(if fixed.iter().any(|(name, only)| body[name].as_f64().is_some_and(|value| value != *only)) {
         "invalid sampling value: only one is allowed for this model"
@@ -152,13 +161,21 @@ fn moonshot(request: &Request) -> Option<&'static str> {
         "tool_choice 'specified' is incompatible with thinking enabled"
     } else if body["stop"].get(5).is_some() {
         "stop takes at most five strings"
-    } else if thinks && turns().any(|turn| has_calls(turn) && is_empty(&turn["reasoning_content"])) {
+    } else if thinks && turns.iter().any(|turn| has_calls(turn) && is_empty(&turn["reasoning_content"])) {
         "thinking is enabled but reasoning_content is missing in assistant tool call message"
-    } else if turns().any(|turn| !has_calls(turn) && is_empty(&turn["content"])) {
+    } else if turns.iter().any(|turn| !has_calls(turn) && is_empty(&turn["content"])) {
         "the message with role 'assistant' must not be empty"
     } else if parts.any(|part| part["text"] == "") {
         "text content is empty"
     } else {
         return None;
     })
+}
+
+fn has_calls(turn: &Value) -> bool {
+    turn["tool_calls"][0].is_object()
+}
+
+fn is_empty(text: &Value) -> bool {
+    text.is_null() || text == ""
 }

@@ -47,26 +47,32 @@ impl Request {
 
     /// The most tokens that the server will write, its default included. `None` is up to the context.
     pub fn limit(&self) -> Option<usize> {
-        let (names, default): (&[&str], _) = match self.route.as_str() {
-            "/generate" => (&["max_new_tokens"], Some(128)),
-            "/v1/completions" => (&["max_tokens"], Some(16)),
-            "/completion" => (&["n_predict", "max_tokens"], None),
-            _ => (&["max_completion_tokens", "max_tokens"], None),
-        };
-        let sent = names.iter().find_map(|name| self.sampling().get(name));
-        sent.map_or(default, Value::as_u64).map(|limit| limit as usize)
+        match self.route.as_str() {
+            "/generate" => self.count_under(&["max_new_tokens"], Some(128)),
+            "/v1/completions" => self.count_under(&["max_tokens"], Some(16)),
+            "/completion" => self.count_under(&["n_predict", "max_tokens"], None),
+            _ => self.count_under(&["max_completion_tokens", "max_tokens"], None),
+        }
+    }
+
+    /// The count under the first of these names that was sent. A null there overrides `default`.
+    fn count_under(&self, names: &[&str], default: Option<usize>) -> Option<usize> {
+        match names.iter().find_map(|name| self.sampling().get(name)) {
+            Some(sent) => sent.as_u64().map(|count| count as usize),
+            None => default,
+        }
     }
 
     /// Whether the model cannot end its turn at once, or straight after one space.
     pub fn bars_stopping(&self) -> bool {
-        let at_least_two = |name| self.sampling()[name].as_u64() >= Some(2);
         match self.server {
             Server::LlamaCpp => self.body["grammar"].as_str().is_some_and(|text| text.contains("root")),
             // SGLang bars the ids listed here and the tokenizer's `[EOS]`, which is not Kimi's end of turn.
             server if server.is_sglang() => {
-                at_least_two("min_new_tokens") && self.sampling()["stop_token_ids"][0].is_u64()
+                self.sampling()["min_new_tokens"].as_u64() >= Some(2)
+                    && self.sampling()["stop_token_ids"][0].is_u64()
             }
-            _ => at_least_two("min_tokens"),
+            _ => self.sampling()["min_tokens"].as_u64() >= Some(2),
         }
     }
 

@@ -12,17 +12,17 @@ use serde_json::{Value, json};
 use super::delivery::Delivery;
 use super::reply::Output;
 use super::tokens::Sampled;
-use super::wire::Fuse;
+use super::wire::PlannedDamage;
 use super::{Reply, Request, Server, Setup, Shared, chat, refusals, server, tokens};
 
 pub(super) async fn handle(
     State(shared): State<Arc<Shared>>,
-    ConnectInfo(fuse): ConnectInfo<Fuse>,
+    ConnectInfo(planned): ConnectInfo<PlannedDamage>,
     uri: Uri,
     headers: HeaderMap,
     body: Bytes,
 ) -> Response {
-    fuse.set(None);
+    planned.clear();
     let setup = &shared.setup;
     let body: Value = serde_json::from_slice(&body).unwrap_or_default();
     let ids = &body[if setup.server.is_sglang() { "input_ids" } else { "prompt" }];
@@ -40,7 +40,7 @@ pub(super) async fn handle(
     };
     let mut response = match without_script(&shared, &request) {
         Some(delivery) => delivery.now(),
-        None => with_script(&shared, request, &fuse).await,
+        None => with_script(&shared, request, &planned).await,
     };
     if setup.server == Server::LlamaCpp {
         response.headers_mut().insert("server", HeaderValue::from_static("llama.cpp"));
@@ -53,16 +53,18 @@ fn is_generation(request: &Request) -> bool {
         || (request.server.token_route() == Some(&request.route) && !request.prompt_ids.is_empty())
 }
 
+fn has_key(request: &Request, key: &str) -> bool {
+    request.headers.get("authorization").is_some_and(|sent| *sent == format!("Bearer {key}"))
+}
+
 /// The answer, if the server gives it without asking the script.
 fn without_script(shared: &Shared, request: &Request) -> Option<Delivery> {
-    let (setup, route) = (&shared.setup, request.route.as_str());
-    let error = |status, message| Some(Delivery::json(status, &setup.server.error(route, status, message)));
-    let lacks =
-        |key| request.headers.get("authorization").is_none_or(|sent| *sent != format!("Bearer {key}"));
+    let setup = &shared.setup;
+    let route = request.route.as_str();
     if shared.is_loading.load(Ordering::SeqCst) {
-        error(503, "Loading model")
-    } else if route != "/health" && setup.key.as_ref().is_some_and(lacks) {
-        error(401, "Invalid API key")
+        Some(Delivery::error(request, 503, "Loading model"))
+    } else if route != "/health" && setup.key.as_ref().is_some_and(|key| !has_key(request, key)) {
+        Some(Delivery::error(request, 401, "Invalid API key"))
     } else if let Some((_, body)) = setup.lookups.iter().find(|(known, _)| *known == route) {
         Some(Delivery::bytes(200, "text/plain", vec![body(request).into()]))
     } else if let Some(description) = server::describe(setup, route) {
@@ -77,26 +79,27 @@ fn without_script(shared: &Shared, request: &Request) -> Option<Delivery> {
     } else if is_generation(request) || route.starts_with("/v1/") {
         None
     } else {
-        error(404, "Not Found")
+        Some(Delivery::error(request, 404, "Not Found"))
     }
 }
 
-async fn with_script(shared: &Shared, mut request: Request, fuse: &Fuse) -> Response {
+async fn with_script(shared: &Shared, mut request: Request, planned: &PlannedDamage) -> Response {
     let reply = {
         let mut run = shared.run();
         request.number = run.answered;
         if shared.setup.records {
             run.requests.push(request.clone());
         }
-        if let Some(refusal) =
-            is_generation(&request).then(|| refusals::refusal(&shared.setup, &request)).flatten()
+        if is_generation(&request)
+            && let Some(refusal) = refusals::refusal(&shared.setup, &request)
         {
             return refusal.now();
         }
         run.answered += 1;
         (run.script)(&request)
     };
-    deliver(&shared.setup, &request, &reply).damaged(&reply, fuse).send(reply, shared.hang_ups.clone()).await
+    let delivery = deliver(&shared.setup, &request, &reply).damaged(&reply, planned);
+    delivery.send(reply, shared.hang_ups.clone()).await
 }
 
 fn deliver(setup: &Setup, request: &Request, reply: &Reply) -> Delivery {
@@ -105,23 +108,19 @@ fn deliver(setup: &Setup, request: &Request, reply: &Reply) -> Delivery {
             Delivery::bytes(*status, content_type, body.chunks(reply.chunk).map(Vec::from).collect())
         }
         Output::Endless(_) => Delivery::events([]),
-        Output::Error { status, message } => {
-            Delivery::json(*status, &setup.server.error(&request.route, *status, message))
-        }
-        _ if !is_generation(request) => {
-            Delivery::json(404, &setup.server.error(&request.route, 404, "Not Found"))
-        }
+        Output::Error { status, message } => Delivery::error(request, *status, message),
+        _ if !is_generation(request) => Delivery::error(request, 404, "Not Found"),
         Output::Fields(fields) => {
             assert!(request.is_chat(), "the script gave fields to a request for tokens");
             chat::answer(setup, request, reply, fields, None)
         }
         Output::Written(text) => {
             let sampled = Sampled::new(setup, request, reply, text);
-            match request.is_chat() {
-                true => {
-                    chat::answer(setup, request, reply, &chat::parse(request, sampled.text()), Some(&sampled))
-                }
-                false => tokens::answer(setup, request, reply, &sampled),
+            if request.is_chat() {
+                let fields = chat::parse(request, sampled.text());
+                chat::answer(setup, request, reply, &fields, Some(&sampled))
+            } else {
+                tokens::answer(setup, request, reply, &sampled)
             }
         }
     }

@@ -119,7 +119,8 @@ impl Server {
 
 /// The answer on a route that only describes the server, if it has that route.
 pub(super) fn describe(setup: &Setup, route: &str) -> Option<Value> {
-    let (server, path) = (setup.server, setup.reported_path());
+    let server = setup.server;
+    let path = setup.reported_path();
     Some(match route {
         "/v1/models" => {
             let cards: Vec<_> = setup.names.iter().map(|name| model_card(setup, name)).collect();
@@ -146,7 +147,8 @@ pub(super) fn describe(setup: &Setup, route: &str) -> Option<Value> {
 }
 
 fn model_card(setup: &Setup, name: &str) -> Value {
-    let (context, path) = (setup.context, setup.reported_path());
+    let context = setup.context;
+    let path = setup.reported_path();
     match setup.server {
         server if server.is_vllm() => {
             json!({"id": name, "object": "model", "owned_by": "vllm", "root": path, "max_model_len": context})

@@ -13,32 +13,41 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::Damage;
 
-/// How many more bytes a connection carries, and what becomes of it then.
+/// The damage that a connection is to suffer, if any.
 #[derive(Clone, Default)]
-pub(super) struct Fuse(Arc<Mutex<Option<(usize, Damage)>>>);
+pub(super) struct PlannedDamage(Arc<Mutex<Option<Countdown>>>);
 
-impl Fuse {
-    pub(super) fn set(&self, plan: Option<(usize, Damage)>) {
-        *self.0.lock().expect("a sound lock") = plan;
+struct Countdown {
+    bytes_left: usize,
+    damage: Damage,
+}
+
+impl PlannedDamage {
+    pub(super) fn set(&self, after_bytes: usize, damage: Damage) {
+        *self.0.lock().expect("a sound lock") = Some(Countdown { bytes_left: after_bytes, damage });
+    }
+
+    pub(super) fn clear(&self) {
+        *self.0.lock().expect("a sound lock") = None;
     }
 }
 
-impl Connected<IncomingStream<'_, Wires>> for Fuse {
-    fn connect_info(incoming: IncomingStream<'_, Wires>) -> Self {
-        incoming.io().fuse.clone()
+impl Connected<IncomingStream<'_, BreakableListener>> for PlannedDamage {
+    fn connect_info(incoming: IncomingStream<'_, BreakableListener>) -> Self {
+        incoming.io().planned.clone()
     }
 }
 
-pub(super) struct Wires(pub(super) TcpListener);
+pub(super) struct BreakableListener(pub(super) TcpListener);
 
-impl Listener for Wires {
-    type Io = Wire;
+impl Listener for BreakableListener {
+    type Io = BreakableStream;
     type Addr = SocketAddr;
 
-    async fn accept(&mut self) -> (Wire, SocketAddr) {
+    async fn accept(&mut self) -> (BreakableStream, SocketAddr) {
         let (stream, address) = Listener::accept(&mut self.0).await;
         _ = stream.set_nodelay(true);
-        (Wire { stream, fuse: Fuse::default() }, address)
+        (BreakableStream { stream, planned: PlannedDamage::default() }, address)
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -46,12 +55,12 @@ impl Listener for Wires {
     }
 }
 
-pub(super) struct Wire {
+pub(super) struct BreakableStream {
     stream: TcpStream,
-    fuse: Fuse,
+    planned: PlannedDamage,
 }
 
-impl AsyncRead for Wire {
+impl AsyncRead for BreakableStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -61,21 +70,26 @@ impl AsyncRead for Wire {
     }
 }
 
-impl AsyncWrite for Wire {
+impl AsyncWrite for BreakableStream {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let Self { stream, fuse } = self.get_mut();
-        Poll::Ready(match &mut *fuse.0.lock().expect("a sound lock") {
-            None => ready!(Pin::new(stream).poll_write(context, bytes)),
-            Some((0, Damage::Silence)) => Ok(bytes.len()),
-            Some((0, damage)) => {
-                if *damage == Damage::Reset {
-                    stream.set_zero_linger()?;
-                }
-                Err(io::Error::other("scripted damage"))
-            }
-            Some((left, _)) => ready!(Pin::new(stream).poll_write(context, &bytes[..bytes.len().min(*left)]))
-                .inspect(|written| *left -= written),
-        })
+        let Self { stream, planned } = self.get_mut();
+        let mut plan = planned.0.lock().expect("a sound lock");
+        let Some(Countdown { bytes_left, damage }) = &mut *plan else {
+            return Pin::new(stream).poll_write(context, bytes);
+        };
+        if *bytes_left > 0 {
+            let allowed = &bytes[..bytes.len().min(*bytes_left)];
+            let written = ready!(Pin::new(stream).poll_write(context, allowed))?;
+            *bytes_left -= written;
+            return Poll::Ready(Ok(written));
+        }
+        if *damage == Damage::Silence {
+            return Poll::Ready(Ok(bytes.len()));
+        }
+        if *damage == Damage::Reset {
+            stream.set_zero_linger()?;
+        }
+        Poll::Ready(Err(io::Error::other("scripted damage")))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

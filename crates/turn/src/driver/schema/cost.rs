@@ -6,28 +6,36 @@ use std::collections::HashSet;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-const MOST_VALUES: usize = 100_000;
-const MOST_PATTERNS: usize = 1000;
+const MAX_VALUES: usize = 100_000;
+const MAX_PATTERNS: usize = 1000;
 /// The depths of a schema and of everything that it refers to, added up. No chain of references is longer.
-const MOST_LEVELS: usize = 2000;
+const MAX_LEVELS: usize = 2000;
 /// The work allowed for all the calls of one attempt, in steps that each take about as long as a subschema.
-const MOST_STEPS: usize = 5_000_000;
-const MOST_DEPTH: usize = 1000;
+const MAX_STEPS: usize = 5_000_000;
+const MAX_DEPTH: usize = 1000;
 /// For one match of a pattern that looks around or refers back. Other patterns take linear time.
-pub(super) const MOST_BACKTRACKS: usize = 10_000;
+pub(super) const MAX_BACKTRACKS: usize = 10_000;
 
 /// Whether a schema is small enough, and refers to nothing but its own parts by JSON Pointer.
 pub(super) fn can_compile(schema: &Value) -> bool {
     let mut survey = Survey::default();
     let own_depth = survey.visit(schema);
-    let depth_of = |target: &&str| Some(Survey::default().visit(resolve(schema, target)?));
-    let add =
-        |levels: usize, target| Some(levels + depth_of(target)?).filter(|&levels| levels <= MOST_LEVELS);
-    survey.values <= MOST_VALUES
-        && survey.patterns <= MOST_PATTERNS
-        && !survey.has_dynamic_references
-        && (survey.targets.is_empty() || survey.ids <= usize::from(schema["$id"].is_string()))
-        && survey.targets.iter().try_fold(own_depth, add).is_some()
+    if survey.values > MAX_VALUES || survey.patterns > MAX_PATTERNS || survey.has_dynamic_references {
+        return false;
+    }
+    let has_inner_id = survey.ids > usize::from(schema["$id"].is_string());
+    if has_inner_id && !survey.targets.is_empty() {
+        return false;
+    }
+    let mut levels = own_depth;
+    for reference in survey.targets {
+        let Some(target) = resolve(schema, reference) else { return false };
+        levels += Survey::default().visit(target);
+        if levels > MAX_LEVELS {
+            return false;
+        }
+    }
+    true
 }
 
 #[derive(Default)]
@@ -58,7 +66,7 @@ pub(super) struct Budget(usize);
 
 impl Default for Budget {
     fn default() -> Self {
-        Self(MOST_STEPS)
+        Self(MAX_STEPS)
     }
 }
 
@@ -69,7 +77,7 @@ impl Budget {
     }
 
     fn walk(&mut self, root: &Value, schema: &Value, instance: &Value, depth: usize) -> Option<()> {
-        self.pay(if depth < MOST_DEPTH { 1 } else { usize::MAX })?;
+        self.pay(if depth < MAX_DEPTH { 1 } else { usize::MAX })?;
         let Some(keywords) = schema.as_object() else { return Some(()) };
         // `unevaluated…` goes over its neighbours again, to learn what they covered.
         let rounds = 1 + keywords.keys().filter(|keyword| keyword.starts_with("unevaluated")).count();
@@ -99,12 +107,10 @@ impl Budget {
                 | "unevaluatedProperties" => children(instance).try_for_each(|child| walk(value, child)),
                 "propertyNames" => fields(instance)
                     .try_for_each(|(name, _)| self.walk(root, value, &name.as_str().into(), depth + 1)),
-                "pattern" => self.pay(
-                    value
-                        .as_str()
-                        .zip(instance.as_str())
-                        .map_or(0, |(pattern, text)| match_cost(pattern, text)),
-                ),
+                "pattern" => match (value.as_str(), instance.as_str()) {
+                    (Some(pattern), Some(text)) => self.pay(match_cost(pattern, text)),
+                    _ => Some(()),
+                },
                 "enum" | "required" => self.pay(children(value).count()),
                 "uniqueItems" => self.pay(children(instance).count()),
                 _ => self.pay(1),
@@ -122,7 +128,7 @@ impl Budget {
 fn match_cost(pattern: &str, text: &str) -> usize {
     let refers_back = pattern.as_bytes().windows(2).any(|pair| matches!(pair, [b'\\', b'1'..=b'9' | b'k']));
     let may_backtrack = refers_back || ["(?=", "(?!", "(?<"].iter().any(|group| pattern.contains(group));
-    text.len() / 16 + if may_backtrack { MOST_BACKTRACKS } else { 0 }
+    text.len() / 16 + if may_backtrack { MAX_BACKTRACKS } else { 0 }
 }
 
 fn resolve<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
