@@ -103,7 +103,7 @@ impl TargetArgs {
         let deadline = self.wait.map(|wait| Instant::now() + wait);
         let mut has_waited = false;
         let reached = retry_while(
-            || healthy_server(endpoint, self.dialect),
+            || async { healthy_server(endpoint, self.dialect).await.map_err(without_retry_after) },
             |error| {
                 let waits = may_pass(error) && deadline.is_some_and(|deadline| Instant::now() < deadline);
                 if waits && !has_waited {
@@ -142,6 +142,12 @@ async fn healthy_server(endpoint: &Endpoint, dialect: Option<Dialect>) -> Result
     let server = Server::detect(endpoint.clone(), dialect).await?;
     server.check_health().await?;
     Ok(server)
+}
+
+/// A server's own idea of how long to wait could outlast `--wait`.
+fn without_retry_after(mut error: Error) -> Error {
+    error.retry_after = None;
+    error
 }
 
 /// A proxy in front of a server that is down answers 502, and Docker's resets the connection.
