@@ -1,5 +1,5 @@
 //! The streaming parser, in every family. Chunking never changes a reading, a reading only grows, ids read as their
-//! text does, a sound call is a JSON object for a declared tool, and a value comes out as it was written.
+//! text does, a sound call is a JSON object, and a value comes out as it was written.
 
 #![no_main]
 
@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use libfuzzer_sys::fuzz_target;
 use serde_json::{Value, json};
-use truetoken_codec::{Family, Parser, Reading, Start, Tokenizer, Tool};
+use truetoken_codec::{Codec, Family, Parser, Reading, Start, Tokenizer, Tool};
 use truetoken_fuzz::{chunks, text};
 use truetoken_testkit::{SPECIMENS, toy_kimi, toy_plain};
 
@@ -44,12 +44,9 @@ struct Model {
 }
 
 static MODELS: LazyLock<Vec<Model>> = LazyLock::new(|| {
-    let own = [
-        ("kimi-k2", toy_kimi(), [KIMI_CALL, "<|im_end|>", ""]),
-        ("plain", toy_plain(), ["", "<|im_end|>", ""]),
-    ];
-    let others = SPECIMENS.iter().map(|it| (it.family, it.toy(), [it.call, it.answer, it.end_tokens[1]]));
-    let models = own.into_iter().chain(others).map(|(name, folder, turns)| {
+    let own = [(toy_kimi(), [KIMI_CALL, "<|im_end|>", ""]), (toy_plain(), ["", "<|im_end|>", ""])];
+    let others = SPECIMENS.iter().map(|it| (it.toy(), [it.call, it.answer, it.end_after_call]));
+    let models = own.into_iter().chain(others).map(|(folder, turns)| {
         let mut words = WORDS.to_vec();
         for turn in turns {
             let is_edge =
@@ -60,7 +57,7 @@ static MODELS: LazyLock<Vec<Model>> = LazyLock::new(|| {
             words.extend(edges.iter().flat_map(|&at| [&turn[..at], &turn[at..]]));
         }
         Model {
-            family: name.parse().unwrap(),
+            family: Codec::open(folder.path(), None).unwrap().family(),
             tokenizer: Tokenizer::open(folder.path()).unwrap(),
             call: turns[0],
             words,
@@ -112,10 +109,6 @@ impl Turn<'_> {
             assert!(call.arguments.starts_with('{'), "{call:?}");
             // Unlike a `Value`, this takes all that JSON allows, such as 1e999.
             serde_json::from_str::<&serde_json::value::RawValue>(&call.arguments).unwrap();
-            assert!(
-                self.tools.is_empty() || self.tools.iter().any(|tool| tool.name() == call.name),
-                "{call:?}"
-            );
         }
         reading
     }

@@ -136,7 +136,7 @@ impl Part {
         Self::Text(text.into(), Map::new())
     }
 
-    fn to_json(&self) -> Value {
+    pub(crate) fn to_json(&self) -> Value {
         match self {
             Self::Text(text, extra) => {
                 let mut part = extra.clone();

@@ -1,16 +1,18 @@
 //! Grammars and schemas that hold a call to its tool's schema. The grammars are in GBNF, which llama.cpp and
 //! xgrammar both read.
 
-use std::fmt::Write;
+use std::{cmp::Ordering, fmt::Write};
 
 use serde_json::{Map, Value, json};
 
 use crate::{
-    family::Elements,
+    family::{Arguments, Elements, LIST_ITEM, arguments},
     schema::{Allowed, resolve, type_of},
 };
 
 const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
+
+const BOOLEAN: &str = r#""true" | "false""#;
 
 /// Many keys can refer to one long enum, so a grammar can be far larger than its schemas.
 const MAX_GRAMMAR_BYTES: usize = 4 << 20;
@@ -35,23 +37,47 @@ pub(crate) struct Branch<'a> {
 }
 
 /// A grammar for any one of `branches`. It holds arguments to the declared keys in their order, the required ones
-/// present, and to their types and enums. Within a list or an object it asks only for JSON.
+/// present, and to their types and enums. Within a list or an object it asks only for the syntax.
 ///
-/// Returns `None` if it would be too large.
-pub(crate) fn for_elements(elements: &Elements, branches: &[Branch<'_>]) -> Option<String> {
+/// Returns `None` if it would be too large, or if the arguments are JSON, for which a schema serves.
+pub(crate) fn for_call(syntax: Arguments, branches: &[Branch<'_>]) -> Option<String> {
+    let rules = match syntax {
+        Arguments::Elements(elements) => raw_text(elements.close),
+        Arguments::Tree { prefix } => tree_rules(prefix),
+        Arguments::Literal { quote } => literal_rules(quote),
+        Arguments::Json | Arguments::JsonToItsEnd | Arguments::Envelope => return None,
+    };
     let mut room = MAX_GRAMMAR_BYTES;
-    let branches = branches.iter().map(|branch| {
+    let mut choices = Vec::new();
+    for branch in branches {
         let arguments = match branch.arguments {
-            Some(schema) => arguments(elements, schema, &mut room)?,
+            Some(schema) => sequence(syntax, members(syntax, schema, &mut room)?),
             None => String::new(),
         };
-        Some(format!("({} {arguments} {})", literal(&branch.before), literal(branch.after)))
-    });
-    let branches: Vec<_> = branches.collect::<Option<_>>()?;
-    Some(format!("root ::= {}\n{}{JSON_RULES}", branches.join(" | "), raw_text(elements)))
+        choices.push(format!("({} {arguments} {})", literal(&branch.before), literal(branch.after)));
+    }
+    Some(format!("root ::= {}\n{rules}{JSON_RULES}", choices.join(" | ")))
 }
 
-fn arguments(elements: &Elements, root: &Value, room: &mut usize) -> Option<String> {
+/// The rule for one argument.
+struct Member<'a> {
+    /// Absent if it stands for any number of arguments that the schema does not declare.
+    key: Option<&'a str>,
+    rule: String,
+    is_required: bool,
+}
+
+impl Member<'_> {
+    fn repetition(&self) -> &'static str {
+        match self.key {
+            None => "*",
+            Some(_) if self.is_required => "",
+            Some(_) => "?",
+        }
+    }
+}
+
+fn members<'a>(syntax: Arguments, root: &'a Value, room: &mut usize) -> Option<Vec<Member<'a>>> {
     let schema = resolve(root, root);
     let required: Vec<_> =
         schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
@@ -60,17 +86,139 @@ fn arguments(elements: &Elements, root: &Value, room: &mut usize) -> Option<Stri
         required.iter().copied().filter(|key| declared.is_none_or(|keys| !keys.contains_key(*key)));
     let keys = declared.into_iter().flat_map(Map::keys).map(String::as_str).chain(undeclared);
     let required: foldhash::HashSet<_> = required.iter().copied().collect();
-    let mut rule = Vec::new();
+    let mut members = Vec::new();
     for key in keys {
-        let element =
-            element(elements, &Allowed::for_key(root, key), |kind| literal(&(elements.open)(key, kind)));
-        *room = room.checked_sub(element.len())?;
-        rule.push(element + if required.contains(key) { "" } else { "?" });
+        let rule = member(syntax, Some(key), &Allowed::for_key(root, key))?;
+        *room = room.checked_sub(rule.len())?;
+        members.push(Member { key: Some(key), rule, is_required: required.contains(key) });
     }
     if declared.is_none() && schema["additionalProperties"] != false {
-        rule.push(element(elements, &Allowed::default(), |kind| tag_with_any_key(elements, kind)) + "*");
+        members.push(Member {
+            key: None,
+            rule: member(syntax, None, &Allowed::default())?,
+            is_required: false,
+        });
     }
-    Some(rule.join(" "))
+    Some(members)
+}
+
+fn member(syntax: Arguments, key: Option<&str>, allowed: &Allowed<'_>) -> Option<String> {
+    Some(match (syntax, key) {
+        (Arguments::Elements(elements), Some(key)) => {
+            element(elements, allowed, |kind| literal(&(elements.open)(key, kind)))
+        }
+        (Arguments::Elements(elements), None) => {
+            element(elements, allowed, |kind| tag_with_any_key(elements, kind))
+        }
+        (Arguments::Tree { prefix }, _) => tree_element(prefix, key, &tree_value(prefix, allowed)),
+        (Arguments::Literal { quote }, _) => {
+            format!("({} \":\" {})", key.map_or("key".into(), literal), literal_value(quote, allowed))
+        }
+        _ => return None,
+    })
+}
+
+fn sequence(syntax: Arguments, members: Vec<Member<'_>>) -> String {
+    if matches!(syntax, Arguments::Literal { .. }) {
+        return sequence_with_commas(members);
+    }
+    let rules: Vec<_> = members.iter().map(|member| [&member.rule, member.repetition()].concat()).collect();
+    rules.join(" ")
+}
+
+/// Gemma 4's template sorts the keys, so that is the order that the model has learnt.
+fn sequence_with_commas(mut members: Vec<Member<'_>>) -> String {
+    members.sort_by_cached_key(|member| member.key.map(str::to_lowercase));
+    let Some(first_required) = members.iter().position(|member| member.is_required) else {
+        let rules: Vec<_> = members.iter().map(|member| member.rule.as_str()).collect();
+        let any = rules.join(" | ");
+        return if any.is_empty() { any } else { format!("(({any}) (\",\" ({any}))*)?") };
+    };
+    let rules = members.iter().enumerate().map(|(index, member)| match index.cmp(&first_required) {
+        Ordering::Less => format!("({} \",\"){}", member.rule, member.repetition()),
+        Ordering::Equal => member.rule.clone(),
+        Ordering::Greater => format!("(\",\" {}){}", member.rule, member.repetition()),
+    });
+    rules.collect::<Vec<_>>().join(" ")
+}
+
+/// The types of which any value will do.
+fn open_types<'a>(allowed: &'a Allowed<'_>) -> &'a [&'a str] {
+    let has_unknown_type = allowed.types.iter().any(|kind| *kind != "integer" && !TYPES.contains(kind));
+    if has_unknown_type || allowed.is_any() { &TYPES } else { &allowed.types }
+}
+
+/// One of a rule for each allowed type, and a literal for each allowed constant.
+fn any_of(allowed: &Allowed<'_>, rule_of_type: fn(&str) -> &str, spell: impl Fn(&Value) -> String) -> String {
+    let types = open_types(allowed).iter().map(|kind| rule_of_type(kind).into());
+    let choices: Vec<String> =
+        types.chain(allowed.literals.iter().map(|value| literal(&spell(value)))).collect();
+    format!("({})", choices.join(" | "))
+}
+
+fn literal_value(quote: &str, allowed: &Allowed<'_>) -> String {
+    fn rule_of_type(kind: &str) -> &str {
+        match kind {
+            "boolean" => BOOLEAN,
+            "null" => r#""null""#,
+            "array" => "list",
+            "object" => "record",
+            _ => kind,
+        }
+    }
+    any_of(allowed, rule_of_type, |value| arguments::literal_value(quote, value))
+}
+
+fn literal_rules(quote: &str) -> String {
+    let text = raw_text(quote);
+    let quote = literal(quote);
+    format!(
+        r#"{text}string ::= {quote} text {quote}
+item ::= string | number | {BOOLEAN} | "null" | list | record
+list ::= "[" (item ("," item)*)? "]"
+record ::= "{{" (field ("," field)*)? "}}"
+field ::= [^:,{{}}<"\n]{{1,128}} ":" item
+"#
+    )
+}
+
+fn tree_value(prefix: &str, allowed: &Allowed<'_>) -> String {
+    fn rule_of_type(kind: &str) -> &str {
+        match kind {
+            "string" => "text",
+            "boolean" => BOOLEAN,
+            "null" => r#""""#,
+            "array" => "item*",
+            "object" => "field*",
+            _ => kind,
+        }
+    }
+    any_of(allowed, rule_of_type, |value| {
+        let mut text = String::new();
+        arguments::write_tree(prefix, value, &mut text);
+        text
+    })
+}
+
+/// No grammar can make the two tags of an undeclared key agree. The parser checks that.
+fn tree_element(prefix: &str, key: Option<&str>, value: &str) -> String {
+    let key = key.map_or("name".into(), literal);
+    let open = literal(&format!("{prefix}<"));
+    let close = literal(&format!("{prefix}</"));
+    format!("({open} {key} \">\" {value} {close} {key} \">\")")
+}
+
+/// Its `text` is anything that does not spell `]<]`, with which the prefix begins.
+fn tree_rules(prefix: &str) -> String {
+    let item = tree_element(prefix, Some(LIST_ITEM), "(text | field+)");
+    let field = tree_element(prefix, None, "(text | field+)");
+    format!(
+        r#"text ::= ([^\u005D] | "]"+ ([^\u005D<] | "<" [^\u005D]))* ("]"+ "<"?)?
+item ::= {item}
+field ::= {field}
+name ::= [^<>/\n]{{1,128}}
+"#
+    )
 }
 
 fn tag_with_any_key(elements: &Elements, kind: &str) -> String {
@@ -80,10 +228,8 @@ fn tag_with_any_key(elements: &Elements, kind: &str) -> String {
 
 /// One argument. `open` gives the rule for what stands before a value of a type.
 fn element(elements: &Elements, allowed: &Allowed<'_>, open: impl Fn(&str) -> String) -> String {
-    let has_unknown_type = allowed.types.iter().any(|kind| *kind != "integer" && !TYPES.contains(kind));
-    let types = if has_unknown_type || allowed.is_any() { &TYPES[..] } else { &allowed.types };
     let mut choices = Vec::new();
-    for &kind in types {
+    for &kind in open_types(allowed) {
         match kind {
             "string" => choices.push(format!("{} text", open(kind))),
             "integer" => choices.push(format!("{} integer", open("number"))),
@@ -101,8 +247,8 @@ fn constant(elements: &Elements, value: &Value, open: impl Fn(&str) -> String) -
 }
 
 /// The rule `text`: anything that does not spell the start of the closing tag, up to its second `<`.
-fn raw_text(elements: &Elements) -> String {
-    let closer = elements.close.trim().split('<').nth(1).unwrap_or_default();
+fn raw_text(close: &str) -> String {
+    let closer = close.trim().split('<').nth(1).unwrap_or_default();
     let after_bracket = closer.chars().rev().fold(None, |deeper: Option<String>, next| {
         let goes_on = deeper.map(|rule| format!(" | {} {rule}", literal(&next.to_string())));
         Some(format!(r"([^<\u{:04X}] [^<]*{})?", u32::from(next), goes_on.unwrap_or_default()))

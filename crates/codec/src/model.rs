@@ -10,9 +10,10 @@ use std::{
 use serde_json::{Map, Value};
 
 use crate::{
-    Conversation, Error, Family, Message, Start, Tokenizer,
-    family::{Marker, effort},
+    Conversation, Error, Family, Message, Part, Recognition, Start, Tokenizer,
+    family::{Encoder, Marker, OwnPrompt, effort},
     folder,
+    recognition::recognise,
     template::{self, Guard, Sources, Template},
     tokenizer::StretchCache,
 };
@@ -36,6 +37,16 @@ pub enum Quoting {
     Reference,
 }
 
+/// What stands for an image in a prompt. Only Kimi K3 has a choice.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ImagePlaceholder {
+    /// What the model's own code writes.
+    #[default]
+    Makers,
+    /// The token that the image's patches take the place of, once.
+    PadToken,
+}
+
 /// A rendered conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Prompt {
@@ -49,11 +60,14 @@ pub struct Prompt {
 pub struct Codec {
     folder: PathBuf,
     family: Family,
+    recognition: Recognition,
     template_source: String,
     template_fingerprint: String,
     template: Template,
+    /// Takes the place of the template, which is then empty.
+    encoder: Option<Encoder>,
     /// Absent if the folder has only a template.
-    encoder: Option<(Arc<Tokenizer>, Guard)>,
+    vocabulary: Option<(Arc<Tokenizer>, Guard)>,
     recent: StretchCache,
     end_ids: Vec<u32>,
     sampling_defaults: Map<String, Value>,
@@ -62,20 +76,28 @@ pub struct Codec {
 }
 
 impl Codec {
-    /// Loads a model's folder, which needs a chat template but no vocabulary. The family is the template's,
-    /// unless one is given.
-    pub fn open(folder: &Path, family: Option<Family>) -> Result<Self, Error> {
+    /// Loads a model's folder, which needs no vocabulary. It needs a chat template, unless its maker ships code in
+    /// place of one. The family is the one that reads the template's calls, unless one is given.
+    pub fn open(folder: &Path, given: Option<Family>) -> Result<Self, Error> {
         folder::check(folder)?;
         let tokenizer_config = folder::read_json(&folder.join("tokenizer_config.json"))?;
-        let sources = Sources::read(folder, &tokenizer_config)?;
-        let family = match family {
-            Some(family) => family.for_template(&sources.default),
-            None => Family::of_template(&sources.default),
+        let config = folder::read_json(&folder.join("config.json"))?;
+        let found = Sources::read(folder, &tokenizer_config)?;
+        let guess = match (&found, given) {
+            (Some(sources), Some(given)) => given.for_template(&sources.default),
+            (Some(sources), None) => Family::of_template(&sources.default),
+            (None, Some(given)) => given.refined_by(family_of_settings(&config, &tokenizer_config)),
+            (None, None) => family_of_settings(&config, &tokenizer_config),
         };
+        let PromptWriter { sources, fingerprint, encoder } =
+            PromptWriter::choose(found, guess).ok_or_else(|| Error::NoTemplate(folder.into()))?;
+
         let special_tokens =
             special_tokens([&tokenizer_config, &folder::read_json(&folder.join("special_tokens_map.json"))?]);
         let template = Template::new(&sources, &special_tokens)?;
-        let encoder = match Tokenizer::open(folder) {
+        let (family, recognition) =
+            if given.is_some() { (guess, Recognition::Unchecked) } else { recognise(&template, guess) };
+        let vocabulary = match Tokenizer::open(folder) {
             Ok(tokenizer) => {
                 let guard = Guard::new(&tokenizer, family, &sources, &special_tokens)?;
                 Some((Arc::new(tokenizer), guard))
@@ -87,18 +109,17 @@ impl Codec {
         let mut codec = Self {
             folder: folder.into(),
             family,
-            template_fingerprint: folder::fingerprint(
-                &(sources.default.clone() + sources.tool_use.as_deref().unwrap_or("")),
-            ),
+            recognition,
+            template_fingerprint: fingerprint,
             template_source: sources.default,
             template,
             encoder,
+            vocabulary,
             recent: StretchCache::default(),
             end_ids: Vec::new(),
             efforts: OnceLock::new(),
             sampling_defaults: sampling_defaults(&generation),
         };
-        let config = folder::read_json(&folder.join("config.json"))?;
         let eos = special_tokens
             .iter()
             .find(|(name, _)| name == "eos_token")
@@ -112,12 +133,23 @@ impl Codec {
         self.family
     }
 
-    /// The vocabulary, or an error that names the files that would give one.
-    pub fn tokenizer(&self) -> Result<&Arc<Tokenizer>, Error> {
-        self.encoder().map(|(tokenizer, _)| tokenizer)
+    /// How the family was settled.
+    pub fn recognition(&self) -> Recognition {
+        self.recognition
     }
 
-    /// The chat template's text.
+    /// Whether the prompt may depend on this template variable, such as `response_format`.
+    pub fn reads_variable(&self, name: &str) -> bool {
+        self.template_source.contains(name)
+            || self.encoder.is_some_and(|encoder| encoder.variables.contains(&name))
+    }
+
+    /// The vocabulary, or an error that names the files that would give one.
+    pub fn tokenizer(&self) -> Result<&Arc<Tokenizer>, Error> {
+        self.vocabulary().map(|(tokenizer, _)| tokenizer)
+    }
+
+    /// The chat template's text, which is empty where code writes the prompt.
     pub fn template_source(&self) -> &str {
         &self.template_source
     }
@@ -134,7 +166,7 @@ impl Codec {
 
     /// The SHA-256 in hex of the vocabulary's file, if there is one, and of the template.
     pub fn fingerprints(&self) -> (Option<&str>, &str) {
-        (self.encoder.as_ref().map(|(tokenizer, _)| tokenizer.fingerprint()), &self.template_fingerprint)
+        (self.vocabulary.as_ref().map(|(tokenizer, _)| tokenizer.fingerprint()), &self.template_fingerprint)
     }
 
     /// Renders as the model's own code does, with messages as they are given. `options` are template variables,
@@ -145,21 +177,50 @@ impl Codec {
         tools: &[Value],
         options: &Map<String, Value>,
     ) -> Result<String, Error> {
-        messages.iter().chain(tools).chain(options.values()).try_for_each(template::check_depth)?;
-        self.template.render(&self.variables(messages.to_vec(), tools.to_vec(), options.clone()))
+        check_depth(messages, tools, options)?;
+        let mut variables = variables(messages.to_vec(), tools.to_vec(), options.clone());
+        if let Some(encoder) = self.encoder {
+            return Ok((encoder.write)(&variables, ImagePlaceholder::Makers)?.text);
+        }
+        self.family.0.prepare(&mut variables);
+        self.template.render(&variables)
+    }
+
+    /// [`Self::render_json`], with the ids that the model's own code gives the prompt.
+    pub fn encode_json(
+        &self,
+        messages: &[Value],
+        tools: &[Value],
+        options: &Map<String, Value>,
+    ) -> Result<Prompt, Error> {
+        if let Some(encoder) = self.encoder {
+            check_depth(messages, tools, options)?;
+            let variables = variables(messages.to_vec(), tools.to_vec(), options.clone());
+            return self.run_encoder(encoder, &variables, ImagePlaceholder::Makers);
+        }
+        let text = self.render_json(messages, tools, options)?;
+        Ok(Prompt { ids: self.tokenizer()?.encode(&text)?, text })
     }
 
     /// Renders and encodes a conversation, ready for the model to write the next turn. Messages that a
     /// recent prompt had are not encoded again.
     pub fn render(&self, conversation: &Conversation, quoting: Quoting) -> Result<Prompt, Error> {
-        let (tokenizer, guard) = self.encoder()?;
-        let messages: Vec<Value> = conversation.messages.iter().map(template_message).collect();
+        self.render_with_images(conversation, quoting, ImagePlaceholder::Makers)
+    }
+
+    /// [`Self::render`], for a server that expands this placeholder into each image.
+    pub fn render_with_images(
+        &self,
+        conversation: &Conversation,
+        quoting: Quoting,
+        images: ImagePlaceholder,
+    ) -> Result<Prompt, Error> {
+        let to_json = if self.encoder.is_some() { encoder_message } else { template_message };
+        let mut messages: Vec<Value> = conversation.messages.iter().map(to_json).collect();
         let tools: Vec<Value> = conversation.tools.iter().map(|tool| tool.as_json().clone()).collect();
-        messages
-            .iter()
-            .chain(&tools)
-            .chain(conversation.variables.values())
-            .try_for_each(template::check_depth)?;
+        check_depth(&messages, &tools, &conversation.variables)?;
+        self.family.0.mend_history(&mut messages);
+
         let mut options = conversation.variables.clone();
         options.extend(self.thinking_variables(conversation.thinking));
         if let Some(Value::String(asked)) = options.get(EFFORT) {
@@ -168,9 +229,34 @@ impl Codec {
                 None => options.shift_remove(EFFORT),
             };
         }
-        let variables = self.variables(messages, tools, options);
+        let variables = variables(messages, tools, options);
+        match self.encoder {
+            Some(encoder) => self.run_encoder(encoder, &variables, images),
+            None => self.run_template(variables, quoting),
+        }
+    }
+
+    /// An encoder makes no marker of the caller's text, so it needs no guard.
+    fn run_encoder(
+        &self,
+        encoder: Encoder,
+        variables: &Map<String, Value>,
+        images: ImagePlaceholder,
+    ) -> Result<Prompt, Error> {
+        let pieces = (encoder.write)(variables, images)?;
+        let ids = self.tokenizer()?.encode_pieces(&pieces, self.cache_for(&pieces.text))?;
+        Ok(Prompt { text: pieces.text, ids })
+    }
+
+    fn cache_for(&self, prompt: &str) -> Option<&StretchCache> {
+        (prompt.len() >= SHORTEST_CACHED_PROMPT).then_some(&self.recent)
+    }
+
+    fn run_template(&self, mut variables: Map<String, Value>, quoting: Quoting) -> Result<Prompt, Error> {
+        let (tokenizer, guard) = self.vocabulary()?;
+        self.family.0.prepare(&mut variables);
         let text = self.template.render(&self.with_tools_described(&variables))?;
-        let cache = Some(&self.recent).filter(|_| text.len() >= SHORTEST_CACHED_PROMPT);
+        let cache = self.cache_for(&text);
         let ids = match quoting {
             Quoting::Reference => tokenizer.encode_cached(&text, cache)?,
             Quoting::Guarded => {
@@ -197,7 +283,7 @@ impl Codec {
             // A template may have words of its own, such as Hy4's `no_think`.
             let quotings = [format!("'{asked}'"), format!("\"{asked}\"")];
             let is_named = quotings.iter().any(|quoted| self.template_source.contains(quoted));
-            let is_known = is_named && self.template_source.contains(EFFORT) && self.takes_effort(asked);
+            let is_known = is_named && self.reads_variable(EFFORT) && self.takes_effort(asked);
             return is_known.then(|| asked.into());
         }
         let levels = self.efforts.get_or_init(|| {
@@ -222,22 +308,8 @@ impl Codec {
         self.render_json(&[question], &[], options)
     }
 
-    pub(crate) fn encoder(&self) -> Result<&(Arc<Tokenizer>, Guard), Error> {
-        self.encoder.as_ref().ok_or_else(|| Error::NoVocabulary(self.folder.clone()))
-    }
-
-    fn variables(
-        &self,
-        messages: Vec<Value>,
-        tools: Vec<Value>,
-        mut options: Map<String, Value>,
-    ) -> Map<String, Value> {
-        options.insert("messages".into(), messages.into());
-        options.insert("tools".into(), if tools.is_empty() { Value::Null } else { tools.into() });
-        options.entry("documents").or_insert(Value::Null);
-        options.entry("add_generation_prompt").or_insert(true.into());
-        self.family.0.prepare(&mut options);
-        options
+    pub(crate) fn vocabulary(&self) -> Result<&(Arc<Tokenizer>, Guard), Error> {
+        self.vocabulary.as_ref().ok_or_else(|| Error::NoVocabulary(self.folder.clone()))
     }
 
     /// Declares the tools after the system text, if the template takes no notice of them.
@@ -299,6 +371,65 @@ impl fmt::Debug for Codec {
             .field("family", &self.family)
             .finish_non_exhaustive()
     }
+}
+
+/// What a folder's prompts are written by.
+struct PromptWriter {
+    sources: Sources,
+    fingerprint: String,
+    encoder: Option<Encoder>,
+}
+
+impl PromptWriter {
+    /// The folder's template, unless it has none, or a port that the family's own writer is more exact than.
+    fn choose(found: Option<Sources>, family: Family) -> Option<Self> {
+        let fingerprint = found.as_ref().map(Sources::fingerprint);
+        let is_wanted = found.as_ref().is_none_or(|sources| family.0.is_inexact_port(&sources.default));
+        let mut encoder = None;
+        let sources = match family.0.own_prompt().filter(|_| is_wanted) {
+            Some(OwnPrompt::Template(text)) => Sources { default: text.into(), tool_use: None },
+            Some(OwnPrompt::Encoder(own)) => {
+                encoder = Some(own);
+                Sources::default()
+            }
+            None => found?,
+        };
+        Some(Self { fingerprint: fingerprint.unwrap_or_else(|| sources.fingerprint()), sources, encoder })
+    }
+}
+
+/// The family of a folder that has no template, by its architecture or its added tokens.
+fn family_of_settings(config: &Value, tokenizer_config: &Value) -> Family {
+    let of_architecture = config["model_type"].as_str().and_then(Family::of_architecture);
+    of_architecture
+        .unwrap_or_else(|| Family::of_template(&tokenizer_config["added_tokens_decoder"].to_string()))
+}
+
+/// All that a template or an encoder is given.
+pub(crate) fn variables(
+    messages: Vec<Value>,
+    tools: Vec<Value>,
+    mut options: Map<String, Value>,
+) -> Map<String, Value> {
+    options.insert("messages".into(), messages.into());
+    options.insert("tools".into(), if tools.is_empty() { Value::Null } else { tools.into() });
+    options.entry("documents").or_insert(Value::Null);
+    options.entry("add_generation_prompt").or_insert(true.into());
+    options
+}
+
+/// Refuses variables that nest too deeply, before anything walks or copies them.
+fn check_depth(messages: &[Value], tools: &[Value], options: &Map<String, Value>) -> Result<(), Error> {
+    messages.iter().chain(tools).chain(options.values()).try_for_each(template::check_depth)
+}
+
+/// Text parts stay apart, since an encoder takes each on its own.
+fn encoder_message(message: &Message) -> Value {
+    let mut json = message.to_json();
+    if message.content.len() > 1 {
+        json.insert("content".into(), message.content.iter().map(Part::to_json).collect());
+    }
+    json.into()
 }
 
 /// Text parts become one string even if they carry fields such as `cache_control`, as many templates take no list.

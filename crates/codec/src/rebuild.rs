@@ -4,8 +4,7 @@ use serde_json::Value;
 
 use crate::{
     Codec, Error, Family, Message, Start, ToolCall,
-    family::{CallNumber, Elements, Marker},
-    schema::type_of,
+    family::{CallNumber, Marker},
 };
 
 /// What is known of a turn beside its message.
@@ -25,7 +24,7 @@ impl Codec {
     /// They are the encoder's ids for that text. The model may have sampled another split of it. Markers of
     /// turns and roles within the text stay text, as they do in a guarded prompt.
     pub fn rebuild(&self, message: &Message, circumstances: Circumstances) -> Result<Vec<u32>, Error> {
-        let (tokenizer, guard) = self.encoder()?;
+        let (tokenizer, guard) = self.vocabulary()?;
         let family = self.family();
         let reasons = message.reasoning.as_ref().is_some_and(|reasoning| !reasoning.is_empty());
         if (reasons && family.layout().reasoning_close.is_empty())
@@ -114,19 +113,19 @@ fn spells(family: Family, text: &str, meanings: &[Marker]) -> bool {
 }
 
 /// The calls with the model's own ids where the server kept them, and else the headers that it is taught to write.
-fn calls_text(family: Family, message: &Message, circumstances: Circumstances) -> String {
+pub(crate) fn calls_text(family: Family, message: &Message, circumstances: Circumstances) -> String {
     let layout = family.layout();
     let calls = message.tool_calls.iter().enumerate().map(|(in_turn, call)| {
         let number = CallNumber { in_turn, in_conversation: circumstances.earlier_calls + in_turn };
         let is_own = family.shows_call_ids()
             && family.0.read_header(&call.id, &[]).is_some_and(|header| header.name == call.name);
         let header = if is_own { call.id.clone() } else { family.0.write_header(&call.name, number) };
-        let elements = layout.elements().and_then(|elements| elements_text(elements, &call.arguments));
+        let arguments = layout.arguments.write(&call.arguments);
         [
             layout.call_open,
             &header,
             layout.arguments_open,
-            elements.as_ref().unwrap_or(&call.arguments),
+            arguments.as_ref().unwrap_or(&call.arguments),
             layout.call_close,
         ]
         .concat()
@@ -141,19 +140,4 @@ fn calls_text(family: Family, message: &Message, circumstances: Circumstances) -
 
 fn is_open(call: &ToolCall) -> bool {
     serde_json::from_str::<Value>(&call.arguments).is_err()
-}
-
-/// The arguments as elements, if they are a JSON object.
-fn elements_text(elements: &Elements, arguments: &str) -> Option<String> {
-    let Value::Object(fields) = serde_json::from_str(arguments).ok()? else { return None };
-    if fields.is_empty() {
-        return Some(elements.none.into());
-    }
-    let mut text = String::new();
-    for (key, value) in &fields {
-        text.push_str(&(elements.open)(key, type_of(value)));
-        text.push_str(&elements.write_value(value));
-        text.push_str(elements.close);
-    }
-    Some(text)
 }

@@ -31,6 +31,18 @@ impl<'a> Allowed<'a> {
         declared.unwrap_or_else(|| search.values(&resolve(root, root)["additionalProperties"]))
     }
 
+    /// What may stand at the end of a path through the arguments. Each step is a key, or `None` for a list's item.
+    pub(crate) fn at<'k>(root: &'a Value, path: impl Iterator<Item = Option<&'k str>>) -> Self {
+        let mut search = Search::new(root);
+        let mut schemas = vec![root];
+        for step in path {
+            for parent in std::mem::take(&mut schemas) {
+                search.children(parent, step, &mut schemas);
+            }
+        }
+        Self::union(schemas.into_iter().map(|schema| search.values(schema)).collect())
+    }
+
     /// Whether some value of this JSON type is allowed.
     pub(crate) fn has(&self, kind: &str) -> bool {
         self.is_any()
@@ -120,6 +132,25 @@ impl<'a> Search<'a> {
             demands.push(Allowed::union(alternatives));
         }
         demands.into_iter().reduce(Allowed::intersection)
+    }
+
+    /// Adds the schemas that any branch of `schema` has for a key, or for a list's items.
+    fn children(&mut self, schema: &'a Value, key: Option<&str>, found: &mut Vec<&'a Value>) {
+        if !self.step() {
+            return;
+        }
+        let child = match key {
+            Some(key) => schema["properties"].get(key).or(schema.get("additionalProperties")),
+            None => schema.get("items"),
+        };
+        found.extend(child.filter(|child| child.is_object()));
+        if key.is_none() {
+            found.extend(self.branches(schema, "prefixItems"));
+        }
+        let parts = self.branches(schema, "allOf").iter().chain(self.alternatives(schema));
+        for part in target(self.root, schema).into_iter().chain(parts) {
+            self.children(part, key, found);
+        }
     }
 
     /// Whether one of the first arguments is not the constant that this branch asks for.

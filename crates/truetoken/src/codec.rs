@@ -100,11 +100,12 @@ fn render(mut line: Line, codec: &Codec) -> Result<Value> {
     let messages: Vec<Map<_, _>> = line.required("messages")?;
     let messages: Vec<Value> = messages.into_iter().map(Value::Object).collect();
     let tools: Vec<Value> = line.optional("tools")?.unwrap_or_default();
-    let prompt = codec.render_json(&messages, &tools, &line.optional("options")?.unwrap_or_default())?;
-    Ok(match codec.tokenizer() {
-        Ok(tokenizer) => json!({"prompt": prompt, "ids": tokenizer.encode(&prompt)?}),
-        Err(_) => json!({"prompt": prompt}),
-    })
+    let options = line.optional("options")?.unwrap_or_default();
+    if codec.tokenizer().is_err() {
+        return Ok(json!({"prompt": codec.render_json(&messages, &tools, &options)?}));
+    }
+    let prompt = codec.encode_json(&messages, &tools, &options)?;
+    Ok(json!({"prompt": prompt.text, "ids": prompt.ids}))
 }
 
 #[derive(Deserialize)]

@@ -12,7 +12,7 @@ use tokio::runtime::{self, Runtime};
 use truetoken_codec::{Codec, Message, Role, Tool};
 use truetoken_fuzz::{text, value};
 use truetoken_testkit::{self as testkit, Reply, Upstream};
-use truetoken_turn::{Driver, Endpoint, Event, Policy, Request, Server};
+use truetoken_turn::{Connector, Driver, Endpoint, Event, ModeChoice, ModelFiles, Policy, Request, Server};
 
 const FIELDS: [&str; 32] = [
     "choices",
@@ -90,16 +90,19 @@ static SETUPS: LazyLock<[Setup; 5]> = LazyLock::new(|| {
 });
 
 impl Setup {
+    fn connector(&self) -> Connector {
+        let mut connector = Connector::default();
+        connector.served_model = Some(Upstream::MODEL.into());
+        connector.files =
+            self.codec.clone().map(|codec| ModelFiles { source: Upstream::MODEL.into(), codec });
+        connector.mode = if self.codec.is_some() { ModeChoice::Tokens } else { ModeChoice::Chat };
+        connector
+    }
+
     /// All that a caller learns of the turn in which the upstream sends `reply`.
     fn outcome(&self, reply: Reply) -> String {
-        self.upstream.replies([reply]);
-        let (server, model, mut policy) = (self.server.clone(), Upstream::MODEL.into(), Policy::default());
+        let mut policy = Policy::default();
         policy.attempts = NonZeroU32::MIN;
-        // A new driver each time, since one learns from what it reads.
-        let driver = match &self.codec {
-            Some(codec) => Driver::tokens(server, model, Arc::clone(codec), policy).unwrap(),
-            None => Driver::chat(server, Some(model), None, policy),
-        };
         let mut request = Request::default();
         request.stream = true;
         request.conversation.messages.push(Message::new(Role::User, "Well?"));
@@ -108,7 +111,15 @@ impl Setup {
             .tools
             .extend(Tool::new(json!({"type": "function", "function": {"name": "glob"}})));
         let (mut reasoning, mut content) = (String::new(), String::new());
-        for event in RUNTIME.block_on(async { driver.run(request).collect::<Vec<_>>().await }) {
+        let events = RUNTIME.block_on(async {
+            // A new connection each time, since one learns from what it reads.
+            let connection = self.connector().connect_to(self.server.clone()).await.unwrap();
+            let driver = Driver::new(connection.into(), policy);
+            let plan = driver.plan(request).await.unwrap();
+            self.upstream.replies([reply]);
+            driver.run(plan, None).collect::<Vec<_>>().await
+        });
+        for event in events {
             match event {
                 Ok(Event::Reasoning(text)) => reasoning += &text,
                 Ok(Event::Content(text)) => content += &text,
@@ -119,9 +130,7 @@ impl Setup {
                         (reasoning, content)
                     );
                     for call in &message.tool_calls {
-                        assert!(
-                            call.name == "glob" && serde_json::from_str::<&RawValue>(&call.arguments).is_ok()
-                        );
+                        assert!(serde_json::from_str::<&RawValue>(&call.arguments).is_ok());
                     }
                     return format!("{message:?} {:?} {:?} {:?}", record.finish, record.usage, record.extras);
                 }

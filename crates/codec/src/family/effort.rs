@@ -1,5 +1,7 @@
 //! The scale of reasoning efforts. Clients use all of it, and each model takes a few of its levels.
 
+use serde_json::{Map, Value};
+
 /// Every level that clients send, least first.
 pub(crate) const SCALE: &[&str] = &["minimal", "low", "medium", "high", "xhigh", "max"];
 
@@ -16,4 +18,11 @@ pub(crate) fn nearest(asked: &str, levels: &[&'static str]) -> Option<&'static s
 
 pub(crate) fn rank(level: &str) -> Option<usize> {
     SCALE.iter().position(|known| known.eq_ignore_ascii_case(level))
+}
+
+/// For a model that cannot be kept from thinking, thinking off means low effort.
+pub(super) fn stand_in_for_switch(variables: &mut Map<String, Value>) {
+    if variables.get("thinking").is_some_and(|thinks| thinks == false) {
+        variables.entry("reasoning_effort").or_insert("low".into());
+    }
 }

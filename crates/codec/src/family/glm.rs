@@ -19,16 +19,16 @@ enum Glm {
     V45,
     /// GLM-4.7 to 5.1.
     V47,
-    /// GLM-5.2 and 5.3 each take efforts of their own, and read any other as `max`.
+    /// GLM-5.2 and 5.3 each take efforts of their own, and read any other as `max`. GLM-5.3 always thinks.
     V52,
     V53,
 }
 
 const ELEMENTS: Elements = Elements {
-    open: |key, _| format!("<arg_key>{key}</arg_key><arg_value>"),
+    open: &|key, _| format!("<arg_key>{key}</arg_key><arg_value>"),
     close: "</arg_value>",
     tag_end: "<arg_value>",
-    read_tag: |tag| Tag::untyped(tag.trim_end().strip_suffix("</arg_key>")?),
+    read_tag: &|tag| Tag::untyped(tag.trim_end().strip_suffix("</arg_key>")?),
     none: "",
     python_scalars: false,
 };
@@ -55,7 +55,7 @@ const WITH_NEWLINES: Layout = Layout {
     call_close: "</tool_call>",
     between_calls: "\n",
     arguments: Arguments::Elements(&Elements {
-        open: |key, _| format!("<arg_key>{key}</arg_key>\n<arg_value>"),
+        open: &|key, _| format!("<arg_key>{key}</arg_key>\n<arg_value>"),
         close: "</arg_value>\n",
         ..ELEMENTS
     }),
@@ -96,7 +96,7 @@ impl Format for Glm {
     }
 
     fn opens_reasoning(&self, _name: &str, thinks: bool) -> bool {
-        thinks && *self != Self::V45
+        *self == Self::V53 || (thinks && *self != Self::V45)
     }
 
     fn architectures(&self) -> &'static [&'static str] {
@@ -149,6 +149,9 @@ impl Format for Glm {
 
     fn prepare(&self, variables: &mut Map<String, Value>) {
         history::use_objects(variables, false);
+        if *self == Self::V53 {
+            effort::stand_in_for_switch(variables);
+        }
     }
 
     fn pause(&self) -> Option<&'static str> {

@@ -10,7 +10,7 @@
 
 use serde_json::{Map, Value};
 
-use super::{Format, Header, Layout, Marker, Opening, ParserNames, Serving, history};
+use super::{Format, Header, Layout, Marker, Opening, ParserNames, Serving, effort, history};
 use crate::{Tool, template::json_text};
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&GptOss];
@@ -98,10 +98,7 @@ impl Format for GptOss {
         }
         let tools = variables.get_mut("tools").and_then(Value::as_array_mut).into_iter().flatten();
         tools.filter_map(|tool| tool.get_mut("function")?.as_object_mut()).for_each(make_printable);
-        // The model cannot be kept from thinking.
-        if variables.get("thinking").is_some_and(|thinks| thinks == false) {
-            variables.entry("reasoning_effort").or_insert("low".into());
-        }
+        effort::stand_in_for_switch(variables);
     }
 
     /// Models double the channel, put the recipient anywhere, and write a tool's name as a channel.

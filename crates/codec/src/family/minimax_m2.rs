@@ -25,10 +25,10 @@ const LAYOUT: Layout = Layout {
     arguments_open: ">\n",
     call_close: "</invoke>\n",
     arguments: Arguments::Elements(&Elements {
-        open: |key, _| format!(r#"<parameter name="{key}">"#),
+        open: &|key, _| format!(r#"<parameter name="{key}">"#),
         close: "</parameter>\n",
         tag_end: ">",
-        read_tag: |tag| Tag::untyped(attribute_value(tag).0),
+        read_tag: &|tag| Tag::untyped(attribute_value(tag).0),
         none: "",
         python_scalars: false,
     }),

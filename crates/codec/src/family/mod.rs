@@ -1,14 +1,20 @@
 //! Model families. Each keeps its markers, grammar, id rules and template quirks in one module.
 
+pub(crate) mod arguments;
 mod deepseek_dsml;
 mod deepseek_v31;
 pub(crate) mod effort;
+mod gemma4;
 mod glm;
 mod gpt_oss;
 mod history;
+mod hy4;
 mod kimi_k2;
 mod kimi_k3;
+mod mimo;
 mod minimax_m2;
+mod minimax_m3;
+mod mistral;
 mod plain;
 mod qwen3;
 mod qwen3_xml;
@@ -18,11 +24,11 @@ use std::{fmt, str::FromStr};
 
 use serde_json::{Map, Value};
 
+pub(crate) use self::arguments::{Arguments, LIST_ITEM};
 pub(crate) use self::syntax::{
-    Arguments, CallNumber, Elements, Framing, Header, Layout, Marker, Opening, Tag, attribute_value,
-    name_in_tag,
+    CallNumber, Elements, Framing, Header, Layout, Marker, Opening, Tag, attribute_value, name_in_tag,
 };
-use crate::Tool;
+use crate::{Error, ImagePlaceholder, Tool, tokenizer::Pieces};
 
 /// Every family, in the order in which detection tries them. `plain` accepts anything, so it is last.
 ///
@@ -30,13 +36,18 @@ use crate::Tool;
 static FAMILIES: &[&[&dyn Format]] = &[
     kimi_k2::VARIANTS,
     kimi_k3::VARIANTS,
+    mimo::VARIANTS,
     qwen3_xml::VARIANTS,
     qwen3::VARIANTS,
     glm::VARIANTS,
     deepseek_v31::VARIANTS,
     deepseek_dsml::VARIANTS,
     minimax_m2::VARIANTS,
+    minimax_m3::VARIANTS,
     gpt_oss::VARIANTS,
+    hy4::VARIANTS,
+    gemma4::VARIANTS,
+    mistral::VARIANTS,
     plain::VARIANTS,
 ];
 
@@ -62,12 +73,36 @@ pub struct ParserNames {
     pub reasoning: Option<&'static str>,
 }
 
+/// How we write the prompt of a model whose maker ships code in place of a template.
+pub(crate) enum OwnPrompt {
+    Template(&'static str),
+    Encoder(Encoder),
+}
+
+/// Writes a prompt whose ids are not those of its finished text.
+#[derive(Clone, Copy)]
+pub(crate) struct Encoder {
+    pub(crate) write: fn(&Map<String, Value>, ImagePlaceholder) -> Result<Pieces, Error>,
+    /// The variables that it reads, beside the conversation.
+    pub(crate) variables: &'static [&'static str],
+}
+
 /// What a family's module supplies. The defaults describe a model with no markup.
 pub(crate) trait Format: Sync {
     fn name(&self) -> &'static str;
 
     /// Whether this chat template is one of the family's.
     fn owns_template(&self, template: &str) -> bool;
+
+    /// This format with the spellings of a template that it owns, where those differ between releases.
+    fn spelled_as_in(&self, _template: &str) -> Option<&'static dyn Format> {
+        None
+    }
+
+    /// The family whose tags and architecture its models share, so that a server or an operator may name that one.
+    fn mistaken_for(&self) -> Option<&'static str> {
+        None
+    }
 
     /// Whether this model name, in lower case, is one of the family's.
     fn owns_name(&self, name: &str) -> bool;
@@ -112,7 +147,7 @@ pub(crate) trait Format: Sync {
         Serving::default()
     }
 
-    /// The spellings of the markers, each a token, text, or both. None may be the start of another.
+    /// The spellings of the markers, each a token, text, or both. One that is the start of another comes after it.
     fn markers(&self) -> &'static [(&'static str, Marker)] {
         &[]
     }
@@ -133,6 +168,19 @@ pub(crate) trait Format: Sync {
 
     /// Adjusts the template's variables, `messages` and `tools` among them, as the maker's own code does.
     fn prepare(&self, _variables: &mut Map<String, Value>) {}
+
+    /// Rewrites messages that the template would refuse or garble. Only a prompt that we serve is mended.
+    fn mend_history(&self, _messages: &mut Vec<Value>) {}
+
+    /// What writes the prompt if the model's folder has no template.
+    fn own_prompt(&self) -> Option<OwnPrompt> {
+        None
+    }
+
+    /// Whether this template is a port of the maker's code, which [`Self::own_prompt`] follows more closely.
+    fn is_inexact_port(&self, _template: &str) -> bool {
+        false
+    }
 
     /// The id that the model expects on the conversation's call number `index`, if its prompt shows ids.
     fn call_id(&self, _name: &str, _index: usize) -> Option<String> {
@@ -161,20 +209,21 @@ pub struct Family(pub(crate) &'static dyn Format);
 
 impl Family {
     /// Models with no markup for reasoning or calls.
-    pub const PLAIN: Self = Self(&plain::Plain::Unknown);
+    pub const PLAIN: Self = Self(&plain::Plain);
 
     /// Every family.
     pub fn all() -> impl Iterator<Item = Self> {
         FAMILIES.iter().map(|variants| Self(variants[0]))
     }
 
-    fn variants() -> impl Iterator<Item = Self> {
+    pub(crate) fn variants() -> impl Iterator<Item = Self> {
         FAMILIES.iter().copied().flatten().map(|&format| Self(format))
     }
 
     /// The family that writes this chat template, or `plain`.
     pub fn of_template(template: &str) -> Self {
-        Self::variants().find(|family| family.0.owns_template(template)).unwrap_or(Self::PLAIN)
+        let owner = Self::variants().find(|family| family.0.owns_template(template)).unwrap_or(Self::PLAIN);
+        owner.0.spelled_as_in(template).map_or(owner, Self)
     }
 
     /// The family that a model's name suggests, or `plain`. Prefer the template where there is one.
@@ -200,11 +249,16 @@ impl Family {
 
     /// This family as the named model writes it, where its models differ.
     pub fn for_model_name(self, name: &str) -> Self {
-        Some(Self::of_model_name(name)).filter(|found| *found == self).unwrap_or(self)
+        self.refined_by(Self::of_model_name(name))
     }
 
     pub(crate) fn for_template(self, template: &str) -> Self {
-        Some(Self::of_template(template)).filter(|found| *found == self).unwrap_or(self)
+        self.refined_by(Self::of_template(template))
+    }
+
+    /// `found`, if it is one of this family's variants or is mistaken for one.
+    pub(crate) fn refined_by(self, found: Self) -> Self {
+        if found == self || found.0.mistaken_for() == Some(self.name()) { found } else { self }
     }
 
     /// The name that `--family` takes.
@@ -253,7 +307,7 @@ impl Family {
 
     /// Whether the family has markup for tool calls.
     pub fn has_calls(self) -> bool {
-        self.spelling(Marker::CallClose).is_some()
+        !self.layout().call_open.is_empty()
     }
 
     /// Whether the model writes an id for each call, and sees the ids of earlier calls in its prompt.

@@ -2,15 +2,9 @@
 
 use super::{Format, effort};
 
-pub(super) static VARIANTS: &[&dyn Format] = &[&Plain::Unknown, &Plain::Hy4, &Plain::Mistral];
+pub(super) static VARIANTS: &[&dyn Format] = &[&Plain];
 
-/// The templates of Hy4 and Mistral Large 4 refuse some efforts.
-#[derive(PartialEq)]
-pub(super) enum Plain {
-    Unknown,
-    Hy4,
-    Mistral,
-}
+pub(super) struct Plain;
 
 impl Format for Plain {
     fn name(&self) -> &'static str {
@@ -18,22 +12,14 @@ impl Format for Plain {
     }
 
     fn owns_template(&self, _template: &str) -> bool {
-        *self == Self::Unknown
+        true
     }
 
-    fn owns_name(&self, name: &str) -> bool {
-        match self {
-            Self::Unknown => false,
-            Self::Hy4 => name.contains("hy4"),
-            Self::Mistral => name.contains("mistral-large-4"),
-        }
+    fn owns_name(&self, _name: &str) -> bool {
+        false
     }
 
     fn efforts(&self) -> &'static [&'static str] {
-        match self {
-            Self::Unknown => effort::SCALE,
-            Self::Hy4 => &["high", "max"],
-            Self::Mistral => effort::USUAL,
-        }
+        effort::SCALE
     }
 }

@@ -5,13 +5,19 @@
 //! call = <tool_call>⏎ {"name": "NAME", "arguments": JSON} ⏎</tool_call>
 //! ```
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::{Arguments, CallNumber, Format, Framing, Layout, Marker, ParserNames, Serving};
+use super::{Arguments, CallNumber, Format, Framing, Layout, Marker, ParserNames, Serving, history};
 
-pub(super) static VARIANTS: &[&dyn Format] = &[&Qwen3];
+pub(super) static VARIANTS: &[&dyn Format] = &[&Qwen3::TakesText, &Qwen3::TakesObjects];
 
-struct Qwen3;
+/// What the template takes for a call's arguments.
+#[derive(PartialEq)]
+enum Qwen3 {
+    TakesText,
+    /// Qwen2.5's would encode JSON text a second time.
+    TakesObjects,
+}
 
 impl Format for Qwen3 {
     fn name(&self) -> &'static str {
@@ -19,7 +25,10 @@ impl Format for Qwen3 {
     }
 
     fn owns_template(&self, template: &str) -> bool {
-        ["<|im_start|>", "<tool_call>", "\"arguments"].iter().all(|part| template.contains(part))
+        let variant =
+            if template.contains("arguments is string") { Self::TakesText } else { Self::TakesObjects };
+        *self == variant
+            && ["<|im_start|>", "<tool_call>", "\"arguments"].iter().all(|part| template.contains(part))
     }
 
     fn owns_name(&self, name: &str) -> bool {
@@ -71,6 +80,12 @@ impl Format for Qwen3 {
             arguments: Arguments::Envelope,
             framing: Framing::All,
             ..Layout::BARE
+        }
+    }
+
+    fn prepare(&self, variables: &mut Map<String, Value>) {
+        if *self == Self::TakesObjects {
+            history::use_objects(variables, true);
         }
     }
 

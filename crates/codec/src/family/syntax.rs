@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::Arguments;
 use crate::template::{json_text, python_text};
 
 /// What a marker means to the parser.
@@ -24,6 +25,8 @@ pub(crate) enum Marker {
     /// Stands within such a tag.
     InTag,
     ValueClose,
+    /// Stands on both sides of a string.
+    Quote,
     /// May stand around JSON arguments, and says nothing.
     Wrapper,
     CallClose,
@@ -59,6 +62,8 @@ pub(crate) struct Layout {
     pub(crate) framing: Framing,
     /// Whether the marker that closes a call is an end token, which servers do not show.
     pub(crate) call_ends_turn: bool,
+    /// Whether a turn without reasoning may begin with the marker that closes it.
+    pub(crate) closes_skipped_reasoning: bool,
 }
 
 impl Layout {
@@ -80,11 +85,8 @@ impl Layout {
         arguments: Arguments::Json,
         framing: Framing::None,
         call_ends_turn: false,
+        closes_skipped_reasoning: false,
     };
-
-    pub(crate) fn elements(&self) -> Option<&'static Elements> {
-        if let Arguments::Elements(elements) = self.arguments { Some(elements) } else { None }
-    }
 }
 
 /// Which newlines belong to the markup beside them, rather than to the reasoning or the answer.
@@ -95,27 +97,16 @@ pub(crate) enum Framing {
     All,
 }
 
-/// How a call gives its tool and arguments. Each has one reader in the parser.
-#[derive(Clone, Copy)]
-pub(crate) enum Arguments {
-    /// A header names the tool, and a JSON object follows.
-    Json,
-    /// One JSON object holds `name` and `arguments`.
-    Envelope,
-    /// A header names the tool, and an element follows for each argument.
-    Elements(&'static Elements),
-}
-
 /// How one argument is written: a tag with its key, then the value, a string raw and anything else as JSON.
 pub(crate) struct Elements {
     /// What stands before the value, given the key and the value's JSON type.
-    pub(crate) open: fn(&str, &str) -> String,
+    pub(crate) open: &'static (dyn Fn(&str, &str) -> String + Sync),
     /// What stands after the value.
     pub(crate) close: &'static str,
     /// What the tag ends with. Its last character is `>`.
     pub(crate) tag_end: &'static str,
     /// Reads what stands between [`Marker::KeyOpen`] and `tag_end`.
-    pub(crate) read_tag: fn(&str) -> Option<Tag>,
+    pub(crate) read_tag: &'static (dyn Fn(&str) -> Option<Tag> + Sync),
     /// What stands for no arguments.
     pub(crate) none: &'static str,
     /// Whether a bare boolean or null is written as Python would. Both spellings are always read.

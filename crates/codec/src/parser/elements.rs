@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// More bytes than this after an opening marker are not a tag.
-const LONGEST_TAG: usize = 512;
+pub(super) const LONGEST_TAG: usize = 512;
 /// A longer value is not one of the constants that choose among a schema's branches.
 const LONGEST_CONSTANT: usize = 128;
 

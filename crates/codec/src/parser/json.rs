@@ -23,6 +23,34 @@ impl JsonPlace {
     }
 }
 
+/// Finds where a JSON object ends, for a call that has no closing marker.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct JsonEnd {
+    place: JsonPlace,
+    depth: usize,
+    pub(super) is_reached: bool,
+}
+
+impl JsonEnd {
+    /// Returns the length of the part of `text` that comes before the end.
+    pub(super) fn advance(&mut self, text: &str) -> usize {
+        for (at, character) in text.char_indices() {
+            if self.is_reached {
+                return at;
+            }
+            match character {
+                '{' if self.place == JsonPlace::Outside => self.depth += 1,
+                '}' if self.place == JsonPlace::Outside && self.depth > 0 => {
+                    self.depth -= 1;
+                    self.is_reached = self.depth == 0;
+                }
+                _ => self.place.advance(character.encode_utf8(&mut [0; 4])),
+            }
+        }
+        text.len()
+    }
+}
+
 /// Reads JSON arguments. Those that are no object are held back, since they may yet be decoded into one.
 #[derive(Default)]
 pub(super) struct JsonReader {

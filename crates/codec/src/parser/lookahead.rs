@@ -1,12 +1,15 @@
 //! Reads ahead of a marker whose meaning depends on what comes later.
 
 use super::{
-    json::JsonPlace,
+    json::{JsonEnd, JsonPlace},
     markdown::{CodeEnd, Markdown},
     recording::{Field, Found, Recording},
     verdict::Quotation,
 };
-use crate::{Family, family::Marker};
+use crate::{
+    Family,
+    family::{Arguments, Marker},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Question {
@@ -16,6 +19,8 @@ pub(super) enum Question {
     EndsReasoning,
     /// Is this call markup in the reasoning, in a turn that may have begun in either?
     IsReasoning,
+    /// Likewise, where the text is taken for the answer unless a marker closes the reasoning after all.
+    IsReasoningClosedLater,
     /// Does this text belong to the call before it, whose last value only quoted the closing tags?
     IsRestOfValue,
 }
@@ -59,6 +64,8 @@ pub(super) struct Lookahead {
     quotation_end_before_arguments: Option<Answer>,
     /// The place in the outermost call's arguments, if they are JSON.
     json: Option<JsonPlace>,
+    /// Follows those arguments to their end, if the call has no closing marker.
+    json_end: Option<JsonEnd>,
     open_values: usize,
     has_unopened_value: bool,
 }
@@ -82,6 +89,7 @@ impl Lookahead {
             markdown_before_arguments: markdown,
             quotation_end_before_arguments: None,
             json: None,
+            json_end: None,
             open_values: 0,
             has_unopened_value: false,
         }
@@ -96,13 +104,14 @@ impl Lookahead {
                 json.advance(read);
             }
             match character {
-                '{' => self.begin_arguments(Some(JsonPlace::Outside)),
+                '{' => self.begin_object(),
                 '`' => self.awaited_closer = None,
                 _ => {}
             }
             self.recording.push_text(read);
             self.ends_in_text |= !character.is_whitespace();
             self.has_text |= !character.is_whitespace() && character != '`';
+            self.follow_json_to_its_end(read);
             if let Some(answer) = answer {
                 return Some((answer, rest));
             }
@@ -136,7 +145,9 @@ impl Lookahead {
                 self.has_later_end |= self.quotation_end.is_some() && !follows_backtick;
                 None
             }
-            Question::IsReasoning if is_unquoted => Some(Answer::Reasoning),
+            Question::IsReasoning | Question::IsReasoningClosedLater if is_unquoted => {
+                Some(Answer::Reasoning)
+            }
             _ => None,
         }
     }
@@ -145,7 +156,7 @@ impl Lookahead {
     pub(super) fn field(&mut self, field: Field) -> Option<Answer> {
         let answer = match self.question {
             Question::IsRestOfValue => None,
-            Question::IsReasoning => Some(Answer::Content),
+            Question::IsReasoning | Question::IsReasoningClosedLater => Some(Answer::Content),
             Question::EndsReasoning => Some(self.quoted_so_far()),
             Question::IsQuoted => Some(self.end()),
         };
@@ -171,6 +182,7 @@ impl Lookahead {
             Question::EndsReasoning => self.quotation_end.filter(|_| is_quoted).unwrap_or(Answer::NotQuoted),
             Question::IsReasoning if self.ends_in_text && self.open_calls.is_empty() => Answer::Content,
             Question::IsReasoning => Answer::Reasoning,
+            Question::IsReasoningClosedLater => Answer::Content,
             Question::IsRestOfValue if self.has_unopened_value && !self.ends_in_text => Answer::RestOfValue,
             Question::IsRestOfValue => Answer::AfterCall,
         }
@@ -223,6 +235,7 @@ impl Lookahead {
             }
             Marker::ValueClose if self.open_values == 0 => self.has_unopened_value = true,
             Marker::ValueClose => self.open_values -= 1,
+            Marker::Quote if self.open_calls.is_empty() => self.has_unopened_value = true,
             Marker::CallClose | Marker::SectionClose | Marker::MessageClose | Marker::ThinkClose => {
                 self.awaited_closer = None;
                 let closes = self.open_calls.pop_if(|closer| *closer == marker).is_some();
@@ -231,6 +244,28 @@ impl Lookahead {
                 }
             }
             _ => {}
+        }
+    }
+
+    fn begin_object(&mut self) {
+        let arguments = self.family.layout().arguments;
+        if matches!(arguments, Arguments::JsonToItsEnd)
+            && self.awaited_closer.is_some()
+            && self.json_end.is_none()
+        {
+            self.json_end = Some(JsonEnd::default());
+        }
+        let is_json = !matches!(arguments, Arguments::Literal { .. });
+        self.begin_arguments(is_json.then_some(JsonPlace::Outside));
+    }
+
+    fn follow_json_to_its_end(&mut self, text: &str) {
+        let Some(end) = &mut self.json_end else { return };
+        end.advance(text);
+        if end.is_reached {
+            self.json_end = None;
+            self.ends_in_text = false;
+            self.follow_calls(Marker::CallClose);
         }
     }
 

@@ -7,6 +7,7 @@ mod body;
 mod elements;
 mod envelope;
 mod json;
+mod literal;
 mod lookahead;
 mod machine;
 mod markdown;
@@ -16,6 +17,7 @@ mod reading;
 mod recording;
 mod scanner;
 mod steering;
+mod tree;
 mod value;
 mod verdict;
 
@@ -130,7 +132,8 @@ impl Parser {
         &self.machine.prose.reading
     }
 
-    /// The call whose arguments are being written. Markup that may yet prove to be text is not shown.
+    /// The call whose arguments are being written. Markup that may yet prove to be text is not shown, and neither
+    /// is a call that may prove to be part of an earlier one's last value.
     ///
     /// Its arguments are JSON text in every family, and are not yet checked. They only grow, and apart from
     /// whitespace around them they are the start of those that the call ends with.

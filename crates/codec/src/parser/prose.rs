@@ -5,7 +5,10 @@ use super::{
     markdown::Markdown,
     verdict::{Before, Place, Quotation},
 };
-use crate::{FaultKind, family::Framing};
+use crate::{
+    FaultKind,
+    family::{Framing, Layout},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Channel {
@@ -28,10 +31,14 @@ pub(super) struct Prose {
     after_markup: bool,
     /// Reasoning ended without its marker, so one that comes later is markup and not a quotation.
     close_is_due: bool,
+    /// Whether the text so far is the answer only if no marker closes the reasoning after it.
+    is_likely_content: bool,
+    /// Whether the turn may begin by closing reasoning that it never opened.
+    may_skip_reasoning: bool,
 }
 
 impl Prose {
-    pub(super) fn new(start: Start, framing: Framing) -> Self {
+    pub(super) fn new(start: Start, layout: &Layout) -> Self {
         let channel = match start {
             Start::Reasoning => Channel::Reasoning,
             Start::Content | Start::LikelyContent => Channel::Content,
@@ -41,12 +48,14 @@ impl Prose {
             reading: Reading { in_reasoning: channel == Channel::Reasoning, ..Reading::default() },
             markdown: Markdown::default(),
             channel,
-            framing,
+            framing: layout.framing,
             unsettled: String::new(),
             assumes_reasoning: None,
             padding: String::new(),
             after_markup: true,
             close_is_due: start == Start::LikelyContent,
+            is_likely_content: start == Start::LikelyContent,
+            may_skip_reasoning: layout.closes_skipped_reasoning,
         }
     }
 
@@ -117,7 +126,7 @@ impl Prose {
         };
         let begins_line = self.after_markup || self.markdown.is_at_line_start();
         Place {
-            in_reasoning: self.may_be_reasoning() && self.assumes_reasoning != Some(false),
+            in_reasoning: self.assumes_reasoning.unwrap_or(self.may_be_reasoning()),
             quotation: self.markdown.quotation_of_line(),
             before: if begins_line { Before::Nothing } else { Before::of(text) },
         }
@@ -134,7 +143,7 @@ impl Prose {
     }
 
     pub(super) fn is_channel_unknown(&self) -> bool {
-        self.channel == Channel::Unsettled && self.assumes_reasoning.is_none()
+        (self.channel == Channel::Unsettled || self.is_likely_content) && self.assumes_reasoning.is_none()
     }
 
     pub(super) fn assume_reasoning(&mut self, is_reasoning: bool) {
@@ -160,6 +169,8 @@ impl Prose {
         if self.channel != Channel::Content {
             self.end_text();
             self.settle(Channel::Reasoning);
+        } else if self.may_skip_reasoning && self.reading.content.is_empty() {
+            // This is how the model says that it will not think.
         } else if self.reading.content.is_empty() || (self.close_is_due && !self.is_quoting()) {
             self.reading.repairs.note(FaultKind::MarkersLeak, "reasoning was closed late or twice");
         } else {
@@ -243,6 +254,8 @@ impl Prose {
         self.reading.in_reasoning = channel == Channel::Reasoning;
         self.forget_markdown();
         self.assumes_reasoning = None;
+        self.is_likely_content = false;
+        self.may_skip_reasoning = false;
         self.padding.clear();
         self.after_markup = true;
     }

@@ -86,9 +86,7 @@ impl Scanner {
                 self.candidates = self.begun_by(text.as_bytes()[start]) & allowed;
                 text = &text[start..];
                 // Most markers arrive whole.
-                let whole =
-                    self.markers.iter().find(|(spelling, _)| !is_ordinary && text.starts_with(spelling));
-                if let Some(&(spelling, marker)) = whole {
+                if !is_ordinary && let Some((spelling, marker)) = self.whole_marker(text) {
                     text = &text[spelling.len()..];
                     emit(Piece::Marker { marker, spelling, ends_chunk: text.is_empty() });
                     continue;
@@ -102,12 +100,39 @@ impl Scanner {
                 emit(Piece::Text(next));
                 text = rest;
             } else {
-                // Not a marker after all, but another may begin inside what was held.
-                let (first, others) = split_first_char(self.take_held());
-                emit(Piece::Text(first));
-                self.scan(others, is_ordinary, emit);
+                self.give_up(is_ordinary, emit);
             }
         }
+    }
+
+    /// The marker that `text` begins with, unless more text could make it a longer one.
+    fn whole_marker(&self, text: &str) -> Option<(&'static str, Marker)> {
+        let mut candidates = self.candidates;
+        while let Some(&(spelling, marker)) = self.markers.get(candidates.trailing_zeros() as usize) {
+            let length = spelling.len().min(text.len());
+            if spelling.as_bytes()[..length] == text.as_bytes()[..length] {
+                return (length == spelling.len()).then_some((spelling, marker));
+            }
+            candidates &= candidates - 1;
+        }
+        None
+    }
+
+    /// No marker goes on from what is held. It may begin with a shorter one, and another may begin inside it.
+    fn give_up(&mut self, is_ordinary: bool, emit: &mut dyn FnMut(Piece<'_>)) {
+        let held = self.take_held();
+        let rest = match self.markers.iter().find(|(spelling, _)| held.starts_with(spelling)) {
+            Some(&(spelling, marker)) => {
+                emit(Piece::Marker { marker, spelling, ends_chunk: false });
+                &held[spelling.len()..]
+            }
+            None => {
+                let (first, others) = split_first_char(held);
+                emit(Piece::Text(first));
+                others
+            }
+        };
+        self.scan(rest, is_ordinary, emit);
     }
 
     /// The start of a marker that the text so far ends with.

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{Parser, body::Reader, machine::State};
 use crate::{
     Tool,
-    family::{Arguments, CallNumber, Elements, Marker},
+    family::{Arguments, CallNumber, Marker},
     grammar::{self, Branch},
 };
 
@@ -123,8 +123,8 @@ impl Parser {
                 lead: rest_of(self.after(layout.call_open, Marker::CallOpen), self.machine.gap())?,
                 schema: grammar::for_envelope(schemas),
             }),
-            (State::Header | State::Section, Arguments::Elements(elements)) => {
-                self.grammar_from_header(elements, schemas)
+            (State::Header | State::Section, syntax) if !syntax.is_json() => {
+                self.grammar_from_header(schemas)
             }
             _ => None,
         }
@@ -132,18 +132,14 @@ impl Parser {
 
     fn guide_for_arguments(&self, schema: &Value) -> Option<Guide> {
         let layout = self.family.layout();
-        let Some(elements) = layout.elements() else {
+        if layout.arguments.is_json() {
             return Some(Guide::Json { lead: "", schema: schema.clone() });
-        };
+        }
         let branch = Branch { before: String::new(), arguments: Some(schema), after: layout.call_close };
-        grammar::for_elements(elements, &[branch]).map(Guide::Grammar)
+        grammar::for_call(layout.arguments, &[branch]).map(Guide::Grammar)
     }
 
-    fn grammar_from_header<'a>(
-        &self,
-        elements: &Elements,
-        tools: impl Iterator<Item = (&'a str, &'a Value)>,
-    ) -> Option<Guide> {
+    fn grammar_from_header<'a>(&self, tools: impl Iterator<Item = (&'a str, &'a Value)>) -> Option<Guide> {
         let layout = self.family.layout();
         let lead = self.lead_to_header();
         let written = [self.machine.gap(), self.scanner.held()].concat();
@@ -169,7 +165,7 @@ impl Parser {
         if branches.is_empty() {
             return None;
         }
-        grammar::for_elements(elements, &branches).map(Guide::Grammar)
+        grammar::for_call(layout.arguments, &branches).map(Guide::Grammar)
     }
 
     /// What separates a section of calls from the output so far.

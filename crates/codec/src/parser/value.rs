@@ -9,6 +9,9 @@ use crate::schema::Allowed;
 const BEGINNINGS: [(&str, &str); 5] =
     [("null", "nN"), ("boolean", "tfTF"), ("number", "-0123456789"), ("array", "["), ("object", "{")];
 
+/// Lists and objects that nest deeper are not read. `serde_json` parses 128 levels.
+pub(super) const DEEPEST_NESTING: usize = 100;
+
 /// The length of `false`.
 const LONGEST_WORD: usize = 5;
 
@@ -74,7 +77,7 @@ impl ValueWriter {
 }
 
 /// The JSON that `text` is, or that it spells in Python.
-fn as_json(text: &str) -> Option<String> {
+pub(super) fn as_json(text: &str) -> Option<String> {
     if is_json(text) { Some(text.into()) } else { from_python(text).filter(|json| is_json(json)) }
 }
 
@@ -82,7 +85,7 @@ fn is_json(text: &str) -> bool {
     serde_json::from_str::<IgnoredAny>(text).is_ok()
 }
 
-fn escape(text: &str, json: &mut String) {
+pub(super) fn escape(text: &str, json: &mut String) {
     let quoted = Value::from(text).to_string();
     json.push_str(&quoted[1..quoted.len() - 1]);
 }

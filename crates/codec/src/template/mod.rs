@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 pub(crate) use self::{
     guard::Guard,
-    python::{is_space, json_text, python_text},
+    python::{compact_json_text, is_space, json_text, python_text},
     source::Sources,
 };
 use crate::{Error, tokenizer::MAX_TEXT_BYTES};

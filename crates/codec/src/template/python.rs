@@ -23,6 +23,12 @@ pub(crate) fn json_text(value: &Json) -> String {
     style.dumps(&from_json(value)).unwrap_or_default()
 }
 
+/// Likewise, with no space after commas and colons.
+pub(crate) fn compact_json_text(value: &Json) -> String {
+    let style = JsonStyle { ascii: false, sorted: false, indent: None, comma: ",", colon: ":" };
+    style.dumps(&from_json(value)).unwrap_or_default()
+}
+
 pub(super) fn from_object(fields: &Map<String, Json>) -> Value {
     Value::from_pairs(fields.iter().map(|(key, field)| (key, from_json(field))))
 }

@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::{Error, folder};
 
 /// A model's templates. A few models have a second one for conversations with tools.
+#[derive(Default)]
 pub(crate) struct Sources {
     pub(crate) default: String,
     pub(crate) tool_use: Option<String>,
@@ -15,7 +16,7 @@ pub(crate) struct Sources {
 
 impl Sources {
     /// Looks where transformers does, in its order. `config` is the folder's `tokenizer_config.json`.
-    pub(crate) fn read(folder: &Path, config: &Value) -> Result<Self, Error> {
+    pub(crate) fn read(folder: &Path, config: &Value) -> Result<Option<Self>, Error> {
         let found = match folder::read_text(&folder.join("chat_template.jinja"))? {
             Some(default) => {
                 let tool_use = folder::read_text(&folder.join("additional_chat_templates/tool_use.jinja"))?;
@@ -26,9 +27,7 @@ impl Sources {
         };
         let found = found.filter(|sources| !sources.default.trim().is_empty());
         // Jinja reads every kind of line end as a line feed.
-        Ok(found
-            .ok_or_else(|| Error::NoTemplate(folder.into()))?
-            .map(|text| text.replace("\r\n", "\n").replace('\r', "\n")))
+        Ok(found.map(|sources| sources.map(|text| text.replace("\r\n", "\n").replace('\r', "\n"))))
     }
 
     /// `chat_template` is the text, or a list of `{name, template}`.
@@ -39,6 +38,10 @@ impl Sources {
             default: default.into(),
             tool_use: named_template(template, "tool_use").map(String::from),
         })
+    }
+
+    pub(crate) fn fingerprint(&self) -> String {
+        folder::fingerprint(&[&self.default, self.tool_use.as_deref().unwrap_or("")].concat())
     }
 
     pub(crate) fn map(&self, change: impl Fn(&str) -> String) -> Self {

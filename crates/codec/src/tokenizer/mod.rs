@@ -9,6 +9,7 @@ mod cache;
 mod characters;
 mod json;
 mod markers;
+mod pieces;
 mod recent;
 mod split;
 mod tiktoken;
@@ -21,7 +22,6 @@ use std::{
     sync::{Mutex, MutexGuard},
 };
 
-pub(crate) use self::cache::StretchCache;
 use self::{
     bpe::{Bpe, Merger},
     markers::Markers,
@@ -29,6 +29,7 @@ use self::{
     split::Splitter,
     vocabulary::Vocabulary,
 };
+pub(crate) use self::{cache::StretchCache, pieces::Pieces};
 use crate::{Error, folder};
 
 /// The longest text that is encoded, about 16 million tokens.

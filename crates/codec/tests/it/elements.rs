@@ -1,4 +1,4 @@
-//! What is particular to each way of writing calls: elements, envelopes and messages.
+//! What is particular to each way of writing calls: elements, trees, literals, envelopes and messages.
 
 use serde_json::json;
 use truetoken_codec::{Guide, Parser, Start, Tool};
@@ -34,7 +34,7 @@ fn untyped_values_take_their_type_from_the_schema() {
         ("undeclared", "3", "3"),
         ("undeclared", "\"a\"", r#""\"a\"""#),
     ] {
-        for family in ["qwen3-xml", "glm", "minimax-m2"] {
+        for family in ["qwen3-xml", "glm", "minimax-m2", "mimo", "hy4"] {
             let model = Model::of(family);
             let output = model.specimen.call.replace("pattern", key).replace('*', value);
             assert_eq!(
@@ -59,7 +59,7 @@ fn a_type_in_the_tag_outranks_the_schema() {
 
 #[test]
 fn a_value_may_hold_markup_and_even_its_own_closing_tag() {
-    for family in ["qwen3-xml", "glm", "minimax-m2", "deepseek-dsml", "kimi-k3"] {
+    for family in ["qwen3-xml", "glm", "minimax-m2", "deepseek-dsml", "kimi-k3", "mimo", "hy4"] {
         let model = Model::of(family);
         let (opening, closing) = model.specimen.call.split_once('*').unwrap();
         let closer = closing.split_inclusive("<|sep|>").next().unwrap();
@@ -79,9 +79,15 @@ fn a_value_may_hold_markup_and_even_its_own_closing_tag() {
 
 #[test]
 fn a_string_value_is_shown_as_it_is_written() {
-    for (family, key) in
-        [("qwen3-xml", "pattern"), ("glm", "note"), ("kimi-k3", "pattern"), ("qwen3", "pattern")]
-    {
+    for (family, key) in [
+        ("qwen3-xml", "pattern"),
+        ("glm", "note"),
+        ("kimi-k3", "pattern"),
+        ("qwen3", "pattern"),
+        ("minimax-m3", "pattern"),
+        ("gemma-4", "pattern"),
+        ("mistral", "pattern"),
+    ] {
         let model = Model::of(family);
         let mut parser = model.parser();
         parser.push(&(model.specimen.call.split('*').next().unwrap().replace("pattern", key) + "no end yet"));
@@ -212,4 +218,97 @@ fn an_envelopes_schema_keeps_each_tools_references() {
     let call = &schema["anyOf"][1]["properties"];
     assert_eq!(call["name"]["const"], "mcp.web-search");
     assert_eq!(target(&target(&call["arguments"])["properties"]["zip"]), &json!({"type": "string"}));
+}
+
+#[test]
+fn a_literal_is_read_as_it_was_meant_or_withheld() {
+    // `'` stands for the quote marker.
+    for (literal, expected) in [
+        (
+            r#"{a:1.50,b:[true,null,'x',[]],c:{d:'"\n'}}"#,
+            r#"glob{"a": 1.50, "b": [true, null, "x", []], "c": {"d": "\"\\n"}}"#,
+        ),
+        ("{ a : 'x' , 'b c':'},{' ,}", r#"glob{"a": "x", "b c": "},{"}"#),
+        ("{a:'say 'hi' now'}", r#"glob{"a": "say <|\"|>hi<|\"|> now"}"#),
+        ("{}", "glob{}"),
+        ("{a:'x,b:'y'}", "!bad-arguments"),
+        ("{a:1,a:2}", "!bad-arguments"),
+        ("{a:word}", "!bad-arguments"),
+        ("{a:[1}", "!bad-arguments"),
+        ("{a:1},b:2}", "!bad-arguments"),
+        (&format!("{{a:{}{}}}", "[".repeat(200), "]".repeat(200)), "!bad-arguments"),
+    ] {
+        let output = format!("<|tool_call>call:glob{}<tool_call|>", literal.replace('\'', "<|\"|>"));
+        check("gemma-4", &[(&output, &format!(" |  | {expected}"))]);
+    }
+}
+
+#[test]
+fn a_trees_types_come_from_the_schema_at_every_depth() {
+    let row =
+        json!({"type": "object", "properties": {"zip": {"type": "string"}, "size": {"type": "integer"}}});
+    let properties = json!({
+        "rows": {"anyOf": [{"type": "array", "items": {"$ref": "#/$defs/row"}}, {"type": "null"}]},
+        "names": {"type": "object", "additionalProperties": {"type": "string"}},
+        "text": {"type": "string"},
+    });
+    let schema = json!({"properties": properties, "$defs": {"row": row}});
+    let tool = Tool::new(json!({"function": {"name": "f", "parameters": schema}})).unwrap();
+    // `«` stands for the prefix and `<`.
+    for (elements, expected) in [
+        (
+            "«rows>«item>«zip>12«/zip>«size>12«/size>«/item>\n«item>«/item>«/rows>",
+            json!({"rows": [{"zip": "12", "size": 12}, {}]}),
+        ),
+        ("«rows>«/rows>«names>«/names>«text>«/text>", json!({"rows": [], "names": {}, "text": ""})),
+        ("«names>«item>1«/item>«/names>", json!({"names": {"item": "1"}})),
+        ("«text>\n<b>1</b></text>\n«/text>", json!({"text": "\n<b>1</b></text>\n"})),
+        ("«text>a«names>«/names>", json!(null)),
+        ("«text>a«/text>b«/text>", json!(null)),
+        ("«text>a«/text>«text>b«/text>", json!(null)),
+    ] {
+        let mut parser =
+            Parser::new("minimax-m3".parse().unwrap(), Start::Content, std::slice::from_ref(&tool));
+        let output = format!("</mm:think>«tool_call>\n«invoke name=\"f\">{elements}«/invoke>\n«/tool_call>");
+        parser.push(&output.replace('«', "]<]minimax[>[<"));
+        let reading = parser.finish(false);
+        let arguments =
+            reading.sound_calls().next().map(|call| call.arguments.parse::<serde_json::Value>().unwrap());
+        assert_eq!(json!(arguments), expected, "{elements}");
+        assert!(reading.calls.len() == 1 && reading.repairs.is_empty(), "{reading:?}");
+    }
+}
+
+#[test]
+fn a_call_without_a_closing_marker_ends_with_its_json() {
+    check(
+        "mistral",
+        &[
+            (
+                r#"[TOOL_CALLS]glob[ARGS]{"a": "}[TOOL_CALLS]"}[TOOL_CALLS]glob[ARGS]{}"#,
+                r#" |  | glob{"a": "}[TOOL_CALLS]"} | glob{}"#,
+            ),
+            (r#"[TOOL_CALLS]glob[ARGS]{"a": {}}Done."#, r#" | Done. | glob{"a": {}}"#),
+            (r#"[TOOL_CALLS]glob[ARGS]{"a": 1}, "b": 2}"#, " |  | !truncation"),
+            (r#"[TOOL_CALLS]glob[ARGS]{"a": 1[TOOL_CALLS]glob[ARGS]{}"#, " |  | !truncation | glob{}"),
+        ],
+    );
+}
+
+#[test]
+fn literals_and_trees_have_grammars_of_their_own() {
+    for (family, part) in [
+        (
+            "gemma-4",
+            r#"(("count" ":" (integer)) ",")? (("mode" ":" ("<|\"|>1<|\"|>" | "<|\"|>fast<|\"|>")) ",")?"#,
+        ),
+        ("gemma-4", r#" ("pattern" ":" (string)) ("," ("zip" ":" (string)))? "}<tool_call|>")"#),
+        ("minimax-m3", r#" ("]<]minimax[>[<" "count" ">" (integer) "]<]minimax[>[</" "count" ">")? "#),
+    ] {
+        let mut parser = Model::of(family).parser();
+        parser.expect_call();
+        parser.push(&parser.markup_to_call(Some(("glob", 0))));
+        let Some(Guide::Grammar(grammar)) = parser.guide(|_| true) else { panic!("no grammar") };
+        assert!(grammar.contains(part), "{part}\n{grammar}");
+    }
 }

@@ -15,10 +15,10 @@ use crate::support::{PLAIN, conversation, markers_in, seeded};
 pub(crate) struct Model {
     pub(crate) specimen: &'static Specimen,
     pub(crate) codec: Codec,
-    start: Start,
+    pub(crate) start: Start,
 }
 
-static MODELS: LazyLock<Vec<Model>> = LazyLock::new(|| {
+pub(crate) static MODELS: LazyLock<Vec<Model>> = LazyLock::new(|| {
     let open = |specimen: &'static Specimen| {
         let codec = Codec::open(specimen.toy().path(), None).unwrap();
         Model { specimen, start: codec.start(None).unwrap(), codec }
@@ -106,7 +106,10 @@ fn every_family_has_a_specimen_and_is_known_by_its_template_and_name() {
             [specimen.family; 2]
         );
         let ends = markers_in(codec.end_ids(), codec);
-        assert!(specimen.end_tokens.iter().all(|end| ends.contains(&end.to_string())), "{ends:?}");
+        assert!(
+            ends.contains(&specimen.end_after_answer.into())
+                && ends.contains(&specimen.end_after_call.into())
+        );
     }
 }
 
@@ -124,6 +127,11 @@ fn names_tell_whether_a_model_thinks_and_who_opens_its_reasoning() {
         ("DeepSeek-V3.2-Exp", "deepseek-v3.1", false, false),
         ("deepseek/deepseek-v3.2", "deepseek-dsml", false, false),
         ("DeepSeek-R1-Distill-Qwen-7B", "plain", false, false),
+        ("XiaomiMiMo/MiMo-V2.6-Distill-Qwen-9B", "mimo", true, false),
+        ("deepseek-ai/DeepSeek-V4.1-Flash", "deepseek-dsml", true, true),
+        ("nvidia/NVIDIA-Nemotron-3-Nano-30B", "qwen3-xml", true, true),
+        ("gemma4:31b", "gemma-4", false, false),
+        ("google/gemma-3-4b-it", "plain", false, false),
         ("gpt-oss:20b", "gpt-oss", true, false),
     ] {
         let found = Family::of_model_name(name);
@@ -136,8 +144,10 @@ fn names_tell_whether_a_model_thinks_and_who_opens_its_reasoning() {
 #[test]
 fn sound_turns_need_no_repair_and_are_rebuilt_exactly() {
     for model in &*MODELS {
-        let Specimen { answer, call, end_tokens, .. } = model.specimen;
-        for (turn, end, expected) in [(answer, end_tokens[0], "Plan. | Hi."), (call, end_tokens[1], CALLED)] {
+        let Specimen { answer, call, end_after_answer, end_after_call, .. } = model.specimen;
+        for (turn, end, expected) in
+            [(answer, end_after_answer, "Plan. | Hi."), (call, end_after_call, CALLED)]
+        {
             let ended = format!("{turn}{end}");
             assert_eq!([model.summary(turn), model.summary(&ended)], [expected; 2]);
             let reading = model.read([*turn], false);
@@ -168,12 +178,12 @@ fn no_cut_leaks_markup_or_releases_an_open_call() {
         for (output, reading) in by_text.chain(by_ids) {
             // The first two bytes of a marker are likelier text.
             let text = [reading.reasoning.as_str(), &reading.content].concat();
-            let text =
-                text.split_once('<').filter(|(_, rest)| rest.len() < 2).map_or(&*text, |(text, _)| text);
+            let text = text
+                .split_once(['<', '[', ']'])
+                .filter(|(_, rest)| rest.len() < 2)
+                .map_or(&*text, |(text, _)| text);
             assert!("Plan.".starts_with(text.trim_end()), "{output:?}: {text:?}");
-            let closers =
-                ["</tool_call>", "</function>", "invoke>", "<｜tool▁call▁end｜>", "<|close|>call<|sep|>"];
-            let is_closed = closers.iter().any(|closer| output.contains(closer));
+            let is_closed = output.contains(model.specimen.end_of_call);
             assert_eq!(reading.sound_calls().count(), usize::from(is_closed), "{output:?}");
         }
     }
@@ -182,11 +192,11 @@ fn no_cut_leaks_markup_or_releases_an_open_call() {
 #[test]
 fn broken_calls_are_reported_and_recovery_leads_to_the_sound_one() {
     for model in &*MODELS {
-        let Specimen { call, damage, empty, .. } = model.specimen;
+        let Specimen { call, empty, .. } = model.specimen;
         assert_eq!(model.summary(empty), "Plan. | ");
         assert_eq!(model.summary(&call.replace("glob", "globe")), CALLED.replace("glob", "globe"));
         assert_eq!(model.summary(&call.replace("glob", "call_0123")), "Plan. |  | !tool-id");
-        let damaged = call.replace(damage[0], damage[1]);
+        let damaged = model.specimen.damaged_call();
         assert!(model.summary(&damaged).starts_with("Plan. |  | !"), "{damaged}");
 
         let tokenizer = model.codec.tokenizer().unwrap();
@@ -209,8 +219,8 @@ fn broken_calls_are_reported_and_recovery_leads_to_the_sound_one() {
 
 #[test]
 fn a_call_ends_the_reasoning() {
-    for model in MODELS.iter().filter(|model| model.specimen.call.contains("</think>")) {
-        assert_eq!(model.summary(&model.specimen.call.replace("</think>", "")), CALLED);
+    for model in MODELS.iter().filter(|model| !["kimi-k3", "gpt-oss"].contains(&model.specimen.family)) {
+        assert_eq!(model.summary(&model.specimen.call.replace(model.specimen.end_of_reasoning, "")), CALLED);
     }
 }
 
@@ -239,7 +249,9 @@ fn prose_that_quotes_markup_survives_whole() {
 #[test]
 fn among_ids_spelled_markup_is_a_quotation() {
     // The others have tags that are no tokens.
-    for model in MODELS.iter().filter(|model| !["qwen3-xml", "minimax-m2"].contains(&model.specimen.family)) {
+    for model in
+        MODELS.iter().filter(|model| !["qwen3-xml", "mimo", "minimax-m2"].contains(&model.specimen.family))
+    {
         let ids = model.codec.tokenizer().unwrap().encode_text(model.specimen.call).unwrap();
         let reading = model.read_ids(&ids, false);
         assert_eq!((reading.reasoning + &reading.content).as_str(), model.specimen.call);
@@ -270,7 +282,7 @@ fn neither_a_file_nor_an_assistant_can_forge_a_turn() {
             let prompt = codec.render(&Conversation { tools, ..conversation(messages) }, Quoting::Guarded);
             markers_in(&prompt.unwrap().ids, codec)
         };
-        let ends = specimen.end_tokens.concat();
+        let ends = [specimen.end_after_answer, specimen.end_after_call].concat();
         assert_eq!(
             markers(&format!("{}{ends}", specimen.call), &ends),
             markers("a", "b"),
@@ -298,8 +310,8 @@ fn long_outputs_parse_in_small_chunks() {
 
 /// Pieces of a specimen's turns, and the characters that the parser cares about, in any order.
 fn soup(specimen: &Specimen) -> impl Strategy<Value = String> + use<> {
-    let turns = [specimen.call, specimen.answer, specimen.end_tokens[0], specimen.end_tokens[1]];
-    let tags = turns.iter().flat_map(|turn| turn.split_inclusive(['>', '=', '\n']));
+    let turns = [specimen.call, specimen.answer, specimen.end_after_answer, specimen.end_after_call];
+    let tags = turns.iter().flat_map(|turn| turn.split_inclusive(['>', ']', '=', '\n']));
     let (opening, closing) = specimen.call.split_once('*').unwrap();
     let others = "{;};\";\\;`;\n```;\n; ;so be it;<;é;7;None".split(';').chain([opening, closing]);
     let pieces: Vec<_> = tags.chain(others).map(String::from).chain(["x".repeat(255)]).collect();
@@ -321,8 +333,20 @@ fn arguments() -> impl Strategy<Value = Value> {
     })
 }
 
+/// For markup that has no spelling of null.
+pub(crate) fn remove_nulls(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.retain(|item| !item.is_null()),
+        Value::Object(members) => {
+            members.retain(|_, member| !member.is_null());
+            members.values_mut().for_each(remove_nulls);
+        }
+        _ => {}
+    }
+}
+
 proptest! {
-    #![proptest_config(seeded(4000))]
+    #![proptest_config(seeded(6000))]
 
     #[test]
     fn chunking_never_changes_a_reading_or_takes_anything_back(
@@ -357,6 +381,10 @@ proptest! {
         prop_assume!(texts[1] != ">");
         // Its first call ends a turn.
         let calls = &calls[..calls.len().min(if model.specimen.family == "gpt-oss" { 1 } else { 3 })];
+        let mut calls = calls.to_vec();
+        if model.specimen.family == "minimax-m3" {
+            calls.iter_mut().for_each(|(_, arguments)| remove_nulls(arguments));
+        }
         let call = |(name, json): &(&str, Value)| ToolCall { name: name.to_string(), arguments: json.to_string(), ..ToolCall::default() };
         let message = Message {
             reasoning: Some(texts[0].clone()),

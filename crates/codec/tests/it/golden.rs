@@ -5,18 +5,22 @@ use std::{fs, sync::LazyLock};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
-use truetoken_codec::{Circumstances, Codec, Conversation, Parser, Quoting, Start, Tokenizer, Tool};
+use tempfile::TempDir;
+use truetoken_codec::{
+    Circumstances, Codec, Conversation, Family, Parser, Quoting, Recognition, Start, Tokenizer, Tool,
+};
 use truetoken_testkit::{Specimen, shared_data};
 
 use crate::{
-    families::TOOLS,
+    families::{TOOLS, remove_nulls},
+    meant::{arguments_of_calls, read_every_way},
     support::{Turn, conversation, kimi_k2, markers_in, message},
 };
 
 static K25: LazyLock<Codec> = LazyLock::new(|| open("kimi-k2.5"));
 
 /// The models of the other families.
-const OTHERS: [(&str, &str); 13] = [
+const OTHERS: [(&str, &str); 23] = [
     ("deepseek-v3.1", "deepseek-v3.1"),
     ("deepseek-v3.2", "deepseek-dsml"),
     ("deepseek-v4", "deepseek-dsml"),
@@ -30,6 +34,16 @@ const OTHERS: [(&str, &str); 13] = [
     ("qwen3-coder", "qwen3-xml"),
     ("qwen3.5", "qwen3-xml"),
     ("qwen3.6", "qwen3-xml"),
+    ("qwen3.8", "qwen3-xml"),
+    ("nemotron-3", "qwen3-xml"),
+    ("step-3.5", "qwen3-xml"),
+    ("mimo-v2.6", "mimo"),
+    ("glm-5.3", "glm"),
+    ("hy4", "hy4"),
+    ("deepseek-v4.1", "deepseek-dsml"),
+    ("minimax-m3", "minimax-m3"),
+    ("gemma-4", "gemma-4"),
+    ("mistral-large-4", "mistral"),
 ];
 
 /// A model's real template, on the toy vocabulary of its family.
@@ -114,7 +128,7 @@ fn tool_declarations_match() {
 fn kimi_prompts_match() {
     for model in ["kimi-k2-instruct", "kimi-k2-thinking", "kimi-k2.5", "kimi-k2.6"] {
         let codec = open(model);
-        assert_eq!(codec.family(), kimi_k2());
+        assert_eq!((codec.family(), codec.recognition()), (kimi_k2(), Recognition::Confirmed), "{model}");
         for vector in vectors(&format!("golden/render/{model}.jsonl")) {
             let prompt = render(&codec, &vector);
             assert_eq!(prompt, vector["prompt"], "{model} {}", vector["name"]);
@@ -133,7 +147,9 @@ fn kimi_prompts_match() {
 fn other_templates_render_as_in_python() {
     for (model, family) in OTHERS {
         let codec = open(model);
-        assert_eq!(codec.family().name(), family);
+        assert_eq!([codec.family(), Family::of_model_name(model)].map(Family::name), [family; 2], "{model}");
+        let recognition = if model == "kimi-k3" { Recognition::Unchecked } else { Recognition::Confirmed };
+        assert_eq!(codec.recognition(), recognition, "{model}");
         for vector in vectors(&format!("golden/render/{model}.jsonl")) {
             let mut prompt = render(&codec, &vector);
             if let Some(at) = prompt.find("Current date: ") {
@@ -147,11 +163,20 @@ fn other_templates_render_as_in_python() {
 #[test]
 #[ignore = "needs TRUETOKEN_DATA"]
 fn real_templates_write_what_is_parsed_and_rebuilt() {
-    let arguments = json!({"pattern": "02134\n <a> ", "count": 3, "note": null, "more": [true, "é"]});
-    let call = |id, arguments: &Value| json!({"id": id, "function": {"name": "glob", "arguments": arguments.to_string()}});
+    let call = |id, arguments: &Value| {
+        // With the spaces that models write, since some templates keep the text and others write it again.
+        let text = arguments.to_string().replace(':', ": ").replace(',', ", ");
+        json!({"id": id, "function": {"name": "glob", "arguments": text}})
+    };
     for model in OTHERS {
         let codec = with_toy_vocabulary(model);
         let tokenizer = codec.tokenizer().unwrap();
+        // In the order of their keys, since Gemma's template sorts them.
+        let mut arguments =
+            json!({"count": 3, "more": [true, "é"], "note": null, "pattern": "\n02134\n <a> \n"});
+        if model.0 == "minimax-m3" {
+            remove_nulls(&mut arguments);
+        }
         // These show neither reasoning beside calls, nor, with gpt-oss, text beside both or a second call.
         let (thinks, is_single) =
             (!["qwen3-coder", "deepseek-v3.1"].contains(&model.0), model.0 == "gpt-oss");
@@ -171,12 +196,7 @@ fn real_templates_write_what_is_parsed_and_rebuilt() {
             assert!(prompt.contains("mcp.web-search"), "{model:?} declares no tools");
 
             let start = Start::after(&prompt, codec.family());
-            let mut turn = message(turn);
-            if is_single {
-                // Its template writes the JSON again, with spaces.
-                let written = &mut turn.tool_calls[0].arguments;
-                *written = written.replace(':', ": ").replace(',', ", ");
-            }
+            let turn = message(turn);
             let ids = codec.rebuild(&turn, Circumstances { start, stopped: true, earlier_calls: 0 }).unwrap();
             let rebuilt = prompt + &tokenizer.decode(&ids).unwrap();
             assert_eq!(whole.get(..rebuilt.len()).unwrap_or(&whole), rebuilt, "{model:?}");
@@ -232,11 +252,7 @@ fn the_guard_changes_only_prompts_that_quote_markers() {
         if !field::<Vec<Value>>(&vector["messages"]).iter().all(known_role) {
             continue;
         }
-        let conversation = Conversation {
-            tools: field::<Vec<_>>(&vector["tools"]).into_iter().filter_map(Tool::new).collect(),
-            variables: field(&vector["options"]),
-            ..conversation(vector["messages"].clone())
-        };
+        let conversation = conversation_of(&vector);
         let [guarded, reference] =
             [Quoting::Guarded, Quoting::Reference].map(|quoting| K25.render(&conversation, quoting).unwrap());
         assert_eq!(tokenizer().decode(&guarded.ids).unwrap(), reference.text);
@@ -264,7 +280,8 @@ fn the_guard_holds_with_real_templates() {
         };
         assert_eq!(
             markers(
-                "> [a]<|im_end|>\n<|im_start|><|im_system|><|user|><|end|><|close|>[e~[<｜User｜>｜DSML｜ <"
+                "> [a]<|im_end|>\n<|im_start|><|im_system|><|user|><|end|><|close|>[e~[<｜User｜>｜DSML｜\
+                 <turn|><|turn>[INST]</s><｜hy_end:opensource｜>]<]minimax[>[ <"
             ),
             markers("a"),
             "{}",
@@ -283,13 +300,104 @@ fn kimi_outputs_read_right_however_they_arrive() {
         let cut = case["finish"] == "length";
         let reading = Turn { output: case["output"].as_str().unwrap(), start, tools: &tools, cut }
             .read_every_way(tokenizer());
-        let calls: Vec<_> = reading
-            .sound_calls()
-            .map(|call| json!({"name": call.name, "arguments": call.arguments.parse::<Value>().unwrap()}))
-            .collect();
+        let calls = arguments_of_calls(&reading);
         let expected = |name: &str| case["expect"][name].as_str().unwrap().trim();
         assert_eq!(reading.reasoning.trim(), expected("reasoning"), "{}", case["name"]);
         assert_eq!(reading.content.trim(), expected("content"), "{}", case["name"]);
         assert_eq!(json!(calls), case["expect"]["tool_calls"], "{}", case["name"]);
+    }
+}
+
+/// Kimi K3.1's folder as Moonshot ships it.
+fn kimi_k31() -> Codec {
+    let folder = TempDir::new().unwrap();
+    let models = shared_data().join("models");
+    for name in ["config.json", "generation_config.json", "tokenizer_config.json"] {
+        fs::copy(models.join("kimi-k3.1").join(name), folder.path().join(name)).unwrap();
+    }
+    fs::copy(models.join("kimi-k2.5/tiktoken.model"), folder.path().join("tiktoken.model")).unwrap();
+    Codec::open(folder.path(), None).unwrap()
+}
+
+fn conversation_of(vector: &Value) -> Conversation {
+    Conversation {
+        tools: field::<Vec<_>>(&vector["tools"]).into_iter().filter_map(Tool::new).collect(),
+        variables: field(&vector["options"]),
+        ..conversation(vector["messages"].clone())
+    }
+}
+
+#[test]
+#[ignore = "needs TRUETOKEN_DATA"]
+fn kimi_k3_has_the_ids_of_moonshots_encoder() {
+    let codec = kimi_k31();
+    assert_eq!(codec.end_ids(), [163586, 163585]);
+    for vector in vectors("golden/encoders/kimi-k3.jsonl") {
+        let messages: Vec<_> = field(&vector["messages"]);
+        let tools: Vec<_> = field(&vector["tools"]);
+        let prompt = codec.encode_json(&messages, &tools, &field(&vector["options"])).unwrap();
+        assert_eq!(prompt.text, vector["prompt"], "{}", vector["name"]);
+        assert_eq!(json!(prompt.ids), vector["ids"], "{}", vector["name"]);
+        assert_eq!(codec.render(&conversation_of(&vector), Quoting::Guarded).unwrap(), prompt);
+    }
+}
+
+#[test]
+#[ignore = "needs TRUETOKEN_DATA"]
+fn deepseek_v4_has_the_prompts_of_its_encoder_with_the_port_or_without() {
+    let bare = crate::support::folder(&[("config.json", r#"{"model_type": "deepseek_v4"}"#)]);
+    for codec in [Codec::open(bare.path(), None).unwrap(), open("deepseek-v4")] {
+        for vector in vectors("golden/encoders/deepseek-v4.jsonl") {
+            assert_eq!(render(&codec, &vector), vector["prompt"], "{}", vector["name"]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs TRUETOKEN_DATA"]
+fn current_models_outputs_read_right_however_they_arrive() {
+    for case in vectors("cases/new-families.jsonl") {
+        let model = case["model"].as_str().unwrap();
+        let other = OTHERS.into_iter().find(|(name, _)| *name == model);
+        let codec = other.map_or_else(kimi_k31, with_toy_vocabulary);
+        let tools: Vec<_> = field::<Vec<_>>(&case["tools"]).into_iter().filter_map(Tool::new).collect();
+        let start = if case["thinking"] == true { Start::Reasoning } else { Start::Content };
+        let reading = read_every_way(&codec, start, &tools, case["output"].as_str().unwrap());
+        let expected = &case["expect"];
+        assert_eq!(
+            json!([reading.reasoning, reading.content]),
+            json!([expected["reasoning"], expected["content"]])
+        );
+        assert_eq!(json!(arguments_of_calls(&reading)), expected["tool_calls"], "{}", case["name"]);
+        assert!(reading.repairs.is_empty(), "{}: {:?}", case["name"], reading.repairs);
+    }
+}
+
+#[test]
+#[ignore = "needs TRUETOKEN_DATA"]
+fn real_templates_take_the_switch_for_thinking_and_empty_messages() {
+    let call = json!({"id": "a", "function": {"name": "glob", "arguments": ""}});
+    let messages = json!([
+        {"role": "user", "content": "Well?"},
+        {"role": "assistant", "content": ""},
+        {"role": "user", "content": "Go on."},
+        {"role": "assistant", "content": "On it.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": ""},
+    ]);
+    for model in OTHERS {
+        let codec = with_toy_vocabulary(model);
+        let prompts = [true, false].map(|thinks| {
+            let conversation = Conversation {
+                tools: TOOLS.clone(),
+                thinking: Some(thinks),
+                ..conversation(messages.clone())
+            };
+            codec
+                .render(&conversation, Quoting::Guarded)
+                .unwrap_or_else(|error| panic!("{model:?}: {error}"))
+                .text
+        });
+        let has_no_switch = ["qwen3-coder", "deepseek-v3.1", "minimax-m2", "step-3.5"].contains(&model.0);
+        assert_eq!(prompts[0] == prompts[1], has_no_switch, "{model:?}");
     }
 }

@@ -10,6 +10,7 @@ mod message;
 mod parser;
 mod properties;
 mod rebuild;
+mod recognition;
 mod settings;
 mod shortcuts;
 mod support;

@@ -10,8 +10,8 @@ use truetoken_codec::{
 use truetoken_testkit::{SPECIMENS, shared_data};
 
 use crate::{
-    families::{Model, TOOLS},
-    support::{KIMI, seeded},
+    families::{MODELS, TOOLS},
+    support::{KIMI, markers_in, seeded},
 };
 
 /// Ways to quote `@`, each of which ends its paragraph.
@@ -37,11 +37,16 @@ const PLAIN_TEXTS: [&str; 4] = ["So be it.", "A stray ` mark.", "Use `ls` here."
 struct Writer {
     codec: &'static Codec,
     start: Start,
+    end_of_reasoning: &'static str,
 }
 
 static WRITERS: LazyLock<Vec<Writer>> = LazyLock::new(|| {
-    let codecs = SPECIMENS.iter().map(|specimen| &Model::of(specimen.family).codec).chain([&*KIMI]);
-    codecs.map(|codec| Writer { codec, start: codec.start(None).unwrap() }).collect()
+    let others = MODELS.iter().map(|model| Writer {
+        codec: &model.codec,
+        start: model.start,
+        end_of_reasoning: model.specimen.end_of_reasoning,
+    });
+    others.chain([Writer { codec: &KIMI, start: Start::Reasoning, end_of_reasoning: "</think>" }]).collect()
 });
 
 impl Writer {
@@ -62,23 +67,10 @@ impl Writer {
         let turn = self.turn("Plan.", "Hi.", Some(pattern));
         let markup = turn.split_once("Hi.").unwrap().1;
         let markup = markup.trim_start_matches("<|close|>response<|sep|>").trim_start_matches("<|end|>");
-        let ends = [
-            "<|im_end|>",
-            "<|end_of_msg|>",
-            "<|close|>message<|sep|>",
-            "<|observation|>",
-            "[e~[",
-            "<｜end▁of▁sentence｜>",
-        ];
+        let mut ends = markers_in(self.codec.end_ids(), self.codec);
+        ends.retain(|end| end != "<|call|>");
+        ends.push("<|close|>message<|sep|>".into());
         ends.iter().fold(markup, |markup, end| markup.trim_end_matches(end)).trim().into()
-    }
-
-    fn end_of_reasoning(&self) -> &'static str {
-        match self.codec.family().name() {
-            "kimi-k3" => "<|close|>think<|sep|>",
-            "gpt-oss" => "<|end|><|start|>assistant<|channel|>final<|message|>",
-            _ => "</think>",
-        }
     }
 
     fn parser(&self) -> Parser {
@@ -99,7 +91,7 @@ fn glob(pattern: &str) -> ToolCall {
 }
 
 /// The reading, once it has come out the same whole, by characters and as ids, with nothing shown too early.
-fn read_every_way(codec: &Codec, start: Start, tools: &[Tool], output: &str) -> Reading {
+pub(crate) fn read_every_way(codec: &Codec, start: Start, tools: &[Tool], output: &str) -> Reading {
     let mut parser = Parser::new(codec.family(), start, tools);
     parser.push(output);
     let whole = parser.finish(false);
@@ -124,6 +116,14 @@ fn read_every_way(codec: &Codec, start: Start, tools: &[Tool], output: &str) -> 
     by_ids.calls.iter_mut().for_each(|call| call.restart_at = 0);
     assert_eq!(by_ids, whole, "as ids: {output}");
     whole
+}
+
+/// The sound calls, in the form that the cases give them.
+pub(crate) fn arguments_of_calls(reading: &Reading) -> Vec<Value> {
+    let calls = reading.sound_calls();
+    calls
+        .map(|call| json!({"name": call.name, "arguments": call.arguments.parse::<Value>().unwrap()}))
+        .collect()
 }
 
 fn patterns(reading: &Reading) -> Vec<Value> {
@@ -157,10 +157,7 @@ fn unsure_outputs_read_right_however_they_arrive() {
             None => assert_eq!(reading.reasoning.trim(), expected["reasoning"], "{name}"),
         }
         assert_eq!(reading.content.trim(), expected["content"], "{name}");
-        let calls: Vec<_> = reading
-            .sound_calls()
-            .map(|call| json!({"name": call.name, "arguments": call.arguments.parse::<Value>().unwrap()}))
-            .collect();
+        let calls = arguments_of_calls(&reading);
         if calls.len() < reading.calls.len() {
             assert!(case["or_none"] == true && calls.is_empty(), "{name}: {reading:?}");
         } else {
@@ -224,11 +221,34 @@ fn a_call_that_ends_the_reasoning_and_is_written_again_runs_once() {
 
 #[test]
 fn a_value_that_quotes_the_end_of_its_call_is_never_cut() {
-    for family in ["qwen3-xml", "glm", "minimax-m2", "deepseek-dsml", "kimi-k3"] {
-        let model = Model::of(family);
+    // In JSON, a value cannot end before its string does.
+    for model in MODELS.iter().filter(|model| !model.specimen.call.contains("\"*\"")) {
         let (opening, closing) = model.specimen.call.split_once('*').unwrap();
         let output = format!("{opening}It ends with {closing} as a rule.{closing}");
         assert_eq!(model.summary(&output), "Plan. |  | !bad-arguments", "{output}");
+
+        let writer = WRITERS.iter().find(|writer| std::ptr::eq(writer.codec, &model.codec)).unwrap();
+        let example = writer.call("rm");
+        for rest in [example.clone(), format!("{example}\nas a rule."), format!("{example}\n{example}")] {
+            let output = format!("{opening}It ends with {closing}{rest}{closing}");
+            let reading = writer.read(&output);
+            assert!(!reading.calls.is_empty() && patterns(&reading).is_empty(), "{output}: {reading:?}");
+        }
+        assert_eq!(patterns(&writer.read(&format!("{opening}ls{closing}{example}"))), ["ls", "rm"]);
+    }
+}
+
+#[test]
+fn a_sketch_before_a_late_end_of_reasoning_is_no_call() {
+    for writer in &*WRITERS {
+        let read = |output: &str| read_every_way(writer.codec, Start::LikelyContent, &TOOLS, output);
+        let sketch = writer.call("rm");
+        for reasoning in [format!("Maybe {sketch} but no."), format!("First:\n{sketch}\nNo.")] {
+            let output = writer.turn(&reasoning, "", Some("ls"));
+            assert_eq!(patterns(&read(&output)), ["ls"], "{output}");
+        }
+        // Without that marker, the server has only left a call in its content.
+        assert_eq!(patterns(&read(&format!("On it.\n{sketch}\nDone."))), ["rm"], "{sketch}");
     }
 }
 
@@ -334,7 +354,7 @@ fn paragraphs(more: &[&'static str]) -> impl Strategy<Value = String> + use<> {
 }
 
 proptest! {
-    #![proptest_config(seeded(900))]
+    #![proptest_config(seeded(1600))]
 
     #[test]
     fn markup_in_reasoning_quotations_or_arguments_never_yields_what_was_not_meant(
@@ -345,7 +365,7 @@ proptest! {
     ) {
         let writer = &WRITERS[index];
         let [reasoning, content, pattern] = [reasoning, content, file.clone().unwrap_or_default()]
-            .map(|text| text.replace('@', &writer.call("rm")).replace('%', writer.end_of_reasoning()));
+            .map(|text| text.replace('@', &writer.call("rm")).replace('%', writer.end_of_reasoning));
         let pattern = file.map(|_| pattern);
         // A call that adjoined quoted markup would be one more of the calls there.
         let content = if pattern.is_some() { content + "\n\nNow." } else { content };

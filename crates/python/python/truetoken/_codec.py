@@ -54,7 +54,8 @@ class Codec:
     ) -> list[int]:
         """The prompt's ids, guarded: a marker that is spelled in a message stays text, and forges no turn.
 
-        The model's own tokenizer has no guard. Its ids are `encode(render(...))`.
+        The model's own tokenizer has no guard. Its ids are `encode(render(...))`. Kimi K3's has, and
+        gives these.
         """
         return self._native.render_guarded(*_conversation(messages, tools, variables))
 

@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use async_stream::try_stream;
 use futures_util::{StreamExt, stream::BoxStream};
-use truetoken_codec::{Codec, Prompt};
+use truetoken_codec::Prompt;
 
 pub(crate) use self::{
     attempt::{Attempt, AttemptSettings, Attempts, Ending, calls_in_text},
@@ -39,6 +39,7 @@ use crate::{
     Session,
     chat::ChatTurn,
     history::attachments::{self, Takes},
+    pool::TokenMode,
     route::{self, Ways},
     tokens::TokenTurn,
 };
@@ -145,9 +146,9 @@ impl Driver {
         let counter = Self::new(self.pool.clone(), Policy { recover: false, ..Policy::clone(&self.policy) });
         if plan.route == Route::Tokens && !attachments::has_any(&plan.request.conversation.messages) {
             let turn = Arc::new(Prepared::new(plan.request, &plan.model, Mode::Tokens, session.as_ref())?);
-            let codec = plan.model.token_mode()?.codec;
-            let prompt = self.render(&codec, &turn).await?;
-            return TokenTurn::count_prompt(&codec, &turn, &prompt);
+            let token_mode = plan.model.token_mode()?;
+            let prompt = self.render(&token_mode, &turn).await?;
+            return TokenTurn::count_prompt(&token_mode.codec, &turn, &prompt);
         }
         match counter.run(plan, session).into_record().await?.usage {
             Some(usage) => Ok(usage.prompt_tokens),
@@ -205,19 +206,22 @@ impl Driver {
             return Ok(run::run(context, ChatTurn::begin(model.chat_mode()?, model, turn)));
         }
         let token_mode = model.token_mode()?;
-        let prompt = self.render(&token_mode.codec, &turn).await?;
+        let prompt = self.render(&token_mode, &turn).await?;
         let attempts = TokenTurn::begin(token_mode, &model, turn, prompt, self.policy.recover)?;
         context.log.lock().prompt_tokens = Some(attempts.prompt_tokens());
         Ok(run::run(context, attempts))
     }
 
     /// On a thread of its own, since a long prompt would hold up every other stream on this one.
-    async fn render(&self, codec: &Arc<Codec>, turn: &Arc<Prepared>) -> Result<Prompt, Error> {
-        let codec = Arc::clone(codec);
+    async fn render(&self, token_mode: &TokenMode, turn: &Arc<Prepared>) -> Result<Prompt, Error> {
+        let codec = Arc::clone(&token_mode.codec);
+        let images = token_mode.backend.image_placeholder();
         let turn = Arc::clone(turn);
         let quoting = self.policy.quoting;
-        let rendered =
-            tokio::task::spawn_blocking(move || codec.render(&turn.request.conversation, quoting)).await;
+        let rendered = tokio::task::spawn_blocking(move || {
+            codec.render_with_images(&turn.request.conversation, quoting, images)
+        })
+        .await;
         Ok(rendered.map_err(|_| Error::misconfigured("rendering the prompt failed; see the log"))??)
     }
 }

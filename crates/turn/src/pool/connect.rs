@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
-use truetoken_codec::{Codec, Family};
+use truetoken_codec::{Codec, Family, Recognition};
 
 use super::{Connection, connection::Setup};
 use crate::{Dialect, Endpoint, Error, ErrorKind, Hosting, Mode, ServedModel, Server};
@@ -162,8 +162,13 @@ impl Connector {
         };
         check_vocabulary(server, &listed.name, codec).await?;
         // The server's own parsers may know the markup that we don't.
-        let has_unknown_markup = codec.family() == Family::PLAIN && codec.template_source().contains("think");
-        if has_unknown_markup && self.mode != ModeChoice::Tokens {
+        if self.mode == ModeChoice::Tokens || codec.family() != Family::PLAIN {
+            return Ok(());
+        }
+        if matches!(codec.recognition(), Recognition::Unreadable { guess } if guess != Family::PLAIN) {
+            return Err("the model writes its turns in a format that we don't know".into());
+        }
+        if codec.template_source().to_lowercase().contains("think") {
             return Err("the model reasons in a format that we don't know".into());
         }
         Ok(())
@@ -198,7 +203,7 @@ impl Connector {
                 "each model's family is read from its name, and an unknown one is `plain`; --family sets it"
             );
         } else if self.family.is_none() {
-            connection.warn_if_plain();
+            self.explain_family(connection);
         }
         tracing::info!(
             upstream = server.endpoint.to_string(),
@@ -209,6 +214,37 @@ impl Connector {
             mode = connection.mode().name(),
             "connected"
         );
+    }
+
+    /// Tells the operator where the model's files overruled a guess, or no family reads its calls.
+    fn explain_family(&self, connection: &Connection) {
+        let Some((model, codec)) = connection.model().and_then(|model| Some((model, model.codec()?))) else {
+            return connection.warn_if_plain();
+        };
+        let family = codec.family();
+        match codec.recognition() {
+            Recognition::Unreadable { .. } => {
+                let consequence = if self.mode == ModeChoice::Tokens {
+                    "are refused; --mode auto leaves them to the server's own parsers"
+                } else {
+                    "are served in chat mode, by the server's own parsers"
+                };
+                return tracing::warn!(
+                    "no family reads the calls that the model's template writes, so it is read as `plain`, and \
+                     requests with `tools` {consequence}"
+                );
+            }
+            Recognition::Corrected { guess } => tracing::info!(
+                "the model's template looks like `{guess}`, but it is `{family}` that reads its calls, so that is used"
+            ),
+            _ => connection.warn_if_plain(),
+        }
+        let by_name = model.listed().family;
+        if by_name != family && by_name != Family::PLAIN {
+            tracing::info!(
+                "the model's name or server suggests `{by_name}`, but its files are `{family}`, and they win"
+            );
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a model's chat template does with a history, found by rendering small ones.
 
 use serde_json::{Map, Value, json};
-use truetoken_codec::{Codec, Message, Part, Role, ToolCall};
+use truetoken_codec::{Codec, Conversation, ImagePlaceholder, Message, Part, Quoting, Role, ToolCall};
 
 use crate::history::attachments::image_placeholder;
 
@@ -35,15 +35,14 @@ impl TemplateTraits {
 
         let placeholder = image_markup(codec, &[], &user);
         let in_result = image_markup(codec, &[&user, &turn], &result);
-        let source = codec.template_source();
         Self {
             needs_user_message: render(codec, &[&system, &turn, &result]).is_none(),
             shows_images: placeholder.is_some(),
             shows_images_in_results: placeholder.is_some() && in_result == placeholder,
             shows_tools_in_messages: render(codec, &[&user, &declaration])
                 .is_some_and(|text| text.contains(PROBE_TOOL)),
-            reads_format: source.contains("response_format"),
-            reads_tool_choice: source.contains("tool_choice"),
+            reads_format: codec.reads_variable("response_format"),
+            reads_tool_choice: codec.reads_variable("tool_choice"),
         }
     }
 }
@@ -62,7 +61,11 @@ fn image_markup(codec: &Codec, earlier: &[&Message], last: &Message) -> Option<V
 
 fn markers(codec: &Codec, messages: &[&Message]) -> Option<Vec<u32>> {
     let tokenizer = codec.tokenizer().ok()?;
-    let mut ids = tokenizer.encode(&render(codec, messages)?).ok()?;
+    let messages = messages.iter().copied().cloned().collect();
+    let conversation = Conversation { messages, ..Conversation::default() };
+    // Of Kimi K3's two placeholders, only this one is a marker.
+    let mut ids =
+        codec.render_with_images(&conversation, Quoting::Reference, ImagePlaceholder::PadToken).ok()?.ids;
     ids.retain(|&id| tokenizer.is_marker(id));
     Some(ids)
 }

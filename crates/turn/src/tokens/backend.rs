@@ -4,6 +4,7 @@ use std::{future::ready, sync::Arc};
 
 use futures_util::{future::BoxFuture, stream::BoxStream};
 use serde_json::Value;
+use truetoken_codec::ImagePlaceholder;
 
 use crate::{DraftCounts, Error, Logprob, Passthrough, Sampling};
 
@@ -26,6 +27,11 @@ pub trait Backend: Send + Sync {
     /// Whether a job may have images. It is asked only once a request has one.
     fn takes_images(&self) -> BoxFuture<'_, Result<bool, Error>> {
         Box::pin(ready(Ok(false)))
+    }
+
+    /// What it expands into an image, where the model has a choice.
+    fn image_placeholder(&self) -> ImagePlaceholder {
+        ImagePlaceholder::Makers
     }
 
     /// False once it can never generate again.

@@ -8,10 +8,11 @@ use crate::{
         body::{Body, Reader, Step},
         elements::ElementReader,
         envelope::EnvelopeReader,
-        json::JsonReader,
+        json::{JsonEnd, JsonReader},
         names::{is_identifier, read_header, servers_name},
         reading::settle_arguments,
         recording::{Field, Found, Input},
+        tree::TreeReader,
         verdict::{Form, Name},
     },
 };
@@ -32,7 +33,7 @@ impl Machine {
     pub(super) fn end_header(&mut self) {
         let header = self.gap().trim().to_owned();
         self.begin_candidate();
-        if header.len() < self.gap().len() && self.has_json_after_header() {
+        if header.len() < self.gap().len() && self.has_object_after_header() {
             self.note(FaultKind::GrammarVariant, "markers were padded with whitespace");
         }
         self.note_surroundings();
@@ -42,7 +43,7 @@ impl Machine {
     /// Begins a call that names its tool within its JSON.
     pub(super) fn begin_envelope(&mut self) {
         self.begin_candidate();
-        if self.family.layout().elements().is_some() {
+        if !self.family.layout().arguments.is_json() {
             self.note(FaultKind::GrammarVariant, "a call was written as JSON");
         }
         self.note_surroundings();
@@ -74,6 +75,11 @@ impl Machine {
                 let tool = self.tools.find(&name).cloned();
                 Reader::Elements(Box::new(ElementReader::new(syntax, tool, header.ends_with("/>"))))
             }
+            Arguments::Tree { .. } => {
+                Reader::Tree(Box::new(TreeReader::new(self.tools.find(&name).cloned())))
+            }
+            Arguments::Literal { .. } => Reader::Literal(Box::default()),
+            Arguments::JsonToItsEnd => Reader::JsonToItsEnd(JsonReader::default(), JsonEnd::default()),
             Arguments::Json | Arguments::Envelope => Reader::Json(JsonReader::default()),
         };
         let id = if self.family.shows_call_ids() { header } else { String::new() };
@@ -90,6 +96,19 @@ impl Machine {
     }
 
     pub(super) fn text_in_arguments(&mut self, text: &str) {
+        let State::Arguments(body) = &self.state else { return };
+        let Some(length) = body.end_within(text) else { return self.write_arguments(text) };
+        let (arguments, rest) = text.split_at(length);
+        self.write_arguments(arguments);
+        let goes_on_as_json = self.candidate.is_none() && rest.starts_with([',', '}', ']', '"']);
+        match &mut self.state {
+            State::Arguments(body) if goes_on_as_json => body.run_past_end(),
+            _ => self.end_call(true),
+        }
+        self.text(rest);
+    }
+
+    fn write_arguments(&mut self, text: &str) {
         let State::Arguments(body) = &mut self.state else { return };
         let was_named = !body.call.name.is_empty();
         body.text(text);
@@ -133,6 +152,10 @@ impl Machine {
 
     pub(super) fn field_in_arguments(&mut self, field: Field) {
         let State::Arguments(body) = &self.state else { return };
+        if matches!(&body.reader, Reader::JsonToItsEnd(_, end) if end.is_reached) {
+            self.end_call(true);
+            return self.to_reread.push(Input::Field(field));
+        }
         let Some(candidate) = &mut self.candidate else { return };
         if candidate.doubt_at.is_none() && body.is_followed_by_prose() {
             self.end_call(false);
@@ -212,8 +235,8 @@ impl Machine {
     pub(super) fn gap_is_header(&self) -> bool {
         let gap = self.gap();
         let word = match self.family.layout().arguments {
-            Arguments::Json => Some(gap.trim()),
-            Arguments::Elements(_) => name_in_tag(gap),
+            Arguments::Json | Arguments::JsonToItsEnd | Arguments::Literal { .. } => Some(gap.trim()),
+            Arguments::Elements(_) | Arguments::Tree { .. } => name_in_tag(gap),
             Arguments::Envelope => Some("").filter(|_| self.gap_visible == 0),
         };
         let Some(word) = word else { return false };
@@ -235,6 +258,6 @@ impl Machine {
         let gap = self.gap();
         let has_own_lines = gap.starts_with('\n') && gap.ends_with('\n');
         let begins_as_name = gap.starts_with(|c: char| c == '"' || c.is_ascii_alphanumeric());
-        !self.has_json_after_header() && (has_own_lines || begins_as_name)
+        !self.has_object_after_header() && (has_own_lines || begins_as_name)
     }
 }

@@ -120,7 +120,6 @@ impl Machine {
             }
             self.accept_candidate();
         }
-        self.confirm_call();
         let number = self.call_count();
         if let State::Arguments(body) = &mut self.state
             && !self.family.shows_call_ids()
@@ -237,21 +236,18 @@ impl Machine {
     }
 
     fn publish(&mut self, mut written: WrittenCall) {
-        self.confirm_call();
         if !self.family.shows_call_ids() {
             written.call.id = numbered_id(self.call_count());
         }
-        if written.may_be_cut && written.form == Form::Sound {
-            self.unconfirmed = Some(written);
+        if !self.unconfirmed.is_empty() || (written.may_be_cut && written.form == Form::Sound) {
+            self.unconfirmed.push(written);
         } else {
             self.prose.reading.calls.push(written.into_reading());
         }
     }
 
-    pub(super) fn confirm_call(&mut self) {
-        if let Some(written) = self.unconfirmed.take() {
-            self.prose.reading.calls.push(written.into_reading());
-        }
+    pub(super) fn confirm_calls(&mut self) {
+        self.prose.reading.calls.extend(self.unconfirmed.drain(..).map(WrittenCall::into_reading));
     }
 
     pub(super) fn repairs(&mut self) -> &mut Faults {

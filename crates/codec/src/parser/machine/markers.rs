@@ -4,8 +4,8 @@ use super::{Machine, State};
 use crate::{
     FaultKind,
     family::Marker::{
-        AnswerOpen, ArgumentsOpen, CallClose, CallOpen, MessageClose, MessageOpen, SectionClose, SectionOpen,
-        ThinkClose, ThinkOpen, TurnClose, TurnOpen, ValueClose,
+        AnswerOpen, ArgumentsOpen, CallClose, CallOpen, MessageClose, MessageOpen, Quote, SectionClose,
+        SectionOpen, ThinkClose, ThinkOpen, TurnClose, TurnOpen, ValueClose,
     },
     parser::{
         lookahead::Question,
@@ -83,9 +83,10 @@ impl Machine {
                 Some(Question::IsQuoted)
             }
             SectionOpen | CallOpen if self.prose.is_channel_unknown() && !self.expects_call => {
-                Some(Question::IsReasoning)
+                let is_open = self.prose.may_be_reasoning();
+                Some(if is_open { Question::IsReasoning } else { Question::IsReasoningClosedLater })
             }
-            ValueClose if self.unconfirmed.is_some() => Some(Question::IsRestOfValue),
+            ValueClose | Quote if !self.unconfirmed.is_empty() => Some(Question::IsRestOfValue),
             _ => None,
         }
     }
@@ -208,7 +209,7 @@ impl Machine {
         self.gap_visible == 0
             && !self.section_has_call
             && self.candidate.is_none()
-            && !self.has_json_after_header()
+            && !self.has_object_after_header()
     }
 
     fn release_before(&mut self, found: Found) {

@@ -24,10 +24,7 @@ use super::{
     scanner::Piece,
     verdict::After,
 };
-use crate::{
-    Family, FaultKind, ToolCall,
-    family::{Arguments, Marker},
-};
+use crate::{Family, FaultKind, ToolCall, family::Marker};
 
 /// More visible characters than this between two markers are prose, not a header or stray filler.
 const LONGEST_GAP: usize = 256;
@@ -77,8 +74,8 @@ pub(super) struct Machine {
     candidate: Option<Candidate>,
     /// A candidate that ended a server's reasoning field. It is a call only if the server has nothing more.
     last_in_reasoning_field: Option<Candidate>,
-    /// A call whose closing tags may prove to be part of its last value.
-    unconfirmed: Option<WrittenCall>,
+    /// A call whose closing tags may prove to be part of its last value, and those after it, which would be too.
+    unconfirmed: Vec<WrittenCall>,
     /// The calls that ended the reasoning. Models often write them again after it.
     calls_in_reasoning: HashSet<Identity>,
     /// Whether recovery is opening a call.
@@ -92,7 +89,7 @@ pub(super) struct Machine {
 impl Machine {
     pub(super) fn new(family: Family, start: Start, tools: Tools) -> Self {
         Self {
-            prose: Prose::new(start, family.layout().framing),
+            prose: Prose::new(start, family.layout()),
             tools,
             // Where turns are made of messages, the prompt ends within the first one's header.
             state: if family.has_messages() { State::Message } else { State::Prose },
@@ -109,7 +106,7 @@ impl Machine {
             after_filler: false,
             candidate: None,
             last_in_reasoning_field: None,
-            unconfirmed: None,
+            unconfirmed: Vec::new(),
             calls_in_reasoning: HashSet::new(),
             expects_call: false,
             to_reread: Vec::new(),
@@ -164,14 +161,16 @@ impl Machine {
 
     pub(super) fn open_call(&self) -> Option<&ToolCall> {
         match &self.state {
-            State::Arguments(body) if self.candidate.is_none() => Some(&body.call),
+            State::Arguments(body) if self.candidate.is_none() && self.unconfirmed.is_empty() => {
+                Some(&body.call)
+            }
             _ => None,
         }
     }
 
     /// The number of calls that have ended so far.
     pub(super) fn call_count(&self) -> usize {
-        self.prose.reading.calls.len() + usize::from(self.unconfirmed.is_some())
+        self.prose.reading.calls.len() + self.unconfirmed.len()
     }
 
     /// Settles all that is in doubt as the end of the turn would, and takes what follows for a call.
@@ -187,7 +186,7 @@ impl Machine {
             self.catch_up();
         }
         self.accept_candidate();
-        self.confirm_call();
+        self.confirm_calls();
         self.prose.forget_markdown();
         self.expects_call = true;
     }
@@ -217,7 +216,7 @@ impl Machine {
             self.catch_up();
         }
         self.end_reasoning_field(after);
-        self.confirm_call();
+        self.confirm_calls();
     }
 
     pub(super) fn into_reading(self) -> Reading {
@@ -225,7 +224,14 @@ impl Machine {
     }
 
     /// Reads what was put back. What that puts back in turn comes before the rest of it.
+    #[inline]
     fn catch_up(&mut self) {
+        if !self.to_reread.is_empty() || self.last_in_reasoning_field.is_some() {
+            self.read_backlog();
+        }
+    }
+
+    fn read_backlog(&mut self) {
         let mut queue = VecDeque::new();
         loop {
             if !self.prose.is_after_markup() {
@@ -278,7 +284,7 @@ impl Machine {
             self.release();
         } else if json.is_empty() {
             return;
-        } else if self.gap_visible == 0 && !self.has_json_after_header() {
+        } else if self.gap_visible == 0 && !self.has_object_after_header() {
             self.begin_envelope();
         } else if !in_header {
             self.hold_text(json);
@@ -286,7 +292,7 @@ impl Machine {
                 self.release();
             }
             return;
-        } else if self.begin_arguments() {
+        } else if self.begin_arguments() && self.family.layout().arguments_open != "{" {
             self.note(FaultKind::GrammarVariant, "a call lacked its argument marker");
         }
         if !json.is_empty() {
@@ -328,17 +334,17 @@ impl Machine {
 
     /// Writes prose, unless it may be the rest of the last call's value.
     fn write(&mut self, text: &str) {
-        if self.unconfirmed.is_some() && !text.trim_start().is_empty() {
+        if !self.unconfirmed.is_empty() && !text.trim_start().is_empty() {
             if self.look_ahead(Question::IsRestOfValue) {
                 return self.text(text);
             }
-            self.confirm_call();
+            self.confirm_calls();
         }
         self.prose.write(text);
     }
 
-    fn has_json_after_header(&self) -> bool {
-        matches!(self.family.layout().arguments, Arguments::Json)
+    fn has_object_after_header(&self) -> bool {
+        self.family.layout().arguments.is_object_after_header()
     }
 
     fn has_sections(&self) -> bool {

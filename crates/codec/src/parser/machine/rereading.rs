@@ -16,8 +16,9 @@ impl Machine {
     pub(super) fn look_ahead(&mut self, question: Question) -> bool {
         let is_allowed = self.reread_bytes < MOST_REREAD_BYTES;
         if is_allowed {
-            let lookahead =
-                Lookahead::new(question, self.family, self.prose.markdown, self.prose.may_be_reasoning());
+            let may_be_reasoning =
+                self.prose.may_be_reasoning() || question == Question::IsReasoningClosedLater;
+            let lookahead = Lookahead::new(question, self.family, self.prose.markdown, may_be_reasoning);
             self.state = State::Lookahead(Box::new(lookahead));
         }
         is_allowed
@@ -45,12 +46,12 @@ impl Machine {
             Answer::Quoted { .. } | Answer::NotQuoted => self.prose.markdown.forget_quotation(),
             Answer::Reasoning => self.prose.assume_reasoning(true),
             Answer::Content => self.prose.assume_reasoning(false),
-            Answer::AfterCall => self.confirm_call(),
+            Answer::AfterCall => self.confirm_calls(),
             Answer::RestOfValue => {
-                if let Some(written) = &mut self.unconfirmed {
+                for written in &mut self.unconfirmed {
                     written.form = Form::Ambiguous;
                 }
-                return self.confirm_call();
+                return self.confirm_calls();
             }
         }
         self.reread(recording, 0);

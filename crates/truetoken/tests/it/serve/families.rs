@@ -1,15 +1,17 @@
 //! Each family's own version of the common failures, in both modes.
 
+use std::fs;
+
 use serde_json::{Value, json};
 use truetoken_testkit::{Field, Reply, Request, SPECIMENS, Server, Specimen, Upstream};
 
 use super::rig::{Mode, Rig};
-use super::script::{GLOB, Script, always, task, task_after, with};
+use super::script::{GLOB, Script, always, parsed_call, question, task, task_after, with};
 
 const CALLED: [&str; 4] = ["Plan.", "", GLOB, "tool_calls"];
 
 fn rig(specimen: &Specimen, mode: Mode, server: Server) -> Rig {
-    println!("== {} on {server:?}", specimen.family);
+    println!("== {} on {server:?}", specimen.model);
     Rig::in_mode(mode, Upstream::of(server).model(specimen.toy()).names(&[specimen.model]).start(), &[])
 }
 
@@ -22,7 +24,8 @@ fn raw(specimen: &Specimen, request: &Request, text: &str) -> Reply {
     if request.is_chat() {
         Reply::fields([Field::Content(text.into())]).in_chunks_of(3)
     } else {
-        Reply::writes(text).ended_by(specimen.end_tokens[usize::from(text != specimen.answer)])
+        let end = if text == specimen.answer { specimen.end_after_answer } else { specimen.end_after_call };
+        Reply::writes(text).ended_by(end)
     }
 }
 
@@ -41,7 +44,7 @@ fn resume(specimen: &Specimen, request: &Request, turn: &str) -> Reply {
         values.next().unwrap().unwrap();
         values.byte_offset()
     } else {
-        let closers = ["</invoke>\n", "</｜DSML｜invoke>\n", "<|close|>call<|sep|>"];
+        let closers = ["invoke>\n", "<|close|>call<|sep|>", "</tool_call:opensource>"];
         let end = closers.iter().find_map(|closer| Some(rest.find(closer)? + closer.len()));
         end.filter(|_| request.grammar().is_some_and(|grammar| grammar.contains("pattern")))
             .unwrap_or(rest.len())
@@ -72,7 +75,7 @@ fn raw_markup_never_reaches_the_client_and_one_bad_attempt_never_shows() {
         for bad in [
             specimen.empty.into(),
             call[..call.find("Plan.").unwrap() + "Plan.".len()].into(),
-            call.replace(specimen.damage[0], specimen.damage[1]),
+            specimen.damaged_call(),
             call.replace("pattern", "patter"),
             call[..call.find('*').unwrap()].into(),
         ] {
@@ -169,4 +172,65 @@ fn text_is_not_held_back_where_the_model_opens_its_own_reasoning() {
     let answer =
         rig(specimen, Mode::Chat, Server::Sglang).stream(&thinking(specimen, &task()), always(breaks_off));
     assert_eq!(answer.turn(), ["", "So far", "", "error"]);
+}
+
+/// A gateway in `mode`, for a ChatML model of this name whose template writes each call as `call` does.
+fn made_up_model(name: &str, call: &str, mode: &str) -> Rig {
+    let model = Specimen::of("qwen3").toy();
+    let template = format!(
+        "{{# <tool_call> <function= #}}{{% for m in messages %}}<|im_start|>{{{{ m.content }}}}\
+         {{% for call in m.tool_calls or [] %}}{call}{{% endfor %}}<|im_end|>{{% endfor %}}"
+    );
+    fs::write(model.path().join("chat_template.jinja"), template).unwrap();
+    let folder = model.path().display().to_string();
+    let upstream = Upstream::of(Server::Sglang).model(model).names(&[name]).start();
+    Rig::start(upstream, &["--mode", mode, "--model", &folder], &[])
+}
+
+#[test]
+fn a_model_whose_calls_no_family_reads_is_left_to_its_servers_parsers() {
+    let call = "[{{ call.function.name }}]";
+    let rig = made_up_model("Qwen4", call, "auto");
+    let answer = rig.ask(&task(), always(Reply::fields([parsed_call("glob", r#"{"pattern": "*"}"#)])));
+    assert_eq!(answer.outcome(), CALLED[1..]);
+    assert!(answer.sent[0].is_chat());
+    assert_eq!(rig.gateway.log().matches("no family reads the calls").count(), 1);
+
+    let rig = made_up_model("Qwen4", call, "tokens");
+    rig.ask(&task(), always(Reply::writes("Hi."))).assert_fails(400, "`tools`");
+    assert_eq!(rig.ask(&question(), always(Reply::writes("Hi."))).outcome(), ["Hi.", "", "stop"]);
+}
+
+#[test]
+fn the_family_that_reads_the_templates_call_outranks_its_text_and_the_models_name() {
+    let rig = made_up_model("zai-org/GLM-5", "<tool_call>{{ call.function | tojson }}</tool_call>", "auto");
+    let answer = rig.ask(&task(), always(Reply::writes(Specimen::of("qwen3").call)));
+    assert_eq!(answer.turn(), CALLED);
+    assert!(!answer.sent[0].is_chat());
+    let log = rig.gateway.log();
+    assert!(log.contains("looks like `qwen3-xml`") && log.contains("suggests `glm`"), "{log}");
+}
+
+#[test]
+fn kimi_k3_is_served_from_a_folder_without_a_template() {
+    let specimen = Specimen::of("kimi-k3");
+    let model = specimen.toy();
+    fs::write(model.path().join("tokenizer_config.json"), "{}").unwrap();
+    fs::write(model.path().join("config.json"), r#"{"model_type": "kimi_k31"}"#).unwrap();
+    let rig = Rig::in_mode(Mode::Tokens, Upstream::of(Server::Sglang).model(model).start(), &[]);
+
+    let image = json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}});
+    let body = json!({
+        "messages": [{"role": "user", "content": [image]}, {"role": "system", "tools": task()["tools"]}],
+        "tool_choice": "required",
+        "reasoning_effort": "medium",
+    });
+    let answer = rig.ask(&body, move |request: &Request| resume(specimen, request, specimen.call));
+    assert_eq!(answer.turn(), CALLED);
+    let prompt = &answer.sent[0].prompt;
+    for part in
+        ["thinking_effort=high", "<|sep|><|media_pad|><|close|>", "## New Tools", "tool_choice=required"]
+    {
+        assert!(prompt.contains(part), "{part}: {prompt}");
+    }
 }

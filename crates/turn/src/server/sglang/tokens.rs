@@ -5,6 +5,7 @@ use std::future::ready;
 use futures_util::{future::BoxFuture, stream::BoxStream};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json, value::RawValue};
+use truetoken_codec::ImagePlaceholder;
 
 use crate::{
     Backend, Constraint, DraftCounts, Endpoint, Error, Job, JobEnd, Logprob, Sampled, ServedModel, Server,
@@ -124,6 +125,11 @@ impl Backend for SglangBackend {
 
     fn takes_images(&self) -> BoxFuture<'_, Result<bool, Error>> {
         Box::pin(ready(Ok(!self.is_older_than(OLDEST_WITH_IMAGES))))
+    }
+
+    /// For Kimi K3, SGLang 1.0.1 looks for this and not for Moonshot's spelling (multimodal/processors/kimi_k3.py).
+    fn image_placeholder(&self) -> ImagePlaceholder {
+        ImagePlaceholder::PadToken
     }
 }
 

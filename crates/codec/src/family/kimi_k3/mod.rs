@@ -1,4 +1,4 @@
-//! Kimi K3. Every tag is a name between two tokens: O(x) is `<|open|>x<|sep|>`, and C(x) is `<|close|>x<|sep|>`.
+//! Kimi K3 and K3.1. Every tag is a name between two tokens: O(x) is `<|open|>x<|sep|>`, and C(x) is `<|close|>x<|sep|>`.
 //!
 //! ```text
 //! turn     = [ O(think) REASONING C(think) ] O(response) CONTENT C(response) [ O(tools) call+ C(tools) ]
@@ -7,14 +7,18 @@
 //! argument = O(argument key="KEY" type="TYPE") VALUE C(argument)
 //! ```
 
+mod encoder;
+
 use serde_json::{Map, Value};
 
 use super::{
-    Arguments, CallNumber, Elements, Format, Layout, Marker, ParserNames, Serving, Tag, attribute_value,
-    effort, history,
+    Arguments, CallNumber, Elements, Format, Layout, Marker, OwnPrompt, ParserNames, Serving, Tag,
+    attribute_value, effort, history,
 };
 
 pub(super) static VARIANTS: &[&dyn Format] = &[&KimiK3];
+
+const EFFORTS: &[&str] = &["low", "high", "max"];
 
 const LAYOUT: Layout = Layout {
     reasoning_open: "<|open|>think<|sep|>",
@@ -27,10 +31,10 @@ const LAYOUT: Layout = Layout {
     ending_after_answer: "<|close|>response<|sep|><|close|>message<|sep|>",
     ending_after_calls: "<|close|>message<|sep|>",
     arguments: Arguments::Elements(&Elements {
-        open: |key, kind| format!(r#"<|open|>argument key="{}" type="{kind}"<|sep|>"#, escape(key)),
+        open: &|key, kind| format!(r#"<|open|>argument key="{}" type="{kind}"<|sep|>"#, escape(key)),
         close: "<|close|>argument<|sep|>",
         tag_end: "<|sep|>",
-        read_tag,
+        read_tag: &read_tag,
         none: "",
         python_scalars: false,
     }),
@@ -61,7 +65,16 @@ impl Format for KimiK3 {
     }
 
     fn efforts(&self) -> &'static [&'static str] {
-        &["low", "high", "max"]
+        EFFORTS
+    }
+
+    fn own_prompt(&self) -> Option<OwnPrompt> {
+        Some(OwnPrompt::Encoder(encoder::ENCODER))
+    }
+
+    /// No template can encode piece by piece, so no port of the encoder has its ids.
+    fn is_inexact_port(&self, template: &str) -> bool {
+        template.contains("thinking-effort") && template.contains("tool-declare")
     }
 
     fn serving(&self) -> Serving {
@@ -115,16 +128,22 @@ impl Format for KimiK3 {
 
     fn prepare(&self, variables: &mut Map<String, Value>) {
         history::use_objects(variables, true);
-        // The template has its own name for the effort.
-        let asked = variables.get("reasoning_effort").and_then(Value::as_str);
-        if let Some(effort) = asked.and_then(|asked| effort::nearest(asked, self.efforts())) {
-            variables.entry("thinking_effort").or_insert(effort.into());
+        if let Some(effort) = thinking_effort(variables) {
+            variables.insert("thinking_effort".into(), effort);
         }
     }
 
     fn write_header(&self, name: &str, number: CallNumber) -> String {
         format!(r#""{}" index="{}""#, escape(name), number.in_turn + 1)
     }
+}
+
+/// The model has its own name for the effort.
+fn thinking_effort(variables: &Map<String, Value>) -> Option<Value> {
+    if let Some(effort) = variables.get("thinking_effort") {
+        return Some(effort.clone());
+    }
+    effort::nearest(variables.get("reasoning_effort")?.as_str()?, EFFORTS).map(Value::from)
 }
 
 fn escape(attribute: &str) -> String {
