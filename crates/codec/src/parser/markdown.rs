@@ -80,12 +80,18 @@ pub(super) struct Markdown {
 impl Markdown {
     #[inline]
     pub(super) fn advance(&mut self, text: &str) {
-        for byte in text.bytes() {
-            if self.is_in_plain_text && byte != b'\n' && byte != b'`' {
-                self.last_byte = byte;
-            } else {
-                self.step(byte);
+        let mut rest = text.as_bytes();
+        while let Some(&last) = rest.last() {
+            if self.is_in_plain_text {
+                let Some(at) = rest.iter().position(|&byte| byte == b'\n' || byte == b'`') else {
+                    self.last_byte = last;
+                    return;
+                };
+                self.last_byte = rest[..at].last().copied().unwrap_or(self.last_byte);
+                rest = &rest[at..];
             }
+            self.step(rest[0]);
+            rest = &rest[1..];
         }
     }
 

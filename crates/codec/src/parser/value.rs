@@ -86,6 +86,9 @@ fn is_json(text: &str) -> bool {
 }
 
 pub(super) fn escape(text: &str, json: &mut String) {
+    if !text.bytes().any(|byte| byte < b' ' || byte == b'"' || byte == b'\\') {
+        return json.push_str(text);
+    }
     let quoted = Value::from(text).to_string();
     json.push_str(&quoted[1..quoted.len() - 1]);
 }
