@@ -182,6 +182,11 @@ pub(crate) trait Format: Sync {
         false
     }
 
+    /// Whether [`Self::call_id`] gives any. The parser asks at every call, so it does not make one to find out.
+    fn shows_call_ids(&self) -> bool {
+        false
+    }
+
     /// The id that the model expects on the conversation's call number `index`, if its prompt shows ids.
     fn call_id(&self, _name: &str, _index: usize) -> Option<String> {
         None
@@ -312,7 +317,7 @@ impl Family {
 
     /// Whether the model writes an id for each call, and sees the ids of earlier calls in its prompt.
     pub fn shows_call_ids(self) -> bool {
-        self.call_id("", 0).is_some()
+        self.0.shows_call_ids()
     }
 
     /// The id that the model expects on the conversation's call number `index`, if its prompt shows ids.

@@ -259,7 +259,7 @@ impl ElementReader {
     fn end_tag(&mut self, start: usize, json: &mut String) {
         let text = &self.held[start..self.held.len() - self.syntax.tag_end.len()];
         let Some(tag) = (self.syntax.read_tag)(text) else { return self.release_tag(json) };
-        let could_be_next = self.could_be_next(&tag.key);
+        let could_be_next = self.value.is_some() && self.could_be_next(&tag.key);
         let Some(OpenValue { inner, .. }) = &mut self.value else { return self.begin_value(tag, json) };
         if matches!(self.place, Place::InnerTag(_)) {
             inner.open_tag(could_be_next || !inner.is_mid_sentence());

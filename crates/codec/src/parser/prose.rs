@@ -10,6 +10,9 @@ use crate::{
     family::{Framing, Layout},
 };
 
+/// Room for this much is made at once, which spares a short turn most of its reallocations.
+const SHORT_TEXT_BYTES: usize = 256;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Channel {
     Reasoning,
@@ -99,6 +102,7 @@ impl Prose {
     fn release_padding(&mut self) {
         let mut padding = std::mem::take(&mut self.padding);
         let is_framed = self.framing == Framing::All && self.target().is_empty();
+        self.target().reserve(SHORT_TEXT_BYTES);
         self.target().push_str(if is_framed { padding.trim_start_matches('\n') } else { &padding });
         padding.clear();
         self.padding = padding;

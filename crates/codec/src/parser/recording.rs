@@ -2,6 +2,9 @@
 
 use crate::family::Marker;
 
+/// Room for a call's opening markers and header, so that holding them allocates once.
+const HEADER_BYTES: usize = 128;
+
 /// Where a marker stands among the ids.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Position {
@@ -56,6 +59,7 @@ impl Recording {
     }
 
     pub(super) fn push_marker(&mut self, found: Found) {
+        self.text.reserve(HEADER_BYTES);
         self.marks.push((self.text.len(), Input::Marker(found)));
         self.text.push_str(found.spelling);
     }

@@ -94,6 +94,10 @@ impl Format for KimiK2 {
         declarations::prepare(variables);
     }
 
+    fn shows_call_ids(&self) -> bool {
+        true
+    }
+
     fn call_id(&self, name: &str, index: usize) -> Option<String> {
         Some(format!("functions.{name}:{index}"))
     }
