@@ -223,3 +223,88 @@ fn refuse(fallback: Fallback, alternative: &str) -> Error {
     let message = format!("{fallback}; leave it out, {alternative}");
     Error::refused(fallback.field, message)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+    use truetoken_codec::{Message, Part, Role, Tool};
+
+    use super::*;
+
+    fn both_ways() -> Ways {
+        Ways {
+            family: Family::of_model_name("Kimi-K2.5"),
+            tokens: TokenWay::Open { takes_images: false, gives_logprobs: true, forwarded_fields: &["priority"] },
+            chat: ChatWay::Open { continues_turns: true },
+            attachments: Takes { images: true, ..Takes::NOTHING },
+            allows_notes: true,
+        }
+    }
+
+    fn with_field(name: &str, value: Value) -> Request {
+        let mut request = Request::default();
+        request.passthrough.insert(name, value);
+        request
+    }
+
+    /// The field for which it falls back, or else the mode.
+    fn decision(request: &Request, ways: &Ways) -> String {
+        match route(request, ways) {
+            Ok(Route::Fallback(fallback)) => format!("chat for {}", fallback.field),
+            Ok(route) => route.mode().name().into(),
+            Err(error) => format!("refused for {}", error.param.unwrap()),
+        }
+    }
+
+    #[test]
+    fn only_a_field_that_would_change_the_answer_leaves_token_mode() {
+        for (name, value, expected) in [
+            ("store", json!(true), "tokens"),
+            ("next_years_field", json!({"a": 1}), "tokens"),
+            ("priority", json!(5), "tokens"),
+            ("min_tokens", json!(0), "tokens"),
+            ("modalities", json!(["text"]), "tokens"),
+            ("min_tokens", json!(9), "chat for min_tokens"),
+            ("guided_regex", json!("a+"), "chat for guided_regex"),
+        ] {
+            assert_eq!(decision(&with_field(name, value), &both_ways()), expected, "{name}");
+        }
+    }
+
+    #[test]
+    fn without_chat_mode_a_fallback_is_a_refusal() {
+        for chat in [ChatWay::Forbidden, ChatWay::Absent] {
+            let ways = Ways { chat, ..both_ways() };
+            assert_eq!(decision(&with_field("regex", json!("a+")), &ways), "refused for regex");
+        }
+    }
+
+    #[test]
+    fn only_unknown_fields_that_are_not_sent_on_count_as_ignored() {
+        let mut request = with_field("next_years_field", json!(1));
+        request.passthrough.insert("priority", json!(1));
+        request.passthrough.insert("store", json!(true));
+        assert_eq!(ignored_fields(&request, &both_ways(), &Route::Tokens), ["next_years_field"]);
+        assert!(ignored_fields(&request, &both_ways(), &Route::Chat).is_empty());
+    }
+
+    #[test]
+    fn an_image_goes_by_chat_where_ids_cannot_carry_it() {
+        let image = Part::Media(json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}}));
+        let mut request = Request::default();
+        request.conversation.messages.push(Message { content: vec![image], ..Message::new(Role::User, "") });
+        assert_eq!(decision(&request, &both_ways()), "chat for messages");
+        let blind = Ways { attachments: Takes::NOTHING, ..both_ways() };
+        assert_eq!(decision(&request, &blind), "refused for messages");
+    }
+
+    #[test]
+    fn calls_in_unknown_markup_are_left_to_the_server() {
+        let mut request = Request::default();
+        request.conversation.tools.extend(Tool::new(json!({"function": {"name": "glob"}})));
+        let plain = Ways { family: Family::PLAIN, ..both_ways() };
+        assert_eq!(decision(&request, &plain), "chat for tools");
+        request.tool_choice = ToolChoice::None;
+        assert_eq!(decision(&request, &plain), "tokens");
+    }
+}

@@ -124,3 +124,52 @@ fn type_of(value: &Value) -> &'static str {
         Value::Object(_) => "object",
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn simplified(parameters: Value) -> Value {
+        let mut body = json!({"tools": [{"function": {"parameters": parameters}}]});
+        simplify_tool_schemas(&mut body);
+        body["tools"][0]["function"]["parameters"].take()
+    }
+
+    #[test]
+    fn each_property_gets_a_type_in_the_place_where_it_is_looked_for() {
+        let any_type: Vec<_> = TYPES.iter().map(|name| json!({"type": name})).collect();
+        for (given, expected) in [
+            (json!({"enum": ["a", "b"]}), json!({"enum": ["a", "b"], "type": "string"})),
+            (json!({"minimum": 1}), json!({"minimum": 1, "type": "number"})),
+            (json!(true), json!({"anyOf": any_type})),
+            (json!({"$ref": "#/$defs/a"}), json!({"$ref": "#/$defs/a"})),
+            (
+                json!({"type": "string", "anyOf": [{"const": "a"}]}),
+                json!({"anyOf": [{"const": "a", "type": "string"}]}),
+            ),
+            (
+                json!({"type": "array", "items": [{"const": 1}]}),
+                json!({"type": "array", "prefixItems": [{"const": 1, "type": "number"}]}),
+            ),
+        ] {
+            assert_eq!(simplified(json!({"properties": {"a": given}}))["properties"]["a"], expected);
+        }
+    }
+
+    #[test]
+    fn a_root_with_branches_becomes_one_object() {
+        let by_path = json!({"properties": {"path": {"type": "string"}}, "required": ["path"]});
+        let by_number = json!({"properties": {"number": {"type": "integer"}}, "required": ["number"]});
+        let properties = json!({"path": {"type": "string"}, "number": {"type": "integer"}});
+        assert_eq!(
+            simplified(json!({"oneOf": [by_path, by_number]})),
+            json!({"type": "object", "properties": properties})
+        );
+    }
+
+    #[test]
+    fn a_property_named_like_a_keyword_is_left_alone() {
+        let schema = json!({"type": "object", "properties": {"items": {"type": "string"}, "type": {"type": "string"}}});
+        assert_eq!(simplified(schema.clone()), schema);
+    }
+}

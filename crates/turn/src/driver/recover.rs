@@ -118,3 +118,73 @@ fn has_word(text: &str, word: &str) -> bool {
 fn is_word_character(character: char) -> bool {
     character.is_ascii_alphanumeric() || character == '_'
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use truetoken_codec::{Family, Message, Tool};
+
+    use super::*;
+    use crate::{Request, ToolChoice};
+
+    const BLANK: Problem = Problem::Blank { has_reasoning: true, in_reasoning: false };
+
+    fn turn(last_speaker: Role, tool_choice: ToolChoice) -> Prepared {
+        let mut request = Request { tool_choice, ..Request::default() };
+        request.conversation.messages.push(Message::new(last_speaker, "Hi."));
+        request.conversation.tools.extend(Tool::new(json!({"function": {"name": "glob"}})));
+        Prepared::as_given(request, Family::PLAIN)
+    }
+
+    /// One blank attempt is behind it, and one attempt is left.
+    fn last_chance(turn: &Prepared) -> Situation<'_> {
+        Situation {
+            turn,
+            reasoning: "I will use glob.",
+            earlier: &[BLANK],
+            attempts_left: 1,
+            reasoning_closed: true,
+            has_sent_content: false,
+        }
+    }
+
+    fn forces_call(situation: Situation<'_>) -> bool {
+        remedy(&BLANK, situation) == Some(Remedy::Answer { or_force_call: true })
+    }
+
+    #[test]
+    fn a_call_is_forced_only_last_and_only_on_evidence() {
+        let asked = turn(Role::User, ToolChoice::Auto);
+        let situation = last_chance(&asked);
+        assert!(forces_call(situation));
+        assert!(!forces_call(Situation { attempts_left: 2, ..situation }));
+        assert!(!forces_call(Situation { earlier: &[], ..situation }));
+        assert!(!forces_call(Situation { reasoning: "It is global.", ..situation }));
+        assert!(!forces_call(last_chance(&turn(Role::User, ToolChoice::None))));
+    }
+
+    #[test]
+    fn after_a_result_open_reasoning_is_no_evidence() {
+        let answered = turn(Role::Tool, ToolChoice::Auto);
+        assert!(forces_call(last_chance(&answered)));
+        assert!(!forces_call(Situation { reasoning_closed: false, ..last_chance(&answered) }));
+    }
+
+    #[test]
+    fn nothing_starts_over_once_words_were_sent_or_attempts_are_spent() {
+        let asked = turn(Role::User, ToolChoice::Auto);
+        let situation = last_chance(&asked);
+        assert_eq!(remedy(&Problem::Runaway, situation), Some(Remedy::StartOver));
+        assert_eq!(remedy(&Problem::Runaway, Situation { has_sent_content: true, ..situation }), None);
+        assert_eq!(remedy(&BLANK, Situation { attempts_left: 0, ..situation }), None);
+    }
+
+    #[test]
+    fn reasoning_is_no_answer_where_it_only_planned_a_forbidden_call() {
+        let asked = turn(Role::User, ToolChoice::None);
+        let situation = last_chance(&asked);
+        assert!(is_deliverable(&BLANK, situation));
+        assert!(!is_deliverable(&BLANK, Situation { earlier: &[Problem::OnlyCalls], ..situation }));
+        assert!(!is_deliverable(&Problem::OnlyCalls, situation));
+    }
+}

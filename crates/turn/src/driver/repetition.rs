@@ -99,3 +99,44 @@ fn ends_periodic(text: &[u8], span: usize, period: usize) -> bool {
     let Some(start) = text.len().checked_sub(span) else { return false };
     text[start + period..] == text[start..text.len() - period]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn loop_in(reasoning: &str, step: usize) -> Option<Loop> {
+        let mut detector = LoopDetector::default();
+        let ends = (step..reasoning.len()).step_by(step).chain([reasoning.len()]);
+        ends.map(|end| reasoning.floor_char_boundary(end)).find_map(|end| detector.find(&reasoning[..end]))
+    }
+
+    #[test]
+    fn a_loop_is_found_where_it_began_however_the_text_grew() {
+        for (passage, copies) in [("!", 6000), ("北", 2000), ("Wait, no. ", 2000)] {
+            let reasoning = format!("Plan:{}", passage.repeat(copies));
+            for step in [1, 7, 5000, usize::MAX] {
+                assert_eq!(loop_in(&reasoning, step), Some(Loop { start: 5, period: passage.len() }));
+            }
+        }
+    }
+
+    #[test]
+    fn rules_tables_and_counting_are_no_loop() {
+        let counting: String = (0..10_000).map(|number| format!("{number}, ")).collect();
+        for reasoning in ["=".repeat(3000), "0, 0, 0, 0\n".repeat(1000), counting] {
+            assert_eq!(loop_in(&reasoning, 100), None);
+        }
+    }
+
+    #[test]
+    fn output_runs_away_only_past_the_limit_on_one_repetition() {
+        let nearly = vec![b'A'; MOST_REPEATED_BYTES - PASSAGE_SPAN];
+        let mut guard = RunawayGuard::default();
+        for piece in [&nearly[..], b"next file", &nearly[..]] {
+            guard.push(piece).unwrap();
+        }
+        assert!(!guard.has_run_away());
+        guard.push(&[b'A'; 4 * PASSAGE_SPAN]).unwrap();
+        assert!(guard.has_run_away());
+    }
+}

@@ -6,6 +6,8 @@
 pub(crate) mod attachments;
 mod calls;
 mod roles;
+#[cfg(test)]
+mod tests;
 
 use serde::de::IgnoredAny;
 use serde_json::json;
