@@ -53,6 +53,22 @@ async fn a_forced_call_that_sglang_leaves_as_json_is_a_call() {
 }
 
 #[tokio::test]
+async fn where_sglang_says_that_it_has_no_parsers_a_call_is_forced_in_the_models_own_markup() {
+    let info = json!({"tool_call_parser": null, "reasoning_parser": null});
+    let setup = Upstream::of(Server::Sglang).answering("/model_info", move |_| info.to_string());
+    let rig = Rig::new(setup.start(), ModeChoice::Chat).await;
+    let raw = |text: &str| Reply::fields([Field::Content(text.into())]);
+    let body = question(json!({"tools": [glob()], "tool_choice": "required"}));
+    let answer = rig.chat(&body, [raw("Plan.</think>"), raw("{}<|tool_call_end|><|tool_calls_section_end|>")]).await;
+    assert_eq!(answer.message()["tool_calls"][0]["function"], json!({"name": "glob", "arguments": "{}"}));
+
+    let retry = &answer.sent[1].body;
+    assert_eq!([&retry["tool_choice"], &retry["continue_final_message"]], [&json!("auto"), &json!(true)]);
+    let opened = "Plan.</think><|tool_calls_section_begin|><|tool_call_begin|>functions.glob:0<|tool_call_argument_begin|>";
+    assert_eq!(retry["messages"][1], json!({"role": "assistant", "content": opened}));
+}
+
+#[tokio::test]
 async fn such_json_is_an_answer_where_no_call_was_forced() {
     let rig = Rig::new(Upstream::of(Server::Sglang).start(), ModeChoice::Chat).await;
     let text = r#"[{"name": "glob", "parameters": {}}]"#;

@@ -20,6 +20,8 @@ pub(crate) struct ChatAttempt {
     /// What to ask of the server, which may be more or less than the caller asked of us.
     pub(super) tool_choice: ToolChoice,
     pub(super) shows_tools: bool,
+    /// A start of the turn that we wrote, markup included.
+    pub(super) opening: Option<Message>,
 }
 
 impl ChatAttempt {
@@ -102,7 +104,7 @@ impl ChatAttempt {
 
     /// Whether the last message is the start of the turn.
     pub(crate) fn has_prefill(&self) -> bool {
-        self.turn.prefill.is_some()
+        self.turn.prefill.is_some() || self.opening.is_some()
     }
 
     pub(crate) fn thinks(&self) -> Option<bool> {
@@ -139,7 +141,7 @@ impl ChatAttempt {
     }
 
     fn messages(&self) -> impl Iterator<Item = &Message> {
-        self.turn.request.conversation.messages.iter().chain(&self.turn.prefill)
+        self.turn.request.conversation.messages.iter().chain(&self.turn.prefill).chain(&self.opening)
     }
 
     fn write_tools(&self, body: &mut Value) {

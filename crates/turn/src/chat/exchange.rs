@@ -57,6 +57,7 @@ impl Server {
             settings: AttemptSettings::first(request),
             tool_choice: request.tool_choice.clone(),
             shows_tools: true,
+            opening: None,
         })
     }
 

@@ -4,6 +4,7 @@ mod body;
 mod chunk;
 mod exchange;
 mod forced_json;
+mod opened_call;
 mod quirks;
 mod reply;
 mod schema_subset;

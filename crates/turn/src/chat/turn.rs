@@ -2,11 +2,12 @@
 
 use std::{mem, sync::Arc};
 
-use truetoken_codec::{Family, FaultKind, Faults, Message, Parser, Reading, Start, ToolCall};
+use truetoken_codec::{Family, FaultKind, Faults, Message, Parser, Reading, Role, Start, ToolCall};
 
 use super::{
     ChatAttempt,
     forced_json::{ForcedJson, Held},
+    opened_call::OpenedCall,
     quirks::Quirks,
     reply::Reply,
 };
@@ -33,6 +34,11 @@ pub(crate) struct ChatTurn {
     remedy: Option<Remedy>,
     /// Whether the server takes a `tool_choice` that forces a call, which can depend on the request.
     can_force: bool,
+    /// Whether calls are forced by an [`OpenedCall`] instead.
+    opens_calls: bool,
+    opened_call: Option<OpenedCall>,
+    /// What the last attempt said, if a call may be opened after it.
+    last_reading: Reading,
     /// Absent until the attempt's request has been accepted.
     response: Option<Response>,
     /// What the attempt has spent on requests that were sent again.
@@ -52,6 +58,7 @@ struct Response {
 impl ChatTurn {
     pub(crate) fn begin(server: Arc<Server>, model: Arc<Model>, turn: Arc<Prepared>) -> Self {
         let quirks = model.quirks.of(model.name());
+        let opens_calls = server.description.continues_raw_text && turn.family.has_calls() && turn.prefill.is_none();
         Self {
             prompt_opens_reasoning: model.opens_reasoning(turn.request.conversation.thinking),
             quirks,
@@ -59,7 +66,10 @@ impl ChatTurn {
             settings: AttemptSettings::first(&turn.request),
             own_limit: None,
             remedy: None,
-            can_force: server.capabilities().forces_calls,
+            can_force: server.capabilities().forces_calls && !opens_calls,
+            opens_calls,
+            opened_call: None,
+            last_reading: Reading::default(),
             response: None,
             discarded: Vec::new(),
             parser: Parser::new(turn.family, Start::Content, &[]),
@@ -71,6 +81,9 @@ impl ChatTurn {
     }
 
     fn new_parser(&self) -> Parser {
+        if let Some(opened) = &self.opened_call {
+            return opened.parser(&self.turn);
+        }
         let mut parser = Parser::new(self.turn.family, self.start_of_content(), &self.turn.tools);
         if let Some(prefill) = &self.turn.prefill {
             parser.push(&prefill.text());
@@ -108,6 +121,16 @@ impl ChatTurn {
         self.remedy == Some(Remedy::Answer { or_force_call: true })
     }
 
+    fn open_call(&self, remedy: &Remedy) -> Option<OpenedCall> {
+        let tool = match remedy {
+            Remedy::Answer { or_force_call: true } => None,
+            Remedy::Call { tool, .. } if self.turn.requires_call() => tool.as_deref(),
+            _ => return None,
+        };
+        let start = if self.prompt_opens_reasoning { Start::Reasoning } else { Start::Content };
+        self.opens_calls.then(|| OpenedCall::after(&self.last_reading, tool, &self.turn, start))
+    }
+
     async fn send(&mut self) -> Result<Response, Error> {
         let attempt = ChatAttempt {
             turn: Arc::clone(&self.turn),
@@ -118,6 +141,7 @@ impl ChatTurn {
                 ..self.settings
             },
             tool_choice: self.tool_choice(),
+            opening: self.opened_call.as_ref().map(|opened| Message::new(Role::Assistant, opened.text())),
             // A model that sees no tools is less tempted by them.
             shows_tools: self.remedy != Some(Remedy::AnswerWithoutCalls),
         };
@@ -380,7 +404,10 @@ impl Attempts for ChatTurn {
         let mut usage = reply.usage.take();
         let said_calls = reply.finish_reason.as_deref() == Some("tool_calls");
         self.quirks.reasoning_field = reply.reasoning_field.or(self.quirks.reasoning_field);
-        let (message, extras) = reply.into_message();
+        let (mut message, extras) = reply.into_message();
+        if let Some(opened) = &self.opened_call {
+            message.content = Message::new(Role::Assistant, opened.text() + &message.text()).content;
+        }
 
         let mut calls = self.release_forced_json(forced_json, ending);
         // A server that parsed the calls may show their JSON too.
@@ -394,6 +421,10 @@ impl Attempts for ChatTurn {
         self.note_server_faults(&reading, &message, said_calls, ending);
         if let Some(usage) = &mut usage {
             self.count_reasoning(&reading, usage);
+        }
+
+        if self.opens_calls {
+            self.last_reading = reading.clone();
         }
 
         let mut defects = Faults::default();
@@ -423,6 +454,7 @@ impl Attempts for ChatTurn {
         self.own_limit =
             Some(own_limit).filter(|&own| settings.max_tokens.is_none_or(|callers| own < callers));
         self.settings = settings;
+        self.opened_call = self.open_call(&remedy);
         self.remedy = Some(remedy);
         // The server may have been restarted with its parser, which under `none` swallows the calls.
         self.quirks.lacks_call_parser = false;

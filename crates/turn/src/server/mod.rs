@@ -141,6 +141,8 @@ pub(crate) struct Description {
     pub(crate) sampling: Sampling,
     /// Whether it was told to disregard the model's `generation_config.json`.
     pub(crate) ignores_model_sampling: bool,
+    /// Whether it has no parsers, and puts a prefill after its prompt just as it is, markup included.
+    pub(crate) continues_raw_text: bool,
 }
 
 /// What a kind of server can do.

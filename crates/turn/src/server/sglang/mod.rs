@@ -139,7 +139,13 @@ fn describe(model: &Value, server: &Value) -> Description {
         sees_images: model["has_image_understanding"].as_bool(),
         sampling: preferred.as_ref().map(Sampling::from_defaults).unwrap_or_default(),
         ignores_model_sampling: server["sampling_defaults"] == "openai",
+        // `_append_assistant_prefix_to_prompt_ids` in entrypoints/openai/serving_chat.py.
+        continues_raw_text: [model, server].into_iter().any(has_no_parsers),
     }
+}
+
+fn has_no_parsers(info: &Value) -> bool {
+    ["tool_call_parser", "reasoning_parser"].iter().all(|&name| info.get(name) == Some(&Value::Null))
 }
 
 /// `--preferred-sampling-params`, which some versions show as the text that was given.
