@@ -23,6 +23,7 @@
 //! ```
 
 mod conversation;
+mod earlier_turns;
 mod error;
 mod family;
 mod fault;
@@ -38,6 +39,7 @@ mod template;
 mod tokenizer;
 
 pub use conversation::{Conversation, Message, Part, Role, Tool, ToolCall};
+pub use earlier_turns::EarlierTurns;
 pub use error::Error;
 pub use family::{Family, ParserNames, Serving, UnknownFamily};
 pub use fault::{Fault, FaultKind, Faults};

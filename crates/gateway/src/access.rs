@@ -8,9 +8,8 @@ use axum::{
     middleware::Next,
     response::Response,
 };
-use subtle::ConstantTimeEq;
 
-use crate::{Gateway, api, failure::Failure, observe, request_id};
+use crate::{Gateway, Key, Keys, api, failure::Failure, observe, request_id};
 
 /// Endings that the public DNS does not give out, so that no stranger's page has such a name.
 const LOCAL_DOMAINS: [&str; 6] = [".localhost", ".local", ".internal", ".lan", ".home.arpa", ".svc"];
@@ -21,8 +20,9 @@ pub(crate) struct Caller(u64);
 
 impl Caller {
     pub(crate) fn identify(gateway: &Gateway, headers: &HeaderMap, user: Option<&str>) -> Self {
-        let key = presented_keys(headers).next();
-        Self(gateway.caller_hasher.hash_one((key, user)))
+        // All of them, since a client may send a placeholder beside its real key.
+        let keys: Vec<_> = presented_keys(headers).collect();
+        Self(gateway.caller_hasher.hash_one((keys, user)))
     }
 
     /// The number under which what belongs to this caller is kept.
@@ -33,8 +33,8 @@ impl Caller {
 
 /// Lets in those with the key or, where there is none, all but foreign web pages.
 pub(crate) async fn admit(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
-    let verdict = match &gateway.settings.api_key {
-        Some(key) => check_key(request.headers(), key),
+    let verdict = match &gateway.settings.keys {
+        Some(keys) => check_key(&gateway, keys, request.headers()),
         None => check_origin(&request),
     };
     if let Err(failure) = verdict {
@@ -44,11 +44,24 @@ pub(crate) async fn admit(State(gateway): State<Arc<Gateway>>, request: Request,
     next.run(request).await
 }
 
-fn check_key(headers: &HeaderMap, key: &str) -> Result<(), Failure> {
-    if presented_keys(headers).any(|presented| presented.ct_eq(key.as_bytes()).into()) {
+/// The name of the request's key, if it has one.
+pub(crate) fn key_name(gateway: &Gateway, headers: &HeaderMap) -> Option<Arc<str>> {
+    valid_key(gateway.settings.keys.as_ref()?, headers)?.name
+}
+
+fn valid_key(keys: &Keys, headers: &HeaderMap) -> Option<Key> {
+    presented_keys(headers).find_map(|presented| keys.find(presented))
+}
+
+fn check_key(gateway: &Gateway, keys: &Keys, headers: &HeaderMap) -> Result<(), Failure> {
+    if let Some(key) = valid_key(keys, headers) {
+        if let Some(name) = &key.name {
+            gateway.metrics.count_key_request(name);
+        }
         return Ok(());
     }
-    let message = "the API key is missing or wrong; send the gateway's TRUETOKEN_API_KEY as `Authorization: Bearer KEY`";
+    let message = "the API key is missing or wrong; send the gateway's TRUETOKEN_API_KEY, or one of its --keys, as \
+                   `Authorization: Bearer KEY`";
     Err(Failure::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
 }
 

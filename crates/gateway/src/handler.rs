@@ -9,7 +9,7 @@ use axum::{
     http::{HeaderMap, HeaderName, HeaderValue},
     response::{IntoResponse, Response},
 };
-use truetoken_turn::{Plan, Route, Session};
+use truetoken_turn::{Driver, Plan, Route, Session};
 
 use crate::{
     Gateway,
@@ -17,8 +17,9 @@ use crate::{
     api::{Api, CountsTokens},
     body,
     failure::Failure,
+    models,
     observe::{ObservedTurn, RequestTracker},
-    pass_through, stream,
+    pass_through, session_key, stream,
 };
 
 /// Says why a request went by chat mode, where the gateway has token mode.
@@ -27,6 +28,7 @@ const FALLBACK_HEADER: HeaderName = HeaderName::from_static("x-truetoken-fallbac
 /// A request that is ready to be run.
 struct Planned<A: Api> {
     tracker: RequestTracker,
+    driver: Driver,
     plan: Plan,
     session: Session,
     reply_options: A::ReplyOptions,
@@ -49,24 +51,32 @@ async fn plan<A: Api>(
     let session = gateway.sessions.session(caller.id());
     let restored_bytes = session.restorable_bytes(&request.conversation.messages);
     memory.add_text(restored_bytes).map_err(|failure| tracker.refuse(failure))?;
+    request.session_key = Some(session_key::of(headers, &request.conversation.messages));
     request.memory_guard = Some(Arc::new(memory));
 
     // 3. Settle its model and its route.
-    let plan = gateway.driver.plan(request).await.map_err(|error| tracker.fail(error))?;
+    let model =
+        models::find(&gateway.models, request.model.as_deref()).map_err(|failure| tracker.refuse(failure))?;
+    tracker.note_model(model);
+    if let Some(naming) = &gateway.models[model].naming {
+        request.model = Some(naming.upstream_name.clone());
+    }
+    let driver = gateway.models[model].driver.clone();
+    let plan = driver.plan(request).await.map_err(|error| tracker.fail(error))?;
     tracker.note_plan(&plan);
     pass_through::check_token_ids(plan.model(), &parsed.token_ids)
         .map_err(|failure| tracker.refuse(failure))?;
 
-    Ok(Planned { tracker, plan, session, reply_options: parsed.reply_options })
+    Ok(Planned { tracker, driver, plan, session, reply_options: parsed.reply_options })
 }
 
 async fn run<A: Api>(gateway: &Gateway, planned: Planned<A>) -> Result<Response, Failure> {
-    let Planned { tracker, plan, session, reply_options } = planned;
+    let Planned { tracker, driver, plan, session, reply_options } = planned;
     let model = plan.model().name().to_owned();
     let is_streamed = plan.request().stream;
 
     // 4. The driver repairs the history, generates, checks and recovers. The tracker logs and counts the outcome.
-    let mut turn = ObservedTurn::new(gateway.driver.run(plan, Some(session)), tracker);
+    let mut turn = ObservedTurn::new(driver.run(plan, Some(session)), tracker);
 
     // 5. The API encodes the turn.
     if is_streamed {
@@ -99,11 +109,11 @@ pub(crate) async fn count_tokens<A: CountsTokens>(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let Planned { mut tracker, plan, session, .. } = match plan::<A>(&gateway, &headers, body).await {
+    let Planned { mut tracker, driver, plan, session, .. } = match plan::<A>(&gateway, &headers, body).await {
         Ok(planned) => planned,
         Err(failure) => return refuse::<A>(failure),
     };
-    match gateway.driver.count_prompt(plan, Some(session)).await {
+    match driver.count_prompt(plan, Some(session)).await {
         Ok(tokens) => {
             tracker.note_counted();
             Json(A::token_count_json(tokens)).into_response()

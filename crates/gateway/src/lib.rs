@@ -1,7 +1,7 @@
 //! truetoken's HTTP server.
 //!
 //! This crate owns the client APIs, one module each, and what stands around them: keys, limits, health and
-//! metrics. It must not know how a turn is generated or repaired, or where a [`Driver`] comes from.
+//! metrics. It must not know how a turn is generated or repaired, or where a [`Driver`](truetoken_turn::Driver) comes from.
 //!
 //! Start reading at `handler.rs`, which holds the life of a request.
 
@@ -12,9 +12,12 @@ mod budget;
 mod connections;
 mod failure;
 mod handler;
+mod keys;
+mod models;
 mod observe;
 mod pass_through;
 mod request_id;
+mod session_key;
 mod status;
 mod stream;
 
@@ -24,29 +27,33 @@ use axum::{
     Router, middleware,
     routing::{any, get, post},
 };
+use futures_util::future::join_all;
 use tokio::{net::TcpListener, sync::Semaphore};
-use truetoken_turn::{Driver, Error, ErrorKind, Record, SessionStore, retry_while};
+use truetoken_turn::{Error, ErrorKind, SessionStore, retry_while};
 
 use self::{
     api::{Chat, Messages, Responses},
     budget::Budget,
     observe::Metrics,
 };
-pub use self::{observe::OutsideCounter, pass_through::PassRoute};
+pub use self::{
+    keys::{Key, Keys},
+    models::{Naming, Observer, Served},
+    observe::OutsideCounter,
+    pass_through::PassRoute,
+};
 
 /// The most turns in progress at once.
 pub const MAX_TURNS: usize = 4096;
-/// What is remembered of all callers' turns together.
-const SESSION_BYTES: usize = 64 << 20;
-
-/// Sees each turn that is delivered. It is called on the turn's own task, so it must not block.
-pub type Observer = Box<dyn Fn(&Record) + Send + Sync>;
+/// What is remembered of all callers' turns together: their reasoning, and the ids that they were sampled as.
+const REASONING_BYTES: usize = 64 << 20;
+const SAMPLED_ID_BYTES: usize = 256 << 20;
 
 /// The gateway's settings.
 #[non_exhaustive]
 pub struct Settings {
-    /// The key that clients must present. Without one, any client but a foreign web page is served.
-    pub api_key: Option<String>,
+    /// The keys of which clients must present one. Without them, any client but a foreign web page is served.
+    pub keys: Option<Keys>,
     /// The longest silence in a stream before a keep-alive is sent.
     pub keep_alive: Duration,
     /// How long a client may send or read nothing before its connection is closed.
@@ -55,8 +62,6 @@ pub struct Settings {
     pub request_memory: usize,
     /// The routes that reach the upstream beside those for inference.
     pub pass_routes: Vec<PassRoute>,
-    /// Told of every delivered turn.
-    pub observer: Option<Observer>,
     /// Counts that are kept elsewhere in the program, and shown in `/metrics`.
     pub counters: Vec<OutsideCounter>,
 }
@@ -64,12 +69,11 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            api_key: None,
+            keys: None,
             keep_alive: Duration::from_secs(5),
             client_timeout: Duration::from_secs(120),
             request_memory: (4_u64 << 30).try_into().unwrap_or(usize::MAX),
             pass_routes: Vec::new(),
-            observer: None,
             counters: Vec::new(),
         }
     }
@@ -78,7 +82,7 @@ impl Default for Settings {
 /// What every request shares.
 struct Gateway {
     settings: Settings,
-    driver: Driver,
+    models: Vec<Served>,
     metrics: Metrics,
     sessions: Arc<SessionStore>,
     /// Turns a key and a user's name into a [`access::Caller`].
@@ -89,38 +93,45 @@ struct Gateway {
 
 /// Serves on `listener` until `shutdown`, and then until the requests in progress have ended.
 ///
-/// The upstream may be absent at the start, and requests meanwhile get its error. If the first one to answer does not
-/// fit the settings, that error ends the gateway.
+/// An upstream may be absent at the start, and requests meanwhile get its error. Where there is only one model, and
+/// the first upstream to answer does not fit its settings, that error ends the gateway.
 pub async fn serve(
     listener: TcpListener,
     mut settings: Settings,
-    driver: Driver,
+    models: Vec<Served>,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> io::Result<()> {
     let gateway = Arc::new(Gateway {
         budget: Budget::new(settings.request_memory),
-        metrics: Metrics::new(std::mem::take(&mut settings.counters)),
+        metrics: Metrics::new(&models, std::mem::take(&mut settings.counters)),
         settings,
-        driver,
-        sessions: SessionStore::with_capacity(SESSION_BYTES),
+        models,
+        sessions: SessionStore::with_capacity(REASONING_BYTES, SAMPLED_ID_BYTES),
         caller_hasher: RandomState::new(),
         turn_slots: Arc::new(Semaphore::new(MAX_TURNS)),
     });
     let router = router(&gateway);
     tokio::select! {
         () = connections::serve(listener, router, gateway.settings.client_timeout, shutdown) => Ok(()),
-        Err(misfit) = wait_for_upstream(&gateway.driver) => Err(io::Error::other(misfit)),
+        Err(misfit) = wait_for_upstreams(&gateway.models) => Err(io::Error::other(misfit)),
     }
 }
 
-/// Tries until the upstream answers, so that the log shows how that went before any request comes.
-async fn wait_for_upstream(driver: &Driver) -> Result<(), Error> {
-    // Trying a wrong key again and again could get the address banned.
-    let may_pass = |error: &Error| !matches!(error.kind, ErrorKind::Misconfigured | ErrorKind::Unauthorized);
-    match retry_while(|| driver.pool().connection(), may_pass).await {
-        Err(error) if error.kind == ErrorKind::Misconfigured => Err(error),
+/// Tries until each upstream answers, so that the log shows how that went before any request comes.
+async fn wait_for_upstreams(models: &[Served]) -> Result<(), Error> {
+    let mut waits = Vec::new();
+    for model in models {
+        waits.push(retry_while(|| model.driver.pool().connection(), may_pass));
+    }
+    match join_all(waits).await.as_slice() {
+        [Err(misfit)] if misfit.kind == ErrorKind::Misconfigured => Err(misfit.clone()),
         _ => Ok(()),
     }
+}
+
+/// Trying a wrong key again and again could get the address banned.
+fn may_pass(error: &Error) -> bool {
+    !matches!(error.kind, ErrorKind::Misconfigured | ErrorKind::Unauthorized)
 }
 
 fn router(gateway: &Arc<Gateway>) -> Router {

@@ -56,6 +56,10 @@ pub(crate) struct ModelArgs {
     #[arg(long, requires = "upstream", value_parser = dialect_parser(), ignore_case = true)]
     dialect: Option<Dialect>,
 
+    /// The most tokens in a prompt and its answer together, if the upstream hides that or claims more
+    #[arg(long, value_name = "TOKENS", requires = "upstream")]
+    context_length: Option<NonZeroUsize>,
+
     /// How long the upstream may be silent in a stream. A reply that is not streamed may take ten times as long
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
     stall_timeout: Duration,
@@ -114,7 +118,19 @@ pub(crate) fn endpoint(url: &str) -> Result<Endpoint> {
 impl ModelArgs {
     /// Reads an `--upstream` that turns will run on.
     pub(crate) fn endpoint(&self, url: &str) -> Result<Endpoint> {
-        Ok(endpoint(url)?.with_stall_timeout(self.stall_timeout))
+        Ok(self.with_timeouts(endpoint(url)?))
+    }
+
+    pub(crate) fn with_timeouts(&self, endpoint: Endpoint) -> Endpoint {
+        endpoint.with_stall_timeout(self.stall_timeout)
+    }
+
+    pub(crate) fn names_files(&self) -> bool {
+        self.model.is_some()
+    }
+
+    pub(crate) fn served_model(&self) -> Option<&str> {
+        self.served_model.as_deref()
     }
 
     /// Reads the model's files, if they are named, so that a mistake shows before the upstream is up.
@@ -127,6 +143,7 @@ impl ModelArgs {
         }
         connector.file_source = Some(Arc::new(file_source));
         connector.dialect = self.dialect;
+        connector.context = self.context_length.map(NonZeroUsize::get);
         connector.served_model.clone_from(&self.served_model);
         connector.family = self.family;
         connector.mode = match self.mode {

@@ -1,21 +1,26 @@
 //! `truetoken serve`: the gateway.
 
+mod config;
 mod defaults;
+mod keys;
 mod lifecycle;
 mod listener;
+mod toml_file;
+mod upstream;
 
-use std::{env, future, num::NonZeroU32, path::PathBuf, sync::Arc, time::Duration};
+use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
+use clap::Args as _;
 use futures_util::FutureExt;
 use truetoken_codec::Quoting;
 use truetoken_gateway::{OutsideCounter, PassRoute, Settings};
-use truetoken_turn::{Connection, Connector, Driver, Endpoint, Error, FlushReasoning, Policy, Replica};
+use truetoken_turn::{FlushReasoning, Policy};
 
-use self::{defaults::DefaultArgs, lifecycle::Lifecycle};
+use self::{config::Entry, lifecycle::Lifecycle, upstream::UpstreamArgs};
 use crate::{
     capture::Recorder,
-    connect::{ModelArgs, seconds},
+    connect::seconds,
     environment,
     logging::{self, LogFormat},
 };
@@ -34,9 +39,13 @@ Examples:
   truetoken serve --upstream https://openrouter.ai/api/v1 --served-model moonshotai/kimi-k2.5
   TRUETOKEN_UPSTREAM=http://127.0.0.1:30000 truetoken serve --host 0.0.0.0 --log-format json")]
 pub(crate) struct Args {
-    /// The model server, with or without /v1. Without one, the embedded engine runs the model
-    #[arg(long, value_name = "URL")]
-    upstream: Option<String>,
+    /// A TOML file of several models to serve, each with its own upstream, names and defaults
+    #[arg(long, value_name = "FILE", conflicts_with_all = flags_of_one_model())]
+    config: Option<PathBuf>,
+
+    /// A TOML file of the clients' keys, as name = "key". A change to it takes effect without a restart
+    #[arg(long, value_name = "FILE")]
+    keys: Option<PathBuf>,
 
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
@@ -49,6 +58,11 @@ pub(crate) struct Args {
     /// The most tries for one turn, the first included
     #[arg(long, value_name = "N", default_value_t = Policy::default().attempts, value_parser = attempts)]
     attempts: NonZeroU32,
+
+    /// In token mode, how long a turn waits for an upstream that broke off in the middle of it, to go on from the ids
+    /// already sent. With 0, it fails at once
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds_or_none)]
+    resume_timeout: Duration,
 
     /// When a turn of reasoning alone becomes content: stop, stop,length or never
     #[arg(long, value_name = "WHEN", default_value = "stop")]
@@ -89,15 +103,13 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     pub(crate) log_format: LogFormat,
 
-    /// Record every turn as a training row in this run folder, which only you can read
-    #[arg(long, value_name = "RUN")]
-    capture: Option<PathBuf>,
-
     #[command(flatten)]
-    model: ModelArgs,
+    upstream: UpstreamArgs,
+}
 
-    #[command(flatten)]
-    defaults: DefaultArgs,
+fn flags_of_one_model() -> Vec<clap::Id> {
+    let command = UpstreamArgs::augment_args(clap::Command::default());
+    command.get_arguments().map(|flag| flag.get_id().clone()).collect()
 }
 
 fn attempts(text: &str) -> Result<NonZeroU32, &'static str> {
@@ -117,56 +129,60 @@ fn seconds_or_none(text: &str) -> Result<Duration, &'static str> {
 
 /// Gives the exit status.
 pub(crate) async fn run(args: Args) -> Result<u8> {
-    let endpoint = args.upstream.as_deref().map(|url| args.model.endpoint(url)).transpose()?;
-    let recorder = Recorder::new(args.capture.clone());
-    let settings = args.settings(&recorder);
+    let entries = args.entries()?;
+    let recorders: Vec<_> = entries.iter().map(|entry| Recorder::new(entry.args.capture.clone())).collect();
+    let has_unsaved_work = entries.iter().any(|entry| entry.args.capture.is_some());
+    let settings = args.settings(recorders.clone())?;
 
     // Before the model is fetched, so that a port in use shows at once.
     let listener = listener::bind(&args.host, args.port).await.with_context(|| {
         format!("cannot listen on {} port {}; choose another --host or --port", args.host, args.port)
     })?;
     let address = listener.local_addr()?;
-    if !address.ip().is_loopback() && settings.api_key.is_none() {
+    if !address.ip().is_loopback() && settings.keys.is_none() {
         tracing::warn!(
             "anyone who can reach {address} can use the model; set TRUETOKEN_API_KEY to ask for a key"
         );
     }
 
-    let replica = match endpoint {
-        Some(endpoint) => {
-            let connector = args.model.connector().await?;
-            let upstream = Arc::new(Upstream { args: args.model.clone(), connector, endpoint, recorder });
-            Replica::new(move || Arc::clone(&upstream).connect())
-        }
-        None => embed(args.model.clone(), &recorder).await?,
-    };
-    let driver = Driver::new(replica.into(), args.policy());
-    let lifecycle =
-        Lifecycle { address, drain_timeout: args.drain_timeout, has_unsaved_work: args.capture.is_some() };
-    Ok(lifecycle.run(|drain| truetoken_gateway::serve(listener, settings, driver, drain.map(drop))).await?)
+    let mut models = Vec::new();
+    for (entry, recorder) in entries.into_iter().zip(&recorders) {
+        let mut served = entry.args.start(entry.endpoint, args.policy(), recorder).await?;
+        served.naming = entry.naming;
+        models.push(served);
+    }
+    let lifecycle = Lifecycle { address, drain_timeout: args.drain_timeout, has_unsaved_work };
+    Ok(lifecycle.run(|drain| truetoken_gateway::serve(listener, settings, models, drain.map(drop))).await?)
 }
 
 impl Args {
+    /// The models to serve: the config file's, or the one that the flags give.
+    fn entries(&self) -> Result<Vec<Entry>> {
+        if let Some(path) = &self.config {
+            return config::read(path);
+        }
+        let args = self.upstream.clone();
+        let endpoint = args.upstream.as_deref().map(|url| args.model.endpoint(url)).transpose()?;
+        Ok(vec![Entry { naming: None, endpoint, args }])
+    }
+
     fn policy(&self) -> Policy {
         let mut policy = Policy::default();
         policy.attempts = self.attempts;
+        policy.resume_timeout = self.resume_timeout;
         policy.flush_reasoning = self.flush_reasoning;
         policy.stream_arguments = self.stream_arguments;
         policy.quoting = if self.reference_markers { Quoting::Reference } else { Quoting::Guarded };
-        policy.defaults = self.defaults.clone().into();
         policy
     }
 
-    fn settings(&self, recorder: &Recorder) -> Settings {
-        let key = env::var("TRUETOKEN_API_KEY").unwrap_or_default();
+    fn settings(&self, recorders: Vec<Recorder>) -> Result<Settings> {
         let mut settings = Settings::default();
-        settings.api_key = Some(key.trim().to_owned()).filter(|key| !key.is_empty());
+        settings.keys = keys::start(self.keys.as_deref())?;
         settings.keep_alive = self.keep_alive;
         settings.client_timeout = self.client_timeout;
         settings.request_memory = self.request_memory;
         settings.pass_routes.clone_from(&self.pass_route);
-        settings.observer = recorder.observer();
-        let recorder = recorder.clone();
         settings.counters = vec![
             OutsideCounter {
                 name: "log_lines_dropped",
@@ -176,41 +192,9 @@ impl Args {
             OutsideCounter {
                 name: "capture_dropped",
                 help: "Turns that were served and not captured",
-                read: Box::new(move || recorder.unrecorded_turns()),
+                read: Box::new(move || recorders.iter().map(Recorder::unrecorded_turns).sum()),
             },
         ];
-        settings
+        Ok(settings)
     }
-}
-
-/// What it takes to connect to the upstream, as often as it is replaced.
-struct Upstream {
-    args: ModelArgs,
-    connector: Connector,
-    endpoint: Endpoint,
-    recorder: Recorder,
-}
-
-impl Upstream {
-    async fn connect(self: Arc<Self>) -> Result<Arc<Connection>, Error> {
-        let connection = Arc::new(self.connector.connect(self.endpoint.clone()).await?);
-        let upstream = Arc::clone(&self);
-        let connected = Arc::clone(&connection);
-        self.recorder.open(move || Arc::clone(&upstream).recorded_model(Arc::clone(&connected))).await;
-        Ok(connection)
-    }
-
-    async fn recorded_model(
-        self: Arc<Self>,
-        connection: Arc<Connection>,
-    ) -> Result<truetoken_dataset::Model> {
-        self.args.upstream_model(&self.connector, &connection).await
-    }
-}
-
-async fn embed(args: ModelArgs, recorder: &Recorder) -> Result<Replica> {
-    let connection = Arc::new(args.embed().await?);
-    let embedded = Arc::clone(&connection);
-    recorder.open(move || future::ready(args.embedded_model(&embedded))).await;
-    Ok(Replica::fixed(connection))
 }

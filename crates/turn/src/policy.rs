@@ -1,6 +1,6 @@
 //! The operator's choices: how far repair goes, and what requests get where they say nothing.
 
-use std::{num::NonZeroU32, str::FromStr};
+use std::{num::NonZeroU32, str::FromStr, time::Duration};
 
 use serde_json::{Map, Value};
 use truetoken_codec::Quoting;
@@ -16,6 +16,8 @@ pub struct Policy {
     pub recover: bool,
     /// The most tries for one turn, the first included.
     pub attempts: NonZeroU32,
+    /// In token mode, how long a turn waits for a server that broke off in the middle of it. With zero, it fails.
+    pub resume_timeout: Duration,
     /// When a turn of reasoning alone becomes content.
     pub flush_reasoning: FlushReasoning,
     /// Whether to show a streamed turn's calls and JSON answers as they are written, before they are checked. What
@@ -32,6 +34,7 @@ impl Default for Policy {
         Self {
             recover: true,
             attempts: const { NonZeroU32::new(3).unwrap() },
+            resume_timeout: Duration::from_secs(120),
             flush_reasoning: FlushReasoning::default(),
             stream_arguments: false,
             quoting: Quoting::default(),

@@ -68,8 +68,13 @@ pub struct TurnLog {
     pub route: Route,
     /// The length of the prompt, where it is known before the model has answered.
     pub prompt_tokens: Option<usize>,
+    /// Whether the prompt begins with the last turn's prompt and sampled ids. Absent in chat mode, without a
+    /// [`Session`](crate::Session), and for a first turn.
+    pub extends_stream: Option<bool>,
     /// Every attempt that has ended.
     pub attempts: Vec<AttemptLog>,
+    /// How often the turn went on after its server broke off.
+    pub resumes: u32,
 }
 
 impl TurnLog {

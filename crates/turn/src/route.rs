@@ -234,7 +234,7 @@ mod tests {
     fn both_ways() -> Ways {
         Ways {
             family: Family::of_model_name("Kimi-K2.5"),
-            tokens: TokenWay::Open { takes_images: false, gives_logprobs: true, forwarded_fields: &["priority"] },
+            tokens: TokenWay::Open { takes_images: false, forwarded_fields: &["priority"] },
             chat: ChatWay::Open { continues_turns: true },
             attachments: Takes { images: true, ..Takes::NOTHING },
             allows_notes: true,
@@ -290,7 +290,8 @@ mod tests {
 
     #[test]
     fn an_image_goes_by_chat_where_ids_cannot_carry_it() {
-        let image = Part::Media(json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}}));
+        let image =
+            Part::Media(json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}}));
         let mut request = Request::default();
         request.conversation.messages.push(Message { content: vec![image], ..Message::new(Role::User, "") });
         assert_eq!(decision(&request, &both_ways()), "chat for messages");

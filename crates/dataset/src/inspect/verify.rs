@@ -27,11 +27,9 @@ impl<'a> Verifier<'a> {
         let turn = conversation.messages.pop().ok_or("it has no messages")?;
         let first_chosen = row.loss_mask.iter().position(|&bit| bit == 1).unwrap_or(row.loss_mask.len());
         let prompt = self.prompt_of(&conversation, row)?;
-        let output_start = if self.prompts_repeat { prompt.ids.len() } else { first_chosen };
-        if self.prompts_repeat && !row.input_ids.starts_with(&prompt.ids) {
-            let same =
-                row.input_ids.iter().zip(&prompt.ids).take_while(|(stored, rendered)| stored == rendered);
-            return Err(format!("its prompt departs from the rendered messages at token {}", same.count()));
+        let mut output_start = first_chosen;
+        if self.prompts_repeat {
+            output_start = self.length_in(row, &prompt, &conversation)?;
         }
         if first_chosen < output_start {
             return Err(format!("its mask is 1 at token {first_chosen}, inside the prompt"));
@@ -61,9 +59,18 @@ impl<'a> Verifier<'a> {
     /// for real ones.
     fn prompt_of(&self, conversation: &Conversation, row: &Row) -> Result<Prompt, String> {
         match self.codec.render(conversation, Quoting::Guarded) {
-            Ok(prompt) if row.input_ids.starts_with(&prompt.ids) => Ok(prompt),
+            Ok(prompt) if self.length_in(row, &prompt, conversation).is_ok() => Ok(prompt),
             _ => self.codec.render(conversation, Quoting::Reference).map_err(|error| error.to_string()),
         }
+    }
+
+    /// The length of the prompt in the row, whose earlier turns may stand as they were sampled.
+    fn length_in(&self, row: &Row, prompt: &Prompt, conversation: &Conversation) -> Result<usize, String> {
+        let tools = conversation.declared_tools();
+        let turns = self.codec.earlier_turns(prompt, &tools).map_err(|error| error.to_string())?;
+        turns
+            .length_in(&row.input_ids)
+            .map_err(|place| format!("its prompt departs from the rendered messages at token {place}"))
     }
 }
 

@@ -12,9 +12,10 @@ use tokio::sync::OwnedSemaphorePermit;
 use truetoken_codec::Fault;
 use truetoken_turn::{Error, ErrorKind, Mode, Plan, Record, Route, TokenCounts, TurnLog};
 
+use self::metrics::ModelMetrics;
 pub use self::metrics::OutsideCounter;
 pub(crate) use self::{metrics::Metrics, turn::ObservedTurn};
-use crate::{Gateway, MAX_TURNS, failure::Failure, request_id};
+use crate::{Gateway, MAX_TURNS, Served, access, failure::Failure, request_id};
 
 /// The outcome of a request that has no other when it is dropped.
 const CANCELLED: &str = "cancelled";
@@ -25,13 +26,19 @@ pub(crate) struct RequestTracker {
     gateway: Arc<Gateway>,
     /// Each line of the log names it. A span would do that at a cost to every poll of the stream.
     request_id: Arc<str>,
+    key_name: Option<Arc<str>>,
     api: &'static str,
+    /// Its place among the gateway's models, once that is known.
+    model: Option<usize>,
     mode: Option<Mode>,
     outcome: &'static str,
     attempts: usize,
     /// What the attempts took beyond the turn that was delivered.
     retry_tokens: Option<TokenCounts>,
+    resumes: u32,
+    is_streamed: bool,
     began: Instant,
+    first_text_at: Option<Instant>,
     _turn_slot: OwnedSemaphorePermit,
 }
 
@@ -48,19 +55,24 @@ impl RequestTracker {
                 "the gateway already has {MAX_TURNS} turns in progress; try again shortly"
             ));
             log_refusal(&failure, &request_id, Some(api));
-            gateway.metrics.count_request(api, None, REFUSED);
+            gateway.metrics.of(None).count_request(api, None, REFUSED);
             return Err(failure);
         };
         gateway.metrics.turns_in_progress.inc();
         Ok(Self {
             gateway: Arc::clone(gateway),
             request_id,
+            key_name: access::key_name(gateway, headers),
             api,
+            model: None,
             mode: None,
             outcome: CANCELLED,
             attempts: 0,
             retry_tokens: None,
+            resumes: 0,
+            is_streamed: false,
             began: Instant::now(),
+            first_text_at: None,
             _turn_slot: turn_slot,
         })
     }
@@ -69,10 +81,32 @@ impl RequestTracker {
         Arc::clone(&self.request_id)
     }
 
+    pub(crate) fn note_model(&mut self, model: usize) {
+        self.model = Some(model);
+    }
+
+    fn served(&self) -> Option<&Served> {
+        self.gateway.models.get(self.model?)
+    }
+
+    fn model_name(&self) -> Option<&str> {
+        self.served()?.name()
+    }
+
+    fn metrics(&self) -> ModelMetrics<'_> {
+        self.gateway.metrics.of(self.model_name())
+    }
+
     /// Notes the route that the request takes, and the fields that have no effect on it.
     pub(crate) fn note_plan(&mut self, plan: &Plan) {
         self.mode = Some(plan.route().mode());
-        for field in self.gateway.metrics.count_ignored_fields(&plan.ignored_fields()) {
+        self.is_streamed = plan.request().stream;
+        let ignored = plan.ignored_fields();
+        if ignored.is_empty() {
+            return;
+        }
+        self.metrics().count_ignored_fields();
+        for field in self.gateway.metrics.newly_ignored(&ignored) {
             tracing::info!(
                 request_id = &*self.request_id,
                 field,
@@ -81,9 +115,16 @@ impl RequestTracker {
         }
     }
 
+    /// Notes that the turn has given text or a call.
+    fn note_output(&mut self) {
+        if self.is_streamed && self.first_text_at.is_none() {
+            self.first_text_at = Some(Instant::now());
+            self.metrics().time_first_token(self.began.elapsed());
+        }
+    }
+
     /// Notes how the turn went, once it has ended in whatever way.
     fn note_attempts(&mut self, log: &TurnLog, delivered: Option<&Record>) {
-        let metrics = &self.gateway.metrics;
         self.mode = Some(log.route.mode());
         if let Route::Fallback(fallback) = &log.route {
             let request_id = &*self.request_id;
@@ -93,15 +134,17 @@ impl RequestTracker {
                 reason = fallback.reason,
                 "going by chat mode"
             );
-            metrics.chat_fallbacks.inc();
+            self.metrics().count_fallback();
         }
+        self.metrics().count_continuity(log);
+        self.resumes = log.resumes;
         self.attempts = log.attempts.len();
         if self.attempts > 1 {
             // The first was counted when it began.
-            metrics.attempts.inc_by(self.attempts as u64 - 1);
+            self.metrics().count_attempts(self.attempts - 1);
             let usage = delivered.and_then(|record| record.usage.as_ref());
             let retry_tokens = log.tokens_spent().less(usage.map(|usage| usage.counts()).unwrap_or_default());
-            metrics.count_retry_tokens(retry_tokens);
+            self.metrics().count_retry_tokens(retry_tokens);
             self.retry_tokens = Some(retry_tokens);
         }
     }
@@ -112,19 +155,27 @@ impl RequestTracker {
     }
 
     fn note_delivered(&mut self, record: &Record) {
-        if let Some(observer) = &self.gateway.settings.observer {
+        if let Some(observer) = self.served().and_then(|served| served.observer.as_ref()) {
             observer(record);
         }
         self.outcome = record.finish.name();
         let elapsed = self.began.elapsed();
-        self.gateway.metrics.count_turn(record, elapsed);
+        self.metrics().count_turn(record, elapsed, self.key_name.as_deref());
         let usage = record.usage.as_ref();
+        // A turn of calls alone is held until it ends, and so shows no speed.
+        let has_text = record.message.reasoning.is_some() || !record.message.content.is_empty();
+        if let (Some(usage), Some(first_text_at), true) = (usage, self.first_text_at, has_text) {
+            self.metrics().time_output(usage.completion_tokens, first_text_at.elapsed());
+        }
         tracing::info!(
             request_id = &*self.request_id,
+            key = self.key_name.as_deref(),
+            model = self.model_name(),
             api = self.api,
             mode = self.mode.map(Mode::name),
             finish = record.finish.name(),
             attempts = self.attempts,
+            resumes = (self.resumes > 0).then_some(self.resumes),
             prompt_tokens = usage.map(|usage| usage.prompt_tokens),
             completion_tokens = usage.map(|usage| usage.completion_tokens),
             retry_prompt_tokens = self.retry_tokens.map(|tokens| tokens.prompt),
@@ -150,10 +201,12 @@ impl RequestTracker {
             _ => "error",
         };
         if let ErrorKind::Unrecovered(fault) = error.kind {
-            self.gateway.metrics.count_defects(&[fault]);
+            self.metrics().count_defects(&[fault]);
         }
         tracing::warn!(
             request_id = &*self.request_id,
+            key = self.key_name.as_deref(),
+            model = self.model_name(),
             api = self.api,
             mode = self.mode.map(Mode::name),
             error = error.kind.name(),
@@ -170,11 +223,13 @@ impl RequestTracker {
 
 impl Drop for RequestTracker {
     fn drop(&mut self) {
-        self.gateway.metrics.count_request(self.api, self.mode, self.outcome);
+        self.metrics().count_request(self.api, self.mode, self.outcome);
         self.gateway.metrics.turns_in_progress.dec();
         if self.outcome == CANCELLED {
             tracing::info!(
                 request_id = &*self.request_id,
+                key = self.key_name.as_deref(),
+                model = self.model_name(),
                 api = self.api,
                 mode = self.mode.map(Mode::name),
                 ms = self.began.elapsed().as_millis() as u64,

@@ -15,7 +15,7 @@ pub(crate) struct ObservedTurn {
 
 impl ObservedTurn {
     pub(crate) fn new(events: Events, tracker: RequestTracker) -> Self {
-        tracker.gateway.metrics.attempts.inc();
+        tracker.metrics().count_attempts(1);
         Self { events, tracker, has_ended: false }
     }
 
@@ -28,7 +28,10 @@ impl ObservedTurn {
                 self.tracker.note_delivered(&record);
                 Ok(Event::Done(record))
             }
-            Ok(event) => Ok(event),
+            Ok(event) => {
+                self.tracker.note_output();
+                Ok(event)
+            }
             Err(error) => {
                 self.end(None);
                 Err(self.tracker.fail(error))

@@ -3,7 +3,7 @@
 mod routes;
 mod token_ids;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use axum::{
     body::{Body, to_bytes},
@@ -11,16 +11,17 @@ use axum::{
     http::{HeaderMap, HeaderName, Method, header},
     response::{IntoResponse, Response},
 };
+use serde_json::value::{RawValue, to_raw_value};
 use truetoken_turn::{Hosting, Model, Server};
 
 pub use self::routes::PassRoute;
 use self::token_ids::AllowedIds;
 use crate::{
-    Gateway,
+    Gateway, Served,
     api::{self, TokenIdField},
-    body,
+    body::{self, Upload},
     failure::Failure,
-    request_id,
+    models, request_id,
 };
 
 /// Past this, only an error's status is passed on.
@@ -58,14 +59,16 @@ fn not_allowed(method: &Method, path: &str) -> Failure {
 /// Sends the request to the upstream's `path`, with the upstream's key. The caller vouches for the path.
 pub(crate) async fn forward(gateway: &Gateway, path: &str, request: Request) -> Result<Response, Failure> {
     let (head, body) = request.into_parts();
-    let connection = gateway.driver.pool().connection().await?;
+    let upload = body::read(gateway, body).await?;
+    let (model, mut upload) = choose_model(gateway, upload).await?;
+    let pool = model.driver.pool();
+    let connection = pool.connection().await?;
     let Some(server) = connection.server() else {
         return Err(Failure::unknown_route(format!(
             "there is no route {path}, and no upstream to pass it to"
         )));
     };
 
-    let mut upload = body::read(gateway, body).await?;
     let allowed_ids = allowed_ids(server, connection.model().map(Arc::as_ref));
     let is_compressed = head.headers.get(header::CONTENT_ENCODING).is_some_and(|name| name != "identity");
     let upload = body::parse_off_thread(move || {
@@ -81,7 +84,7 @@ pub(crate) async fn forward(gateway: &Gateway, path: &str, request: Request) -> 
     let endpoint = server.endpoint.on_behalf_of(Some(request_id::of(&head.headers)));
     let request = endpoint.request(head.method, &route).headers(forwarded_headers(&head.headers));
     let sent = endpoint.send(request.body(upload.bytes)).await;
-    let response = sent.inspect_err(|error| gateway.driver.pool().observe_failure(error))?;
+    let response = sent.inspect_err(|error| pool.observe_failure(error))?;
 
     let status = response.status();
     let headers = forwarded_headers(response.headers());
@@ -92,6 +95,26 @@ pub(crate) async fn forward(gateway: &Gateway, path: &str, request: Request) -> 
     // Some servers quote the key that they refuse.
     let error = to_bytes(body, MAX_ERROR_BYTES).await.unwrap_or_default();
     Ok((status, headers, endpoint.without_key(&String::from_utf8_lossy(&error))).into_response())
+}
+
+/// Among several models, a JSON body's `model` chooses, and becomes the name that its upstream knows.
+async fn choose_model(gateway: &Gateway, upload: Upload) -> Result<(&Served, Upload), Failure> {
+    if let [only @ Served { naming: None, .. }] = gateway.models.as_slice() {
+        return Ok((only, upload));
+    }
+    let (mut fields, mut upload) = body::parse_off_thread(move || {
+        let fields: BTreeMap<String, Box<RawValue>> =
+            serde_json::from_slice(body::without_byte_order_mark(&upload.bytes)).unwrap_or_default();
+        Ok((fields, upload))
+    })
+    .await?;
+    let asked: Option<String> = fields.get("model").and_then(|name| serde_json::from_str(name.get()).ok());
+    let model = &gateway.models[models::find(&gateway.models, asked.as_deref())?];
+    if let (Some(name), Some(naming)) = (fields.get_mut("model"), &model.naming) {
+        *name = to_raw_value(&naming.upstream_name).map_err(|error| Failure::not_json(&error))?;
+        upload.bytes = serde_json::to_vec(&fields).map_err(|error| Failure::not_json(&error))?;
+    }
+    Ok((model, upload))
 }
 
 /// Checks the token ids that a request for a turn hands on to its server.

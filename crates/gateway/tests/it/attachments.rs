@@ -18,13 +18,17 @@ fn with_vision(server: Server) -> Setup {
     let model = toy_kimi();
     let path = model.path().join("chat_template.jinja");
     let template = fs::read_to_string(&path).unwrap();
-    fs::write(path, template.replace("{{ part.text }}", "{{ '[BOS]' if part.type == 'image' else part.text }}"))
-        .unwrap();
+    fs::write(
+        path,
+        template.replace("{{ part.text }}", "{{ '[BOS]' if part.type == 'image' else part.text }}"),
+    )
+    .unwrap();
     Upstream::of(server).model(model)
 }
 
 fn about_an_image() -> Value {
-    let content = json!([{"type": "image_url", "image_url": {"url": IMAGE}}, {"type": "text", "text": "What?"}]);
+    let content =
+        json!([{"type": "image_url", "image_url": {"url": IMAGE}}, {"type": "text", "text": "What?"}]);
     json!({"messages": [{"role": "user", "content": content}]})
 }
 
@@ -58,7 +62,9 @@ async fn vllm_gets_them_on_its_own_route_with_the_sampling_that_it_was_launched_
     let asked = Arc::new(Mutex::new(Value::Null));
     let seen = Arc::clone(&asked);
     let upstream = with_vision(Server::Vllm)
-        .answering("/v1/completions/render", |_| json!([{"sampling_params": {"temperature": 0.6}}]).to_string())
+        .answering("/v1/completions/render", |_| {
+            json!([{"sampling_params": {"temperature": 0.6}}]).to_string()
+        })
         .answering("/inference/v1/generate", move |request| {
             *seen.lock().unwrap() = request.body.clone();
             let choice = json!({"token_ids": [72, 105], "finish_reason": "length"});

@@ -19,8 +19,22 @@ const KIMI_TURNS: u64 = 1500;
 
 const KIMI_CALL: &str = "<|tool_calls_section_begin|><|tool_call_begin|>functions.glob:0<|tool_call_argument_begin|>\
                          {\"pattern\": \"rm\"}<|tool_call_end|><|tool_calls_section_end|>";
-const WORDS: [&str; 14] =
-    ["the", "glob", "é", "北京", "🦀", "\"so\"", "a\\b", "x\ny", "1 < 2", "<b>", "{}", "[a]", "it's", "\n\n- item"];
+const WORDS: [&str; 14] = [
+    "the",
+    "glob",
+    "é",
+    "北京",
+    "🦀",
+    "\"so\"",
+    "a\\b",
+    "x\ny",
+    "1 < 2",
+    "<b>",
+    "{}",
+    "[a]",
+    "it's",
+    "\n\n- item",
+];
 
 /// Draws the turn with one number, for one family.
 struct Writer {
@@ -78,13 +92,15 @@ impl Writer {
     /// A whole call, to be quoted.
     fn call_markup(&self) -> String {
         let Some(specimen) = self.specimen else { return KIMI_CALL.into() };
-        let shared = specimen.call.bytes().zip(specimen.empty.bytes()).take_while(|(call, empty)| call == empty);
+        let shared =
+            specimen.call.bytes().zip(specimen.empty.bytes()).take_while(|(call, empty)| call == empty);
         specimen.call[specimen.call.floor_char_boundary(shared.count())..].trim().into()
     }
 
     fn marker(&mut self) -> String {
         let markup = format!("<think></think>{}", self.call_markup());
-        let tags: Vec<_> = markup.split_inclusive('>').filter_map(|part| Some(&part[part.rfind('<')?..])).collect();
+        let tags: Vec<_> =
+            markup.split_inclusive('>').filter_map(|part| Some(&part[part.rfind('<')?..])).collect();
         tags.choose(&mut self.random).unwrap().to_string()
     }
 }
@@ -120,8 +136,11 @@ fn reply(request: &Request, specimen: Option<&'static Specimen>) -> Reply {
 }
 
 fn comparable(turn: &Turn) -> Value {
-    let calls: Vec<_> =
-        turn.calls.iter().map(|(name, arguments)| json!([name, serde_json::from_str::<Value>(arguments).unwrap()])).collect();
+    let calls: Vec<_> = turn
+        .calls
+        .iter()
+        .map(|(name, arguments)| json!([name, serde_json::from_str::<Value>(arguments).unwrap()]))
+        .collect();
     json!({"reasoning": turn.reasoning, "content": turn.content, "calls": calls})
 }
 
@@ -144,7 +163,9 @@ async fn changed_turns(mode: ModeChoice, specimen: Option<&'static Specimen>, co
         let meant = comparable(&Writer::turn(number, specimen));
         let got = heard.error.map_or_else(|| comparable(&heard.turn), Value::from);
         let family = specimen.map_or("kimi-k2", |specimen| specimen.family);
-        (got != meant).then(|| format!("{family} {number}:\n meant {:.700}\n   got {:.700}", meant.to_string(), got.to_string()))
+        (got != meant).then(|| {
+            format!("{family} {number}:\n meant {:.700}\n   got {:.700}", meant.to_string(), got.to_string())
+        })
     };
     let outcomes: Vec<_> = stream::iter(0..count).map(compare).buffer_unordered(16).collect().await;
     let mut changed: Vec<_> = outcomes.into_iter().flatten().collect();
@@ -157,7 +178,8 @@ async fn changed_turns(mode: ModeChoice, specimen: Option<&'static Specimen>, co
 async fn assert_unchanged(mode: ModeChoice) {
     let mut changed = changed_turns(mode, None, KIMI_TURNS).await;
     for specimen in SPECIMENS {
-        changed.extend(changed_turns(mode, Some(specimen), KIMI_TURNS.div_ceil(SPECIMENS.len() as u64)).await);
+        changed
+            .extend(changed_turns(mode, Some(specimen), KIMI_TURNS.div_ceil(SPECIMENS.len() as u64)).await);
     }
     assert!(changed.is_empty(), "{} turns were changed:\n{}", changed.len(), changed.join("\n"));
 }

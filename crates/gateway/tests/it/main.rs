@@ -3,6 +3,9 @@
 mod attachments;
 mod differential;
 mod models;
+mod resuming;
 mod rig;
+mod routers;
 mod servers;
+mod sessions;
 mod token_mode;

@@ -54,7 +54,9 @@ async fn a_hosts_other_models_are_refused_since_the_operator_pays() {
 
 #[tokio::test]
 async fn sglang_is_asked_for_an_adapter_in_the_way_that_each_route_reads() {
-    for (mode, field, expected) in [(ModeChoice::Tokens, "lora_path", "sql"), (ModeChoice::Chat, "model", "base:sql")] {
+    for (mode, field, expected) in
+        [(ModeChoice::Tokens, "lora_path", "sql"), (ModeChoice::Chat, "model", "base:sql")]
+    {
         let setup = Upstream::of(Server::Sglang).answering("/v1/models", |_| list("sglang", true));
         let rig = Rig::new(setup.start(), mode).await;
         for name in ["sql", "base:sql"] {
@@ -109,7 +111,8 @@ fn call_ids(sent: &Value) -> [&Value; 2] {
 /// Runs two rounds, and gives the ids in the second's history and the count of `tool-id` repairs.
 async fn second_round(setup: Setup) -> (Value, f64) {
     let rig = Rig::new(setup.names(&["our-model"]).start(), ModeChoice::Chat).await;
-    let call = json!({"id": "its-own-7", "type": "function", "function": {"name": "glob", "arguments": "{}"}});
+    let call =
+        json!({"id": "its-own-7", "type": "function", "function": {"name": "glob", "arguments": "{}"}});
     let reply = json!({"choices": [{"message": {"tool_calls": [call]}, "finish_reason": "tool_calls"}]});
     let mut body = question(json!({"tools": [glob()]}));
     let turn = rig.chat(&body, [Reply::json(200, &reply)]).await.message().clone();

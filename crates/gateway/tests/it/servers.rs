@@ -39,7 +39,8 @@ async fn sglangs_limit_follows_a_kv_pool_that_is_smaller_than_its_context() {
 #[tokio::test]
 async fn a_forced_call_that_sglang_leaves_as_json_is_a_call() {
     let rig = Rig::new(Upstream::of(Server::Sglang).start(), ModeChoice::Chat).await;
-    let unparsed = Reply::fields([Field::Content(r#"[{"name": "glob", "parameters": {"pattern":  "*"}}]"#.into())]);
+    let unparsed =
+        Reply::fields([Field::Content(r#"[{"name": "glob", "parameters": {"pattern":  "*"}}]"#.into())]);
     let expected = json!({"name": "glob", "arguments": r#"{"pattern":  "*"}"#});
 
     let required = question(json!({"tools": [glob()], "tool_choice": "required"}));
@@ -59,7 +60,8 @@ async fn where_sglang_says_that_it_has_no_parsers_a_call_is_forced_in_the_models
     let rig = Rig::new(setup.start(), ModeChoice::Chat).await;
     let raw = |text: &str| Reply::fields([Field::Content(text.into())]);
     let body = question(json!({"tools": [glob()], "tool_choice": "required"}));
-    let answer = rig.chat(&body, [raw("Plan.</think>"), raw("{}<|tool_call_end|><|tool_calls_section_end|>")]).await;
+    let answer =
+        rig.chat(&body, [raw("Plan.</think>"), raw("{}<|tool_call_end|><|tool_calls_section_end|>")]).await;
     assert_eq!(answer.message()["tool_calls"][0]["function"], json!({"name": "glob", "arguments": "{}"}));
 
     let retry = &answer.sent[1].body;
@@ -102,8 +104,11 @@ async fn ik_llama_cpp_is_served_by_its_chat_api() {
 
 #[tokio::test]
 async fn token_mode_is_refused_on_a_vllm_that_returns_no_ids() {
-    for (version, expected) in [("0.10.2", Some("vLLM 0.11.0 or later")), ("0.16.0", None), ("0.1.dev1+g12", None)] {
-        let setup = Upstream::of(Server::Vllm).answering("/version", move |_| json!({"version": version}).to_string());
+    for (version, expected) in
+        [("0.10.2", Some("vLLM 0.11.0 or later")), ("0.16.0", None), ("0.1.dev1+g12", None)]
+    {
+        let setup = Upstream::of(Server::Vllm)
+            .answering("/version", move |_| json!({"version": version}).to_string());
         let upstream = setup.start();
         let endpoint = Endpoint::new(&upstream.url(), None).unwrap();
         let refusal = connector(&upstream, ModeChoice::Tokens).connect(endpoint).await.err();

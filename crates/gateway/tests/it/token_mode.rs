@@ -61,7 +61,9 @@ async fn vllm_and_llama_cpp_are_left_their_own_sampling() {
     for server in [Server::Vllm, Server::LlamaCpp] {
         let rig = Rig::new(Upstream::of(server).start(), ModeChoice::Tokens).await;
         let answer = rig.ask(&question(json!({}))).await;
-        assert!(["temperature", "top_p", "top_k"].iter().all(|&name| answer.sent[0].sampling()[name].is_null()));
+        assert!(
+            ["temperature", "top_p", "top_k"].iter().all(|&name| answer.sent[0].sampling()[name].is_null())
+        );
     }
 }
 
@@ -97,7 +99,8 @@ async fn a_format_is_enforced_after_free_reasoning_in_every_api_and_on_every_ser
     for server in [Server::Vllm, Server::Sglang, Server::LlamaCpp] {
         let rig = Rig::new(Upstream::of(server).start(), ModeChoice::Tokens).await;
         for (route, body) in &requests {
-            let answer = rig.post(route, body, ["Plan.</think>Two.", r#"{"count":2}"#].map(Reply::writes)).await;
+            let answer =
+                rig.post(route, body, ["Plan.</think>Two.", r#"{"count":2}"#].map(Reply::writes)).await;
             let schemas: Vec<_> = answer.sent.iter().map(|sent| sent.schema()).collect();
             assert_eq!(schemas, [None, Some(schema.clone())], "{server:?} {route}");
             assert!(answer.body.to_string().contains(r#""{\"count\":2}""#));
@@ -156,6 +159,16 @@ async fn a_thinking_budget_closes_the_reasoning() {
     }
 }
 
+/// llama.cpp streams nothing of a character until it is whole.
+#[tokio::test]
+async fn a_budget_that_ends_inside_a_character_still_ends() {
+    let rig = Rig::new(Upstream::of(Server::LlamaCpp).start(), ModeChoice::Tokens).await;
+    // With a stop string, the upstream is asked for a stream.
+    let body = question(json!({"thinking": {"type": "enabled", "budget_tokens": 2}, "stop": ["END"]}));
+    let answer = rig.chat(&body, ["a北京", "北京", "Hi."].map(Reply::writes)).await;
+    assert_eq!([&answer.message()["reasoning_content"], &answer.message()["content"]], ["a", "Hi."]);
+}
+
 #[tokio::test]
 async fn log_probabilities_are_the_servers_own() {
     let vllm = json!({"choices": [{"token_ids": [72], "finish_reason": "length", "logprobs":
@@ -178,7 +191,9 @@ async fn calls_to_tools_declared_in_a_message_are_delivered() {
     let call = Field::Call { name: "glob".into(), arguments: "{}".into() };
     let written = "Plan.</think><|tool_calls_section_begin|><|tool_call_begin|>functions.glob:0\
                    <|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>";
-    for (mode, reply) in [(ModeChoice::Tokens, Reply::writes(written)), (ModeChoice::Chat, Reply::fields([call]))] {
+    for (mode, reply) in
+        [(ModeChoice::Tokens, Reply::writes(written)), (ModeChoice::Chat, Reply::fields([call]))]
+    {
         let rig = Rig::new(Upstream::of(Server::Sglang).start(), mode).await;
         let answer = rig.chat(&json!({"messages": messages}), [reply]).await;
         assert_eq!(answer.message()["tool_calls"][0]["function"], json!({"name": "glob", "arguments": "{}"}));

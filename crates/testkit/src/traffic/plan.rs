@@ -125,11 +125,19 @@ impl Plan {
         }
         let text = turn.text();
         let written = request.prompt.rsplit_once("<think>").map_or("", |(_, written)| written);
+        // After a break, the prompt may end inside a character. Each of its bytes is an id.
+        let is_inside_character = written.ends_with(char::REPLACEMENT_CHARACTER);
+        let written = written.trim_end_matches(char::REPLACEMENT_CHARACTER);
+        let last_ids = request.prompt_ids.iter().rev();
+        let lead_byte = last_ids.take(4).position(|&id| id >= 0xC0).filter(|_| is_inside_character);
         let rest = text.strip_prefix(written).expect("a prompt that ends in the start of the turn");
         let rest =
             if request.schema().is_some() { rest.split(CALL_END).next().unwrap_or_default() } else { rest };
-        let reply = Reply::writes(rest).in_chunks_of(self.chunk);
-        match self.mishap.damage.filter(|_| is_retry == self.mishap.damages_retry) {
+        let reply = Reply::writes(rest)
+            .in_chunks_of(self.chunk)
+            .only_ids(lead_byte.map_or(0, |back| back + 1)..usize::MAX);
+        let is_resumed = !is_retry && (!written.is_empty() || is_inside_character);
+        match self.mishap.damage.filter(|_| is_retry == self.mishap.damages_retry && !is_resumed) {
             Some((damage, place)) => reply.damaged(damage, place),
             None => reply,
         }

@@ -145,6 +145,14 @@ impl Setup {
         self.tokenizer.encode(text).expect("text that the vocabulary can spell")
     }
 
+    /// A marker as itself, and any other token as its bytes, which are their own ids in the toy vocabularies.
+    fn spell_out(&self, id: u32) -> Vec<u32> {
+        if self.tokenizer.is_marker(id) {
+            return vec![id];
+        }
+        self.bytes(id).iter().map(|&byte| byte.into()).collect()
+    }
+
     fn bytes(&self, id: u32) -> &[u8] {
         self.tokenizer.bytes(id).unwrap_or_default()
     }

@@ -1,5 +1,6 @@
 //! What the model writes for one request, and how it reaches the client.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -10,6 +11,9 @@ use tokio::sync::watch;
 pub struct Reply {
     pub(super) output: Output,
     pub(super) chunk: usize,
+    /// Which of the text's ids are written.
+    pub(super) part: Range<usize>,
+    pub(super) spells_out: bool,
     pub(super) end_token: &'static str,
     pub(super) finish: Option<String>,
     pub(super) completion_tokens: Option<usize>,
@@ -99,6 +103,8 @@ impl Reply {
         Self {
             output,
             chunk: 1,
+            part: 0..usize::MAX,
+            spells_out: false,
             end_token: "<|im_end|>",
             finish: None,
             completion_tokens: None,
@@ -152,6 +158,16 @@ impl Reply {
     /// Sets how many tokens (token mode), characters (chat mode) or raw bytes go out at once. The default is 1.
     pub fn in_chunks_of(self, chunk: usize) -> Self {
         Self { chunk, ..self }
+    }
+
+    /// Writes only these of the text's ids, which may begin or end inside a character.
+    pub fn only_ids(self, part: Range<usize>) -> Self {
+        Self { part, ..self }
+    }
+
+    /// Writes words letter by letter, as no tokenizer would split them.
+    pub fn spelled_out(self) -> Self {
+        Self { spells_out: true, ..self }
     }
 
     /// Ends on this marker in place of `<|im_end|>`. A server may have more end tokens than the model's files name.

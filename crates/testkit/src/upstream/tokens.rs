@@ -21,6 +21,10 @@ impl Sampled {
     pub(super) fn new(setup: &Setup, request: &Request, reply: &Reply, text: &str) -> Self {
         let end_token = setup.encode(reply.end_token)[0];
         let mut ids = setup.encode(text);
+        if reply.spells_out {
+            ids = ids.into_iter().flat_map(|id| setup.spell_out(id)).collect();
+        }
+        ids = ids.into_iter().take(reply.part.end).skip(reply.part.start).collect();
         ids.extend(reply.fault.is_none().then_some(end_token));
         let stop_ids = stop_ids(setup, request);
         if let Some(last) = ids.iter().position(|id| stop_ids.contains(id)) {

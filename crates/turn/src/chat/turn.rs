@@ -58,7 +58,8 @@ struct Response {
 impl ChatTurn {
     pub(crate) fn begin(server: Arc<Server>, model: Arc<Model>, turn: Arc<Prepared>) -> Self {
         let quirks = model.quirks.of(model.name());
-        let opens_calls = server.description.continues_raw_text && turn.family.has_calls() && turn.prefill.is_none();
+        let opens_calls =
+            server.description.continues_raw_text && turn.family.has_calls() && turn.prefill.is_none();
         Self {
             prompt_opens_reasoning: model.opens_reasoning(turn.request.conversation.thinking),
             quirks,
@@ -148,6 +149,8 @@ impl ChatTurn {
         let forced_json = ForcedJson::new(attempt.tool_choice.is_forced());
         let api = self.server.dialect.0;
         let endpoint = self.server.endpoint.on_behalf_of(self.turn.request.id.clone());
+        let is_hosted = self.server.capabilities().hosting == Hosting::Service;
+        let endpoint = endpoint.in_session(self.turn.request.session_key.filter(|_| !is_hosted));
         self.parser = self.new_parser();
         let replies = endpoint
             .post("/v1/chat/completions", self.settings.stream, move || api.chat_body(&attempt))

@@ -19,6 +19,11 @@ pub(crate) trait Attempts: Send + 'static {
     /// What the attempt has taken of the server so far.
     fn tokens_spent(&self) -> TokenCounts;
 
+    /// How often the turn has gone on after its server broke off.
+    fn resumes(&self) -> u32 {
+        0
+    }
+
     /// Ends the attempt, and stops the model if it is still writing.
     fn conclude(&mut self, ending: Ending) -> Attempt;
 

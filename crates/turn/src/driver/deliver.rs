@@ -10,7 +10,9 @@ use super::{
     sent::SentOutput,
     stop::StopStringMatcher,
 };
-use crate::{Error, Event, Finish, Format, Policy, Record, Session, usage::Charges};
+use crate::{
+    Error, Event, Finish, Format, Output, Policy, Record, Session, tokens::PlaceInSession, usage::Charges,
+};
 
 /// An attempt, and what was made of it.
 pub(super) struct Judged {
@@ -29,6 +31,7 @@ pub(super) struct Delivery {
     pub(super) model_name: String,
     pub(super) policy: Arc<Policy>,
     pub(super) session: Option<Session>,
+    pub(super) place: Option<PlaceInSession>,
     pub(super) sent: SentOutput,
     /// The problem of each attempt that was tried again.
     pub(super) problems: Vec<Problem>,
@@ -65,6 +68,11 @@ impl Delivery {
         };
         if let Some(session) = &self.session {
             session.remember(&message, &chosen.reasoning, &verdict.calls);
+            if let (Some(place), Output::Tokens(output), Ending::Stop) =
+                (self.place, &attempt.output, attempt.ending)
+            {
+                place.remember(session, output);
+            }
         }
         let mut usage = attempt.usage;
         if let Some(usage) = &mut usage {

@@ -53,7 +53,19 @@ pub(super) struct SharedLog(Arc<Mutex<TurnLog>>);
 
 impl SharedLog {
     pub(super) fn new(route: Route) -> Self {
-        Self(Arc::new(Mutex::new(TurnLog { route, prompt_tokens: None, attempts: Vec::new() })))
+        Self(Arc::new(Mutex::new(TurnLog {
+            route,
+            prompt_tokens: None,
+            extends_stream: None,
+            attempts: Vec::new(),
+            resumes: 0,
+        })))
+    }
+
+    pub(super) fn note_prompt(&self, tokens: usize, extends_stream: Option<bool>) {
+        let mut log = self.lock();
+        log.prompt_tokens = Some(tokens);
+        log.extends_stream = extends_stream;
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, TurnLog> {

@@ -20,11 +20,10 @@ mod schema;
 mod sent;
 mod stop;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use async_stream::try_stream;
 use futures_util::{StreamExt, stream::BoxStream};
-use truetoken_codec::Prompt;
 
 pub(crate) use self::{
     attempt::{Attempt, AttemptSettings, Attempts, Ending, calls_in_text},
@@ -39,9 +38,8 @@ use crate::{
     Session,
     chat::ChatTurn,
     history::attachments::{self, Takes},
-    pool::TokenMode,
     route::{self, Ways},
-    tokens::TokenTurn,
+    tokens::{Resumer, TokenTurn, TurnPrompt},
 };
 
 /// Runs turns on a pool of servers, any number at once. Clones share the pool.
@@ -146,9 +144,9 @@ impl Driver {
         let counter = Self::new(self.pool.clone(), Policy { recover: false, ..Policy::clone(&self.policy) });
         if plan.route == Route::Tokens && !attachments::has_any(&plan.request.conversation.messages) {
             let turn = Arc::new(Prepared::new(plan.request, &plan.model, Mode::Tokens, session.as_ref())?);
-            let token_mode = plan.model.token_mode()?;
-            let prompt = self.render(&token_mode, &turn).await?;
-            return TokenTurn::count_prompt(&token_mode.codec, &turn, &prompt);
+            let codec = plan.model.token_mode()?.codec;
+            let prompt = self.render(&plan.model, &turn, session).await?;
+            return TokenTurn::count_prompt(&codec, &turn, &prompt);
         }
         match counter.run(plan, session).into_record().await?.usage {
             Some(usage) => Ok(usage.prompt_tokens),
@@ -192,7 +190,7 @@ impl Driver {
         session: Option<Session>,
         log: SharedLog,
     ) -> Result<BoxStream<'static, Result<Event, Error>>, Error> {
-        let Plan { mut request, model, ways, route, .. } = plan;
+        let Plan { mut request, lease, model, ways, route } = plan;
         attachments::replace_with_notes(
             &mut request.conversation.messages,
             ways.attachments,
@@ -200,28 +198,37 @@ impl Driver {
         );
         let turn = Arc::new(Prepared::new(request, &model, route.mode(), session.as_ref())?);
         let policy = Arc::clone(&self.policy);
-        let context = Context { turn: Arc::clone(&turn), model: Arc::clone(&model), policy, session, log };
+        let mut context =
+            Context { turn: Arc::clone(&turn), model: Arc::clone(&model), policy, session, place: None, log };
 
         if route.mode() == Mode::Chat {
             return Ok(run::run(context, ChatTurn::begin(model.chat_mode()?, model, turn)));
         }
-        let token_mode = model.token_mode()?;
-        let prompt = self.render(&token_mode, &turn).await?;
-        let attempts = TokenTurn::begin(token_mode, &model, turn, prompt, self.policy.recover)?;
-        context.log.lock().prompt_tokens = Some(attempts.prompt_tokens());
+        let prompt = self.render(&model, &turn, context.session.clone()).await?;
+        context.place = prompt.place;
+        let recovers = self.policy.recover;
+        let patience = if recovers { self.policy.resume_timeout } else { Duration::ZERO };
+        let resumer = Resumer::new(lease, Arc::clone(&model), patience);
+        let attempts = TokenTurn::begin(model.token_mode()?, &model, turn, prompt, resumer, recovers)?;
+        context
+            .log
+            .note_prompt(attempts.prompt_tokens(), context.place.and_then(|place| place.extends_stream));
         Ok(run::run(context, attempts))
     }
 
     /// On a thread of its own, since a long prompt would hold up every other stream on this one.
-    async fn render(&self, token_mode: &TokenMode, turn: &Arc<Prepared>) -> Result<Prompt, Error> {
-        let codec = Arc::clone(&token_mode.codec);
-        let images = token_mode.backend.image_placeholder();
+    async fn render(
+        &self,
+        model: &Arc<Model>,
+        turn: &Arc<Prepared>,
+        session: Option<Session>,
+    ) -> Result<TurnPrompt, Error> {
+        let model = Arc::clone(model);
         let turn = Arc::clone(turn);
         let quoting = self.policy.quoting;
-        let rendered = tokio::task::spawn_blocking(move || {
-            codec.render_with_images(&turn.request.conversation, quoting, images)
-        })
-        .await;
-        Ok(rendered.map_err(|_| Error::misconfigured("rendering the prompt failed; see the log"))??)
+        let rendered =
+            tokio::task::spawn_blocking(move || TurnPrompt::render(&model, &turn, quoting, session.as_ref()))
+                .await;
+        rendered.map_err(|_| Error::misconfigured("rendering the prompt failed; see the log"))?
     }
 }

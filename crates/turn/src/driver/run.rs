@@ -16,7 +16,10 @@ use super::{
     sent::SentOutput,
     stop::StopStringMatcher,
 };
-use crate::{AttemptLog, Error, ErrorKind, Event, Format, Model, Output, Policy, Session, usage::Charges};
+use crate::{
+    AttemptLog, Error, ErrorKind, Event, Format, Model, Output, Policy, Session, tokens::PlaceInSession,
+    usage::Charges,
+};
 
 /// All that a turn runs with, whatever its mode.
 pub(super) struct Context {
@@ -24,6 +27,8 @@ pub(super) struct Context {
     pub(super) model: Arc<Model>,
     pub(super) policy: Arc<Policy>,
     pub(super) session: Option<Session>,
+    /// In token mode, where the turn's ids belong in its session.
+    pub(super) place: Option<PlaceInSession>,
     pub(super) log: SharedLog,
 }
 
@@ -221,7 +226,9 @@ impl<M: Attempts> Run<M> {
 
     fn log_attempt(&mut self, attempt: AttemptLog) {
         self.is_attempting = false;
-        self.context.log.lock().attempts.push(attempt);
+        let mut log = self.context.log.lock();
+        log.attempts.push(attempt);
+        log.resumes = self.mode.resumes();
     }
 
     fn into_delivery(mut self) -> Delivery {
@@ -230,6 +237,7 @@ impl<M: Attempts> Run<M> {
             model_name: self.context.model.name().into(),
             policy: Arc::clone(&self.context.policy),
             session: self.context.session.take(),
+            place: self.context.place,
             sent: std::mem::replace(&mut self.sent, SentOutput::new(false)),
             problems: std::mem::take(&mut self.problems),
             charges: std::mem::take(&mut self.charges),

@@ -66,7 +66,10 @@ fn a_user_is_added_only_for_a_template_that_needs_one() {
     assert_eq!(repairs, []);
 
     let (lines, _) = repaired(&history, &Needs { user_message: Some(true), ..needs("GLM-5") });
-    assert_eq!(lines[..3], ["System: Be brief.", "User: (Earlier messages are not shown.)", "Assistant: a{}"]);
+    assert_eq!(
+        lines[..3],
+        ["System: Be brief.", "User: (Earlier messages are not shown.)", "Assistant: a{}"]
+    );
 }
 
 #[test]
@@ -104,7 +107,8 @@ fn renaming_our_own_ids_is_no_repair() {
 
 #[test]
 fn tools_in_messages_move_to_the_top_for_a_template_that_would_overlook_them() {
-    let declaration = json!({"role": "system", "tools": [{"type": "function", "function": {"name": "glob"}}]});
+    let declaration =
+        json!({"role": "system", "tools": [{"type": "function", "function": {"name": "glob"}}]});
     let mut conversation = conversation(&[said("user", "Go."), declaration]);
     let needs = Needs { tools_at_the_top: true, ..needs("Kimi-K2.5") };
     repair(&mut conversation, &needs, None, &mut Faults::default()).unwrap();
@@ -125,7 +129,8 @@ fn no_repair_loses_text_or_leaves_a_result_without_its_call() {
     };
     for needs in [needs("Kimi-K2.5"), strictest] {
         for code in 0..KINDS.pow(5) {
-            let history: Vec<_> = (0..5).map(|place| sample(code / KINDS.pow(place) % KINDS, place)).collect();
+            let history: Vec<_> =
+                (0..5).map(|place| sample(code / KINDS.pow(place) % KINDS, place)).collect();
             let mut conversation = conversation(&history);
             repair(&mut conversation, &needs, None, &mut Faults::default()).unwrap();
 

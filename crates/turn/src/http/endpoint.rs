@@ -20,6 +20,9 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 /// A reply that is not streamed is silent until the model has finished, so it gets this many stall timeouts.
 const WHOLE_REPLY_PATIENCE: u32 = 10;
 
+/// What SMG, vllm-router and Dynamo keep a session on one worker by. A router may show no sign of itself.
+const SESSION_HEADERS: [&str; 3] = ["x-smg-routing-key", "x-session-id", "x-dynamo-session-id"];
+
 /// Where a server is. Clones share their connections.
 #[derive(Clone)]
 pub struct Endpoint {
@@ -31,6 +34,7 @@ pub struct Endpoint {
     pub(super) key_variable: Arc<str>,
     stall_timeout: Duration,
     request_id: Option<Arc<str>>,
+    session_key: Option<u64>,
 }
 
 impl Endpoint {
@@ -56,6 +60,7 @@ impl Endpoint {
             key_variable: Self::KEY_VARIABLE.into(),
             stall_timeout: Self::STALL_TIMEOUT,
             request_id: None,
+            session_key: None,
         })
     }
 
@@ -75,6 +80,11 @@ impl Endpoint {
         Self { request_id, ..self.clone() }
     }
 
+    /// Tells any router on the way which session its requests belong to.
+    pub(crate) fn in_session(self, session_key: Option<u64>) -> Self {
+        Self { session_key, ..self }
+    }
+
     /// The URL of a route. One under `/v1` is found under the version that the server's URL has.
     pub fn url(&self, route: &str) -> String {
         match route.strip_prefix("/v1/") {
@@ -88,6 +98,11 @@ impl Endpoint {
         let mut request = self.http.request(method, self.url(route));
         if let Some(id) = &self.request_id {
             request = request.header("x-request-id", format!("{id}-{:08x}", rand::random::<u32>()));
+        }
+        if let Some(key) = self.session_key {
+            for name in SESSION_HEADERS {
+                request = request.header(name, format!("{key:016x}"));
+            }
         }
         match &self.key {
             Some(key) => request.bearer_auth(key),

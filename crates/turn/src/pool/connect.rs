@@ -57,6 +57,8 @@ pub struct Connector {
     pub family: Option<Family>,
     /// The mode.
     pub mode: ModeChoice,
+    /// The most tokens in a prompt and its completion together. A server that says less is believed.
+    pub context: Option<usize>,
 }
 
 impl Connector {
@@ -104,7 +106,7 @@ impl Connector {
         }
 
         let setup = Setup::new(codec, self.family, self.mode, has_token_mode);
-        Ok(Connection::to_server(server, name.as_deref(), setup))
+        Ok(Connection::to_server(server, name.as_deref(), setup.within_context(self.context)))
     }
 
     /// The served model's files with a vocabulary that is the server's, which rows need even in chat mode.

@@ -24,6 +24,7 @@ pub(super) struct Setup {
     /// The operator's choice.
     family: Option<Family>,
     mode: ModeChoice,
+    context: Option<usize>,
     has_token_mode: bool,
     codec: Option<Arc<Codec>>,
     template: TemplateTraits,
@@ -42,8 +43,13 @@ impl Setup {
         Self { family, mode, has_token_mode, codec, template, ..Self::default() }
     }
 
+    pub(super) fn within_context(self, context: Option<usize>) -> Self {
+        Self { context, ..self }
+    }
+
     /// A model that the files are for.
-    fn model(&self, listed: ServedModel, server: Option<&Arc<Server>>) -> Model {
+    fn model(&self, mut listed: ServedModel, server: Option<&Arc<Server>>) -> Model {
+        listed.context = listed.context.into_iter().chain(self.context).min();
         let of_files = self.codec.as_ref().map(|codec| codec.family());
         let chosen =
             self.family.map(|family| family.for_model_name(listed.source.as_ref().unwrap_or(&listed.name)));

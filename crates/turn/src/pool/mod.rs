@@ -143,6 +143,17 @@ impl Lease {
         }
     }
 
+    /// Fails unless the replica could take a request now. If it has other weights, its earlier models learn of that.
+    pub(crate) async fn check_again(&self) -> Result<(), Error> {
+        let connection = self.connection().await?;
+        connection.check_health().await.inspect_err(|error| self.observe(Some(error)))?;
+        match connection.look_for_change().await {
+            Err(error) if error.kind == ErrorKind::Unavailable => Err(error),
+            // A list that is broken says nothing against the model.
+            _ => Ok(()),
+        }
+    }
+
     fn replica(&self) -> &Arc<Replica> {
         &self.0.pool.0.replicas[self.index()]
     }

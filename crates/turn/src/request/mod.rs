@@ -17,6 +17,8 @@ pub use self::{format::Format, passthrough::Passthrough, sampling::Sampling};
 pub struct Request {
     /// What logs know it by. See [`Endpoint::on_behalf_of`](crate::Endpoint::on_behalf_of).
     pub id: Option<Arc<str>>,
+    /// The same for every turn of a session. Routers keep a session on one worker by it.
+    pub session_key: Option<u64>,
     /// The history, the tools, the switch for thinking and the caller's own template variables.
     pub conversation: Conversation,
     /// How the caller's API lays out a history.

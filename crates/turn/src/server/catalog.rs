@@ -54,9 +54,14 @@ impl Server {
         let cards = list["data"].as_array().or(list.as_array()).map_or(&[][..], Vec::as_slice);
         let host = endpoint.host().unwrap_or_default();
         let signs = Signs { host: &host, software: &software, card: cards.first().unwrap_or(&Value::Null) };
-        let dialect = dialect.unwrap_or_else(|| Dialect::recognise(&signs));
+        let is_guess = dialect.is_none();
+        let mut dialect = dialect.unwrap_or_else(|| Dialect::recognise(&signs));
+        let mut description = dialect.0.describe(&endpoint, cards).await?;
+        if is_guess && !dialect.0.is_confirmed_by(&description) {
+            dialect = Dialect::GENERIC;
+            description = Description::default();
+        }
 
-        let description = dialect.0.describe(&endpoint, cards).await?;
         let mut models: Vec<_> =
             cards.iter().filter_map(|card| ServedModel::read(card, &description)).collect();
         inherit_from_bases(&mut models);

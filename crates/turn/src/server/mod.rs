@@ -13,6 +13,7 @@ mod openai;
 mod openrouter;
 mod prompt_ids;
 mod sglang;
+mod sglang_router;
 mod token_route;
 mod version;
 mod vllm;
@@ -38,6 +39,7 @@ static SERVERS: &[&dyn ServerApi] = &[
     &moonshot::Moonshot,
     &vllm::Vllm,
     &sglang::Sglang,
+    &sglang_router::SglangRouter,
     &ik_llama_cpp::IkLlamaCpp,
     &llama_cpp::LlamaCpp,
     &openai::OpenAi,
@@ -53,6 +55,11 @@ pub(crate) trait ServerApi: Sync {
 
     /// Whether this answer to `GET /v1/models` comes from such a server.
     fn recognises(&self, signs: &Signs<'_>) -> bool;
+
+    /// Whether a server that was recognised is one, by what [`Self::describe`] has found.
+    fn is_confirmed_by(&self, _description: &Description) -> bool {
+        true
+    }
 
     fn capabilities(&self) -> Capabilities;
 

@@ -56,7 +56,7 @@ impl TokenRoute {
         settings: Value,
         mut reader: impl ReplyReader,
     ) -> BoxStream<'static, Result<Sampled, Error>> {
-        let endpoint = endpoint.on_behalf_of(job.request_id);
+        let endpoint = endpoint.on_behalf_of(job.request_id).in_session(job.session_key);
         let body = Body { settings, prompt: [(self.prompt_field, job.prompt)].into() };
         let stream = job.stream;
         Box::pin(try_stream! {

@@ -69,6 +69,8 @@ pub struct Job {
     pub stream: bool,
     /// The id of the request that it is for.
     pub request_id: Option<Arc<str>>,
+    /// See [`Request::session_key`](crate::Request::session_key).
+    pub session_key: Option<u64>,
 }
 
 /// A restriction on what is sampled.

@@ -6,9 +6,13 @@
 mod backend;
 mod logprobs;
 mod output;
+mod prompt;
+mod resume;
 mod steering;
 mod turn;
 
 pub use backend::{Backend, Constraint, Job, JobEnd, Sampled};
 pub use logprobs::Logprob;
+pub(crate) use prompt::{PlaceInSession, TurnPrompt};
+pub(crate) use resume::Resumer;
 pub(crate) use turn::TokenTurn;

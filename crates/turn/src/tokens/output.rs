@@ -70,6 +70,13 @@ impl OutputBuffer {
         self.end_id.is_some()
     }
 
+    pub(super) fn ends_inside_character(&self) -> bool {
+        let last_ids = &self.ids[self.ids.len().saturating_sub(char::MAX_LEN_UTF8)..];
+        let bytes: Vec<u8> =
+            last_ids.iter().filter_map(|&id| self.tokenizer.bytes(id)).flatten().copied().collect();
+        bytes.utf8_chunks().last().is_some_and(|chunk| !chunk.invalid().is_empty())
+    }
+
     /// The number of ids after the prefill, with the end token.
     pub(super) fn generated_len(&self) -> usize {
         self.ids.len() - self.prefill_len + usize::from(self.has_ended())

@@ -59,7 +59,7 @@ impl Steering {
     /// The turn's first job.
     pub(super) fn first(&self, output: &mut OutputBuffer) -> Result<Step, Error> {
         if self.budget_left(output) == Some(0) {
-            return self.after_slice(output);
+            return self.close_spent_reasoning(output);
         }
         if output.parser().reading().in_reasoning {
             return Ok(self.step(output, None));
@@ -77,17 +77,26 @@ impl Steering {
     pub(super) fn budget_left(&self, output: &OutputBuffer) -> Option<usize> {
         let budget = self.turn.request.thinking.budget?;
         if output.parser().reading().in_reasoning {
-            return Some(budget.saturating_sub(output.reasoning_tokens()));
+            let spent = output.reasoning_tokens();
+            let may_end_character =
+                output.ends_inside_character() && spent < budget.saturating_add(char::MAX_LEN_UTF8);
+            return Some(budget.saturating_sub(spent).max(may_end_character.into()));
         }
         // The marker that opens the reasoning takes a token too.
         (self.may_reason && output.ids().is_empty()).then_some(budget.max(1))
     }
 
-    /// The job after one that a limit of our own ended. A grammar cannot be taken up midway, so it has none.
-    pub(super) fn after_slice(&self, output: &mut OutputBuffer) -> Result<Step, Error> {
-        if self.budget_left(output) != Some(0) || output.parser().is_calling() {
-            return Ok(self.step(output, None));
+    /// The job after one that a limit of our own or a break ended. A grammar cannot be taken up midway, so it has none.
+    pub(super) fn after_slice(&self, output: &mut OutputBuffer, has_progressed: bool) -> Result<Step, Error> {
+        // llama.cpp streams no part of a character, so what is left of a budget can be too little to bring any id.
+        let is_spent = self.budget_left(output).is_some_and(|left| left == 0 || !has_progressed);
+        if is_spent && !output.parser().is_calling() {
+            return self.close_spent_reasoning(output);
         }
+        Ok(self.step(output, None))
+    }
+
+    fn close_spent_reasoning(&self, output: &mut OutputBuffer) -> Result<Step, Error> {
         output.write_markup(output.parser().markup_to_answer())?;
         Ok(self.step(output, self.format_constraint().filter(|_| !self.turn.allows_calls())))
     }

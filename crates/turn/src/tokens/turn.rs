@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream::BoxStream};
-use truetoken_codec::{Circumstances, Codec, Faults, Prompt, Reading, Start, ToolCall};
+use truetoken_codec::{Circumstances, Codec, Faults, Reading, Start, ToolCall};
 
 use super::{
-    Backend, Job, JobEnd, Logprob, Sampled,
+    Backend, Job, JobEnd, Logprob, Resumer, Sampled, TurnPrompt,
     output::OutputBuffer,
     steering::{Steering, Step},
 };
@@ -35,6 +35,7 @@ pub(crate) struct TokenTurn {
     settings: AttemptSettings,
     is_retry: bool,
     guard: RunawayGuard,
+    resumer: Resumer,
     /// The job in progress, or none if there is no room for one.
     job: Option<RunningJob>,
     /// What the attempt has taken of the server. Its prompt counts once, however many jobs it has.
@@ -43,6 +44,8 @@ pub(crate) struct TokenTurn {
     image_tokens: Option<usize>,
     /// Whether the server has refused a limit that took no account of the images.
     may_fill_context: bool,
+    /// Where the context is unknown, the most to ask for at once, since the server has refused more.
+    guessed_room: Option<usize>,
     /// Of the turn's first job, since the later ones find all that it computed.
     cached_tokens: Option<usize>,
 }
@@ -73,10 +76,11 @@ impl TokenTurn {
         TokenMode { backend, codec }: TokenMode,
         model: &Model,
         turn: Arc<Prepared>,
-        prompt: Prompt,
+        prompt: TurnPrompt,
+        resumer: Resumer,
         recovers: bool,
     ) -> Result<Self, Error> {
-        let start = Start::after(&prompt.text, codec.family());
+        let start = prompt.start;
         let prefill = prefill_ids(&codec, &turn, start)?;
         let prompt_tokens = prompt.ids.len() + prefill.len();
         if backend.room(prompt_tokens) == Some(0) {
@@ -99,9 +103,11 @@ impl TokenTurn {
             settings,
             is_retry: false,
             guard: RunawayGuard::default(),
+            resumer,
             job: None,
             spent: TokenCounts::default(),
             may_fill_context: false,
+            guessed_room: None,
             cached_tokens: None,
         };
         let step = this.steering.first(&mut this.output)?;
@@ -110,8 +116,8 @@ impl TokenTurn {
     }
 
     /// The length of a prompt without images, with its prefill.
-    pub(crate) fn count_prompt(codec: &Codec, turn: &Prepared, prompt: &Prompt) -> Result<usize, Error> {
-        let prefill = prefill_ids(codec, turn, Start::after(&prompt.text, codec.family()))?;
+    pub(crate) fn count_prompt(codec: &Codec, turn: &Prepared, prompt: &TurnPrompt) -> Result<usize, Error> {
+        let prefill = prefill_ids(codec, turn, prompt.start)?;
         Ok(prompt.ids.len() + prefill.len())
     }
 
@@ -147,6 +153,7 @@ impl TokenTurn {
             passthrough: request.passthrough.clone(),
             stream: self.settings.stream,
             request_id: request.id.clone(),
+            session_key: request.session_key,
         };
         self.job = Some(RunningJob {
             pieces: self.backend.generate(job),
@@ -167,7 +174,7 @@ impl TokenTurn {
         let turn_limit = callers.into_iter().chain(room).min();
         let turn_limit = turn_limit.unwrap_or(FALLBACK_LIMIT.saturating_sub(self.output.generated_len()));
         let budget = self.steering.budget_left(&self.output).filter(|&left| left > 0);
-        match self.slice(step).into_iter().chain(budget).min() {
+        match self.slice(step).into_iter().chain(budget).chain(self.guessed_room).min() {
             Some(slice) if slice < turn_limit => Limit::Slice(slice),
             _ if self.image_tokens.is_none() && Some(turn_limit) == room => Limit::Context,
             _ => Limit::Turn(turn_limit),
@@ -219,12 +226,21 @@ impl TokenTurn {
         if has_filled_turn || (end.cut && !has_filled_slice) {
             return Ok(Some(Ending::Length));
         }
-        let was_interrupted = has_filled_slice && !self.output.has_ended();
-        let has_progressed = self.output.ids().len() > job.began_at;
-        let next = if was_interrupted && !job.step.has_paused(&self.output) {
-            Some(self.steering.after_slice(&mut self.output)?)
+        self.go_on_from(&job.step, job.began_at, has_filled_slice)
+    }
+
+    /// Starts the job that follows one which stopped or `was_interrupted`, unless that one ended the turn.
+    fn go_on_from(
+        &mut self,
+        step: &Step,
+        began_at: usize,
+        was_interrupted: bool,
+    ) -> Result<Option<Ending>, Error> {
+        let has_progressed = self.output.ids().len() > began_at;
+        let next = if was_interrupted && !self.output.has_ended() && !step.has_paused(&self.output) {
+            Some(self.steering.after_slice(&mut self.output, has_progressed)?)
         } else if has_progressed {
-            self.steering.after_stop(&job.step, &mut self.output)?
+            self.steering.after_stop(step, &mut self.output)?
         } else {
             None
         };
@@ -233,21 +249,54 @@ impl TokenTurn {
         Ok(None)
     }
 
-    /// Goes on without what the server refused, where the turn can do without it.
-    fn work_around(&mut self, error: Error) -> Result<Option<Ending>, Error> {
-        let Some(job) = self.job.take_if(|job| job.sampled == 0) else { return Err(error) };
+    /// Goes on after a break, or without what the server refused, where the turn can do without it.
+    async fn work_around(&mut self, error: Error) -> Result<Option<Ending>, Error> {
+        let Some(job) = self.job.take() else { return Err(error) };
+        let is_unstarted = job.sampled == 0;
+        let has_output = self.output.generated_len() > 0;
+        // Servers refuse schemas that their grammar engine lacks a feature for, some without a status.
+        let is_refusal =
+            error.kind == ErrorKind::Refused || (error.kind == ErrorKind::Broken && error.quotes_server);
         match error.kind {
-            // Servers refuse schemas that their grammar engine lacks a feature for, some without a status.
-            ErrorKind::Refused | ErrorKind::Broken if job.step.constraint.is_some() => {
+            _ if is_refusal && is_unstarted && job.step.constraint.is_some() => {
                 self.start_job(self.steering.step(&self.output, None));
             }
+            _ if self.resumer.is_break(&error, has_output) => return self.resume(job, error).await,
             ErrorKind::ContextOverflow if self.image_tokens.is_none() && job.limit != Limit::Context => {
                 self.may_fill_context = true;
                 self.start_job(job.step);
             }
-            ErrorKind::ContextOverflow if self.output.generated_len() > 0 => return Ok(Some(Ending::Length)),
+            ErrorKind::ContextOverflow if self.ask_for_less(job.limit) => self.start_job(job.step),
+            ErrorKind::ContextOverflow if has_output => return Ok(Some(Ending::Length)),
             _ => return Err(error),
         }
+        Ok(None)
+    }
+
+    /// Behind a router that hides the context, it may be only our limit that overflows. Returns whether it was lowered.
+    fn ask_for_less(&mut self, refused: Limit) -> bool {
+        let (Limit::Turn(tokens) | Limit::Slice(tokens)) = refused else { return false };
+        if tokens == 1 || self.backend.room(0).is_some() {
+            return false;
+        }
+        self.guessed_room = Some(tokens.div_ceil(4));
+        true
+    }
+
+    /// Continues from the ids that arrived before the server broke off.
+    async fn resume(&mut self, job: RunningJob, error: Error) -> Result<Option<Ending>, Error> {
+        let RunningJob { pieces, step, began_at, logprobs, .. } = job;
+        drop(pieces);
+        self.output.add_logprobs(logprobs, began_at);
+        let has_progressed = self.output.ids().len() > began_at || self.output.has_ended();
+        // A constraint's own end is followed by another job, and the model's by none.
+        if !self.output.has_ended() || step.constraint.is_some() {
+            self.resumer.wait(error, has_progressed).await?;
+        }
+        if has_progressed {
+            return self.go_on_from(&step, began_at, true);
+        }
+        self.start_job(step);
         Ok(None)
     }
 
@@ -288,7 +337,7 @@ impl Attempts for TokenTurn {
                 Ok(None)
             }
             Ok(Sampled::End(end)) => self.end_job(end),
-            Err(error) => self.work_around(error),
+            Err(error) => self.work_around(error).await,
         }
     }
 
@@ -302,6 +351,10 @@ impl Attempts for TokenTurn {
 
     fn tokens_spent(&self) -> TokenCounts {
         self.spent
+    }
+
+    fn resumes(&self) -> u32 {
+        self.resumer.resumes()
     }
 
     fn conclude(&mut self, ending: Ending) -> Attempt {

@@ -33,9 +33,13 @@ async fn a_budget_of_nothing_leaves_only_the_answer() {
 }
 
 #[tokio::test]
-async fn a_budget_that_ends_inside_a_character_leaves_no_half_of_it() {
-    let outcome = Scripted::writing(&["a北京", "Hi."]).run(with_budget(5)).await;
-    assert_eq!(outcome.turn(), ["a北", "Hi.", "stop"]);
+async fn a_budget_that_ends_inside_a_character_lets_the_model_finish_it() {
+    let outcome = Scripted::writing(&["a北京"])
+        .then_writing_bytes(&[0xAC])
+        .then_writing("Hi.")
+        .run(with_budget(6))
+        .await;
+    assert_eq!(outcome.turn(), ["a北京", "Hi.", "stop"]);
 }
 
 #[tokio::test]

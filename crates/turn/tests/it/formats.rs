@@ -51,7 +51,9 @@ async fn an_answer_that_a_server_let_through_is_never_streamed() {
 #[tokio::test]
 async fn an_answer_that_never_fits_is_an_error() {
     let outcome = Scripted::writing(&["Plan.</think>", "Two."]).run(streamed(in_format(question()))).await;
-    assert!(matches!(outcome.error().kind, ErrorKind::Unrecovered(fault) if fault.kind == FaultKind::BadFormat));
+    assert!(
+        matches!(outcome.error().kind, ErrorKind::Unrecovered(fault) if fault.kind == FaultKind::BadFormat)
+    );
     assert_eq!(outcome.streamed_content(), "");
 }
 

@@ -51,7 +51,8 @@ async fn a_placeholder_that_a_user_spells_is_no_image() {
 
 #[tokio::test]
 async fn what_the_model_cannot_take_becomes_a_note_in_a_result() {
-    let pdf = json!({"type": "file", "file": {"filename": "a.pdf", "file_data": "data:application/pdf;base64,AA"}});
+    let pdf =
+        json!({"type": "file", "file": {"filename": "a.pdf", "file_data": "data:application/pdf;base64,AA"}});
     for (attachment, note) in [(pdf, "[Note: a file (a.pdf) was"), (image(FIRST), "[Note: an image was")] {
         let outcome = Scripted::writing(&[HELLO]).run(with_result(task(), attachment)).await;
         assert!(outcome.asked[0].prompt.contains(note), "{}", outcome.asked[0].prompt);

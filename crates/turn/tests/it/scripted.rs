@@ -16,79 +16,86 @@ use truetoken_turn::{
 };
 
 /// What the toy template writes for an image.
-pub const IMAGE_MARKER: &str = "[BOS]";
-pub const CALL: &str = "<|tool_calls_section_begin|><|tool_call_begin|>functions.glob:0\
+pub(crate) const IMAGE_MARKER: &str = "[BOS]";
+pub(crate) const CALL: &str = "<|tool_calls_section_begin|><|tool_call_begin|>functions.glob:0\
                         <|tool_call_argument_begin|>{\"pattern\": \"*\"}<|tool_call_end|>\
                         <|tool_calls_section_end|>";
 const TURN_OPENING: &str = "<|im_assistant|>assistant<|im_middle|><think>";
 
 /// A job that the backend was given.
 #[derive(Clone)]
-pub struct Asked {
-    pub job: Job,
-    pub prompt: String,
+pub(crate) struct Asked {
+    pub(crate) job: Job,
+    pub(crate) prompt: String,
 }
 
 impl Asked {
     /// What the prompt holds of the turn being written.
-    pub fn turn_so_far(&self) -> &str {
+    pub(crate) fn turn_so_far(&self) -> &str {
         self.prompt.rsplit_once(TURN_OPENING).unwrap().1
     }
 }
 
-pub struct Scripted {
+pub(crate) struct Scripted {
     codec: Arc<Codec>,
     /// What each job writes. The last is repeated.
-    outputs: Vec<Result<String, Error>>,
+    outputs: Vec<Result<Vec<u32>, Error>>,
     asked: Arc<Mutex<Vec<Asked>>>,
     takes_images: bool,
     policy: Policy,
 }
 
 /// How a turn went.
-pub struct Outcome {
-    pub result: Result<Record, Error>,
+pub(crate) struct Outcome {
+    pub(crate) result: Result<Record, Error>,
     /// Its reasoning, content and calls as they were sent, in order.
-    pub events: Vec<Event>,
-    pub log: Option<TurnLog>,
-    pub asked: Vec<Asked>,
+    pub(crate) events: Vec<Event>,
+    pub(crate) log: Option<TurnLog>,
+    pub(crate) asked: Vec<Asked>,
 }
 
 impl Scripted {
-    pub fn writing(outputs: &[&str]) -> Self {
+    pub(crate) fn writing(outputs: &[&str]) -> Self {
         let folder = toy_kimi();
         let template = folder.path().join("chat_template.jinja");
         let with_images = format!("{{{{ '{IMAGE_MARKER}' if part.type == 'image' else part.text }}}}");
         fs::write(&template, fs::read_to_string(&template).unwrap().replace("{{ part.text }}", &with_images))
             .unwrap();
-        Self {
+        let silent = Self {
             codec: Arc::new(Codec::open(folder.path(), None).unwrap()),
-            outputs: outputs.iter().map(|&text| Ok(text.into())).collect(),
+            outputs: Vec::new(),
             asked: Arc::default(),
             takes_images: false,
             policy: Policy::default(),
-        }
+        };
+        outputs.iter().fold(silent, |script, text| script.then_writing(text))
     }
 
-    pub fn then_failing(mut self, error: Error) -> Self {
+    pub(crate) fn then_failing(mut self, error: Error) -> Self {
         self.outputs.push(Err(error));
         self
     }
 
-    pub fn then_writing(mut self, text: &str) -> Self {
-        self.outputs.push(Ok(text.into()));
+    pub(crate) fn then_writing(mut self, text: &str) -> Self {
+        self.outputs.push(Ok(self.codec.tokenizer().unwrap().encode(text).unwrap()));
         self
     }
 
-    pub fn taking_images(self) -> Self {
+    /// Each byte is its own id in the toy vocabulary.
+    pub(crate) fn then_writing_bytes(mut self, bytes: &[u8]) -> Self {
+        self.outputs.push(Ok(bytes.iter().map(|&byte| byte.into()).collect()));
+        self
+    }
+
+    pub(crate) fn taking_images(self) -> Self {
         Self { takes_images: true, ..self }
     }
 
-    pub fn under(self, policy: Policy) -> Self {
+    pub(crate) fn under(self, policy: Policy) -> Self {
         Self { policy, ..self }
     }
 
-    pub async fn run(self, request: Request) -> Outcome {
+    pub(crate) async fn run(self, request: Request) -> Outcome {
         let asked = Arc::clone(&self.asked);
         let codec = Arc::clone(&self.codec);
         let policy = self.policy.clone();
@@ -96,7 +103,9 @@ impl Scripted {
         let driver = Driver::new(connection.into(), policy);
         let mut turn = match driver.plan(request).await {
             Ok(plan) => driver.run(plan, None),
-            Err(error) => return Outcome { result: Err(error), events: Vec::new(), log: None, asked: Vec::new() },
+            Err(error) => {
+                return Outcome { result: Err(error), events: Vec::new(), log: None, asked: Vec::new() };
+            }
         };
         let mut events = Vec::new();
         let result = loop {
@@ -122,12 +131,12 @@ impl Backend for Scripted {
         let mut asked = self.asked.lock().unwrap();
         let output = &self.outputs[asked.len().min(self.outputs.len() - 1)];
         asked.push(Asked { prompt: tokenizer.decode(&job.prompt).unwrap(), job: job.clone() });
-        let text = match output {
-            Ok(text) => text,
+        let mut ids = match output {
+            Ok(ids) => ids.clone(),
             Err(error) => return stream::iter([Err(error.clone())]).boxed(),
         };
 
-        let mut ids = tokenizer.encode(&format!("{text}<|im_end|>")).unwrap();
+        ids.extend(tokenizer.marker_id("<|im_end|>"));
         let stop = ids.iter().position(|id| job.stop_ids.contains(id)).unwrap();
         ids.truncate(stop + 1);
         let limit = job.max_tokens.unwrap_or(usize::MAX);
@@ -154,23 +163,23 @@ impl Backend for Scripted {
 
 impl Outcome {
     #[track_caller]
-    pub fn record(&self) -> &Record {
+    pub(crate) fn record(&self) -> &Record {
         self.result.as_ref().unwrap()
     }
 
     #[track_caller]
-    pub fn error(&self) -> &Error {
+    pub(crate) fn error(&self) -> &Error {
         self.result.as_ref().unwrap_err()
     }
 
     /// The reasoning, the content, and the finish reason.
     #[track_caller]
-    pub fn turn(&self) -> [String; 3] {
+    pub(crate) fn turn(&self) -> [String; 3] {
         let Record { message, finish, .. } = self.record();
         [message.reasoning.clone().unwrap_or_default(), message.text(), finish.name().into()]
     }
 
-    pub fn streamed_content(&self) -> String {
+    pub(crate) fn streamed_content(&self) -> String {
         let mut content = String::new();
         for event in &self.events {
             if let Event::Content(text) = event {
@@ -181,19 +190,19 @@ impl Outcome {
     }
 
     /// What each job's prompt held of the turn.
-    pub fn turns_so_far(&self) -> Vec<&str> {
+    pub(crate) fn turns_so_far(&self) -> Vec<&str> {
         self.asked.iter().map(Asked::turn_so_far).collect()
     }
 }
 
-pub fn question() -> Request {
+pub(crate) fn question() -> Request {
     let mut request = Request::default();
     request.conversation.messages.push(Message::new(Role::User, "What files are here?"));
     request
 }
 
 /// The question, with the tool `glob`.
-pub fn task() -> Request {
+pub(crate) fn task() -> Request {
     let parameters =
         json!({"type": "object", "properties": {"pattern": {"type": "string"}}, "required": ["pattern"]});
     let glob = json!({"type": "function", "function": {"name": "glob", "parameters": parameters}});
@@ -202,11 +211,11 @@ pub fn task() -> Request {
     request
 }
 
-pub fn streamed(mut request: Request) -> Request {
+pub(crate) fn streamed(mut request: Request) -> Request {
     request.stream = true;
     request
 }
 
-pub fn message(json: Value) -> Message {
+pub(crate) fn message(json: Value) -> Message {
     Message::from_json(json.as_object().unwrap().clone()).unwrap()
 }

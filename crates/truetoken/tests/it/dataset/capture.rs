@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Value, json};
 use truetoken_testkit::{Gateway, Reply, Server, eventually};
 
-use super::rig::{ANSWER, Rig, masked};
+use super::rig::{ANSWER, Rig, call, masked, section, weather_tool};
 
 fn chat(gateway: &Gateway, mut body: Value) {
     if body["messages"].is_null() {
@@ -52,6 +52,30 @@ fn live_turns_become_private_rows_in_either_mode() {
         rig.generate("").failed("it holds captured traffic");
         assert!(!gateway.log().contains("secret"));
     }
+}
+
+#[test]
+fn a_session_is_one_row_however_its_client_writes_json() {
+    let rig = Rig::new(Server::Vllm, 0);
+    let gateway = Gateway::start(&mut rig.on_upstream("serve --capture run"));
+    let mut messages = vec![json!({"role": "user", "content": "Go"})];
+    for round in 0..3 {
+        let written = section(&[call("weather", round, r#"{ "city" :"the Hague"}"#)]);
+        rig.upstream.replies([Reply::writes(format!("I think.</think>{written}")).spelled_out()]);
+        chat(
+            &gateway,
+            json!({"messages": messages, "tools": [{"type": "function", "function": weather_tool()[0]}]}),
+        );
+        captured(&rig, round + 1);
+
+        let function = json!({"name": "weather", "arguments": r#"{"city":"the Hague"}"#});
+        let calls = json!([{"id": "a", "type": "function", "function": function}]);
+        messages.push(json!({"role": "assistant", "reasoning_content": "I think.", "tool_calls": calls}));
+        messages.push(json!({"role": "tool", "tool_call_id": "a", "content": "Rain"}));
+    }
+    rig.assert_rows(3);
+    rig.run("export run --out a.jsonl").succeeded();
+    assert_eq!(fs::read_to_string(rig.path("a.jsonl")).unwrap().lines().count(), 1);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The traps of each server. The scripted servers refuse what the real ones do, so a plain success says much.
 
-use serde_json::{Value, json};
+use serde_json::json;
 use truetoken_testkit::{Reply, Request, Server, Upstream};
 
 use super::rig::{Mode, Rig};

@@ -23,4 +23,5 @@ mod service;
 mod streams;
 #[cfg(target_os = "linux")]
 mod stress;
+mod team;
 mod tool_choice;

@@ -1,5 +1,7 @@
 //! What is remembered of a caller's turns, to put back what its history has lost.
 
+mod sampled;
+
 use std::{
     hash::{BuildHasher, RandomState},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -7,7 +9,10 @@ use std::{
 
 use lru::LruCache;
 use rand::distr::{Alphanumeric, SampleString};
-use truetoken_codec::{Message, ToolCall};
+use truetoken_codec::{EarlierTurns, Message, ToolCall};
+
+use self::sampled::SampledTurns;
+pub(crate) use self::sampled::{Continuation, Position, PromptKey};
 
 /// What an entry costs beside its texts.
 const ENTRY_BYTES: usize = 256;
@@ -25,13 +30,15 @@ pub(crate) fn is_our_call_id(id: &str) -> bool {
     rest.len() == ID_LENGTH && rest.bytes().all(|byte| byte.is_ascii_alphanumeric())
 }
 
-/// The turns that made calls, for all callers, found again by a call's id. The least recently used goes first.
+/// What is remembered of all callers' turns. The least recently used goes first.
 pub struct SessionStore {
+    sampled: SampledTurns,
     capacity: usize,
     entries: Mutex<Entries>,
     hasher: RandomState,
 }
 
+/// The turns that made calls, found again by a call's id.
 struct Entries {
     calls: LruCache<Key, RememberedCall>,
     bytes: usize,
@@ -61,10 +68,15 @@ impl RememberedCall {
 }
 
 impl SessionStore {
-    /// A store that holds about this many bytes.
-    pub fn with_capacity(capacity: usize) -> Arc<Self> {
+    /// A store for about this many bytes of reasoning, and this many of sampled ids.
+    pub fn with_capacity(capacity: usize, id_capacity: usize) -> Arc<Self> {
         let entries = Entries { calls: LruCache::unbounded(), bytes: 0 };
-        Arc::new(Self { capacity, entries: Mutex::new(entries), hasher: RandomState::new() })
+        Arc::new(Self {
+            sampled: SampledTurns::new(id_capacity),
+            capacity,
+            entries: Mutex::new(entries),
+            hasher: RandomState::new(),
+        })
     }
 
     /// One caller's part of the store. No other number gets at it.
@@ -132,6 +144,21 @@ impl Session {
             turn.reasoning = Some(reasoning.as_ref().into());
         }
         was_dropped
+    }
+
+    /// The `rendered` prompt, with each turn that `model` wrote for this caller as the ids that it sampled.
+    pub(crate) fn continuation(
+        &self,
+        model: &str,
+        rendered: &[u32],
+        turns: &EarlierTurns<'_>,
+    ) -> Continuation {
+        self.store.sampled.continuation(self.caller, model, rendered, turns)
+    }
+
+    /// Keeps a turn's ids, from where it opens up to its end token.
+    pub(crate) fn remember_ids(&self, prompt: PromptKey, position: Position, ids: Box<[u32]>) {
+        self.store.sampled.remember(prompt, position, ids);
     }
 
     /// The id that the model or its server gave a call that we delivered.
