@@ -127,7 +127,9 @@ impl From<Error> for Failure {
 fn status_of(error: &Error) -> StatusCode {
     let status_of_kind = match error.kind {
         ErrorKind::Stalled => return StatusCode::GATEWAY_TIMEOUT,
-        ErrorKind::Refused | ErrorKind::ContextOverflow => StatusCode::BAD_REQUEST,
+        // Agents know an overflow by this status, whichever its server gave.
+        ErrorKind::ContextOverflow => return StatusCode::BAD_REQUEST,
+        ErrorKind::Refused => StatusCode::BAD_REQUEST,
         ErrorKind::Overloaded | ErrorKind::Unavailable | ErrorKind::Misconfigured => {
             StatusCode::SERVICE_UNAVAILABLE
         }

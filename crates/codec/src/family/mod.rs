@@ -225,6 +225,13 @@ impl Family {
         FAMILIES.iter().copied().flatten().map(|&format| Self(format))
     }
 
+    /// The marker with which its calls begin.
+    pub fn call_marker(self) -> Option<&'static str> {
+        let markers = self.0.markers();
+        let spelling = |wanted| markers.iter().find(|(_, meaning)| *meaning == wanted).map(|(text, _)| *text);
+        spelling(Marker::SectionOpen).or_else(|| spelling(Marker::CallOpen))
+    }
+
     /// The family that writes this chat template, or `plain`.
     pub fn of_template(template: &str) -> Self {
         let owner = Self::variants().find(|family| family.0.owns_template(template)).unwrap_or(Self::PLAIN);

@@ -62,9 +62,17 @@ impl Writer {
     }
 
     fn prose(&mut self) -> String {
+        self.prose_quoting(usize::MAX)
+    }
+
+    fn prose_quoting(&mut self, most_quotations: usize) -> String {
         let mut text = String::from("So");
+        let mut quotations = 0;
         for _ in 0..self.random.random_range(1..10) {
-            text += &match self.random.random_range(0..12) {
+            let kind = self.random.random_range(0..12);
+            quotations += usize::from(kind < 2);
+            text += &match kind {
+                0 | 1 if quotations > most_quotations => continue,
                 0 => format!(":\n```\n{}\n```\nand", self.call_markup()),
                 1 => format!(" `{}`", self.marker()),
                 _ => format!(" {}", WORDS.choose(&mut self.random).unwrap()),
@@ -74,10 +82,13 @@ impl Writer {
     }
 
     fn file(&mut self) -> String {
+        // A value that is not escaped, and quotes closing tags again and again, has no one right reading.
+        let is_escaped = self.specimen.is_none_or(|specimen| specimen.call.contains("\"*\""));
+        let most_quotations = if is_escaped { usize::MAX } else { 1 };
         match self.random.random_range(0..50) {
             0 => self.repetitive_file(),
-            1..10 => format!("\n  {}\n\n", self.prose()),
-            _ => self.prose(),
+            1..10 => format!("\n  {}\n\n", self.prose_quoting(most_quotations)),
+            _ => self.prose_quoting(most_quotations),
         }
     }
 
@@ -124,7 +135,7 @@ fn written(turn: &Turn, specimen: &Specimen) -> Reply {
 
 fn reply(request: &Request, specimen: Option<&'static Specimen>) -> Reply {
     let asked = format!("{}{}", request.prompt, request.body["messages"]);
-    let number = asked.split('#').nth(1).unwrap().parse().unwrap();
+    let number = asked.split('@').nth(1).unwrap().parse().unwrap();
     let turn = Writer::turn(number, specimen);
     let chunk = if turn.text().len() > 5000 { 997 } else { [1, 3, 16, 1000][number as usize / 6 % 4] };
     let reply = match specimen {
@@ -158,7 +169,7 @@ async fn changed_turns(mode: ModeChoice, specimen: Option<&'static Specimen>, co
 
     let compare = async |number: u64| {
         let api = Api::ALL[number as usize % 3];
-        let request = api.request(&rig.client, &rig.url, &format!("#{number}#"), number % 2 == 0);
+        let request = api.request(&rig.client, &rig.url, &format!("@{number}@"), number % 2 == 0);
         let heard = Heard::read(api, request.send().await.unwrap()).await;
         let meant = comparable(&Writer::turn(number, specimen));
         let got = heard.error.map_or_else(|| comparable(&heard.turn), Value::from);
@@ -181,7 +192,12 @@ async fn assert_unchanged(mode: ModeChoice) {
         changed
             .extend(changed_turns(mode, Some(specimen), KIMI_TURNS.div_ceil(SPECIMENS.len() as u64)).await);
     }
-    assert!(changed.is_empty(), "{} turns were changed:\n{}", changed.len(), changed.join("\n"));
+    assert!(
+        changed.is_empty(),
+        "{} turns were changed:\n{}",
+        changed.len(),
+        changed[..changed.len().min(20)].join("\n")
+    );
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! What particular servers and versions do, as their source says.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use truetoken_testkit::{Field, Reply, Server, Upstream};
 use truetoken_turn::{Endpoint, ModeChoice};
 
@@ -90,6 +90,21 @@ async fn the_false_id_in_sglangs_refusal_of_a_grammar_is_never_delivered() {
     let answer = rig.chat(&body, [Reply::writes("Plan.</think>"), refusal, Reply::writes("{}")]).await;
     assert_eq!([&answer.message()["reasoning_content"], &answer.message()["content"]], ["Plan.", "{}"]);
     assert_eq!(answer.sent[2].prompt_ids, answer.sent[1].prompt_ids);
+}
+
+#[tokio::test]
+async fn sglang_is_kept_from_padding_json_with_whitespace() {
+    let info = json!({"version": "1.0.1", "grammar_backend": "xgrammar"});
+    let setup = Upstream::of(Server::Sglang).answering("/server_info", move |_| info.to_string());
+    let rig = Rig::new(setup.start(), ModeChoice::Tokens).await;
+    let body = question(json!({"response_format": {"type": "json_object"}}));
+    let answer = rig.chat(&body, ["Plan.</think>", "{}"].map(Reply::writes)).await;
+    let tag: Value =
+        serde_json::from_str(answer.sent[1].sampling()["structural_tag"].as_str().unwrap()).unwrap();
+    assert_eq!(
+        tag["format"],
+        json!({"type": "json_schema", "json_schema": {"type": "object"}, "max_whitespace_cnt": 4})
+    );
 }
 
 #[tokio::test]

@@ -197,6 +197,7 @@ async fn calls_to_tools_declared_in_a_message_are_delivered() {
         let rig = Rig::new(Upstream::of(Server::Sglang).start(), mode).await;
         let answer = rig.chat(&json!({"messages": messages}), [reply]).await;
         assert_eq!(answer.message()["tool_calls"][0]["function"], json!({"name": "glob", "arguments": "{}"}));
-        assert!(answer.sent[0].prompt.contains("glob") || answer.sent[0].body["messages"] == messages);
+        let sent = &answer.sent[0];
+        assert!(sent.prompt.contains("glob") || sent.body["messages"][1]["tools"] == messages[1]["tools"]);
     }
 }

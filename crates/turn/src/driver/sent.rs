@@ -73,8 +73,8 @@ impl SentOutput {
         }
         let shared =
             self.reasoning.bytes().zip(reasoning.bytes()).take_while(|(sent, new)| sent == new).count();
-        let before_loop = reasoning[..reasoning.floor_char_boundary(shared)].rfind(char::is_whitespace);
-        let rest = reasoning[before_loop.unwrap_or(0)..].trim_start();
+        let last_shared_sentence_end = reasoning[..reasoning.floor_char_boundary(shared)].rfind(['.', '\n']);
+        let rest = reasoning[last_shared_sentence_end.map_or(0, |end| end + 1)..].trim_start();
         if !follows_loop || shared == reasoning.len() {
             return None;
         }

@@ -161,7 +161,12 @@ impl ServedModel {
         let listed_context = positive(&card["max_model_len"])
             .or(positive(&card["meta"]["n_ctx"]))
             .or(positive(&card["context_length"]));
-        let families = [server.family, source.map(Family::of_model_name), Some(Family::of_model_name(name))];
+        let families = [
+            server.family,
+            source.map(Family::of_model_name),
+            Some(Family::of_model_name(name)),
+            server.vocabulary_family,
+        ];
         Some(Self {
             name: name.into(),
             base: text(&card["parent"]).filter(|&parent| parent != name).map(Into::into),

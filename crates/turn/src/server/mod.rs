@@ -143,6 +143,8 @@ pub(crate) struct Description {
     pub(crate) context: Option<usize>,
     /// The family that its template, parsers or architecture show.
     pub(crate) family: Option<Family>,
+    /// The family that its vocabulary suggests. Related families share theirs, so any other sign outranks this.
+    pub(crate) vocabulary_family: Option<Family>,
     pub(crate) sees_images: Option<bool>,
     /// The sampling settings that it was launched with, where a request must repeat them.
     pub(crate) sampling: Sampling,
@@ -150,6 +152,8 @@ pub(crate) struct Description {
     pub(crate) ignores_model_sampling: bool,
     /// Whether it has no parsers, and puts a prefill after its prompt just as it is, markup included.
     pub(crate) continues_raw_text: bool,
+    /// Whether a request can, and must, bound the whitespace in constrained JSON.
+    pub(crate) takes_whitespace_limit: bool,
 }
 
 /// What a kind of server can do.

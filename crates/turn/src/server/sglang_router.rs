@@ -47,7 +47,9 @@ impl ServerApi for SglangRouter {
         endpoint: &'a Endpoint,
         cards: &'a [Value],
     ) -> BoxFuture<'a, Result<Description, Error>> {
-        Sglang.describe(endpoint, cards)
+        let of_worker = Sglang.describe(endpoint, cards);
+        // They drop `structural_tag` without a word.
+        Box::pin(async { Ok(Description { takes_whitespace_limit: false, ..of_worker.await? }) })
     }
 
     /// Their `/health` speaks only for the router.

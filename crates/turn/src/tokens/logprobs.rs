@@ -30,11 +30,9 @@ impl Logprob {
     }
 }
 
-impl ScoredId {
-    fn to_json(self, tokenizer: &Tokenizer) -> Value {
-        let bytes = tokenizer.bytes(self.id).unwrap_or_default();
-        json!({"token": String::from_utf8_lossy(bytes), "logprob": self.logprob, "bytes": bytes})
-    }
+fn entry_json(ids: &[u32], logprob: f64, tokenizer: &Tokenizer) -> Value {
+    let bytes: Vec<u8> = ids.iter().filter_map(|&id| tokenizer.bytes(id)).flatten().copied().collect();
+    json!({"token": String::from_utf8_lossy(&bytes), "logprob": logprob, "bytes": bytes})
 }
 
 /// The log-probabilities of an output's ids. Markup that we put in has none.
@@ -45,6 +43,8 @@ struct Placed {
     /// The place of its id in the output.
     position: usize,
     logprob: Logprob,
+    /// Its id, after those before it that have no entry, so that all entries together spell the output.
+    spelling: Vec<u32>,
 }
 
 impl PlacedLogprobs {
@@ -56,7 +56,8 @@ impl PlacedLogprobs {
             // Text that was encoded again may have other ids than the model chose.
             let skipped = ahead.position(|&id| id == logprob.chosen.id).unwrap_or(0);
             if next + skipped < ids.len() {
-                self.0.push(Placed { position: start + next + skipped, logprob });
+                let spelling = [&ids[next..next + skipped], &[logprob.chosen.id]].concat();
+                self.0.push(Placed { position: start + next + skipped, logprob, spelling });
                 next += skipped + 1;
             }
         }
@@ -70,10 +71,11 @@ impl PlacedLogprobs {
     /// The chat API's `logprobs`, with `top_count` alternatives to each token.
     pub(super) fn to_json(&self, top_count: usize, tokenizer: &Tokenizer) -> Value {
         let mut content = Vec::new();
-        for Placed { logprob, .. } in &self.0 {
-            let mut entry = logprob.chosen.to_json(tokenizer);
+        for Placed { logprob, spelling, .. } in &self.0 {
+            let mut entry = entry_json(spelling, logprob.chosen.logprob, tokenizer);
+            let top = logprob.top.iter().take(top_count);
             entry["top_logprobs"] =
-                logprob.top.iter().take(top_count).map(|other| other.to_json(tokenizer)).collect();
+                top.map(|other| entry_json(&[other.id], other.logprob, tokenizer)).collect();
             content.push(entry);
         }
         json!({"content": content})

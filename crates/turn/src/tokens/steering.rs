@@ -138,11 +138,11 @@ impl Steering {
                 if *or_force_call { self.open_call(output, None) } else { self.answer(output) }
             }
             Remedy::AnswerInFormat => {
-                rewind_to_answer(output)?;
+                rewind_to_answer(output, self.closing_markup())?;
                 Ok(self.step(output, self.format_constraint()))
             }
             Remedy::AnswerWithoutCalls => {
-                rewind_to_answer(output)?;
+                rewind_to_answer(output, self.closing_markup())?;
                 let opening = output.parser().markup_to_call(None);
                 Ok(match self.format_constraint() {
                     Some(format) => self.step(output, Some(format)),
@@ -269,14 +269,19 @@ fn first_marker(markup: &str, tokenizer: &Tokenizer, before: Next) -> Option<Pau
     Some(Pause { marker: tokenizer.decode(&[id]).ok()?, id, before })
 }
 
-/// Keeps the reasoning, and closes it.
-fn rewind_to_answer(output: &mut OutputBuffer) -> Result<(), Error> {
+/// Keeps the reasoning, and closes it unless the model did so itself.
+fn rewind_to_answer(output: &mut OutputBuffer, closing_markup: &str) -> Result<(), Error> {
     output.rewind(usize::MAX)?;
     let reasoning_bytes = output.parser().reading().reasoning.len();
     let after_reasoning = output.length_when(|reading| reading.reasoning.len() >= reasoning_bytes)?;
     let into_answer = output.length_when(has_answer)?;
     let before_answer = into_answer.map(|length| length.saturating_sub(1));
-    output.rewind(after_reasoning.into_iter().chain(before_answer).min().unwrap_or(0))?;
+    let mut length = after_reasoning.into_iter().chain(before_answer).min().unwrap_or(0);
+    let closing = output.tokenizer.encode(closing_markup)?;
+    if output.ids()[length..].starts_with(&closing) {
+        length += closing.len();
+    }
+    output.rewind(length)?;
     output.write_markup(output.parser().markup_to_answer())
 }
 

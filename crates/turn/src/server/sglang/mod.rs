@@ -6,7 +6,8 @@ mod tokens;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use serde_json::{Map, Value};
+use reqwest::Method;
+use serde_json::{Map, Value, json};
 use truetoken_codec::Family;
 
 use super::{
@@ -19,6 +20,9 @@ use crate::{Backend, Endpoint, Error, Sampling, chat::ChatAttempt};
 
 /// The oldest version whose `/generate` we have checked our client against.
 const OLDEST_SUPPORTED: Version = Version(0, 5, 9);
+
+/// The oldest that we have seen take a limit on whitespace with a request.
+const OLDEST_WITH_WHITESPACE_LIMIT: Version = Version(1, 0, 1);
 
 pub(super) struct Sglang;
 
@@ -69,7 +73,11 @@ impl ServerApi for Sglang {
             let model = info(endpoint, "model_info").await?;
             // This one waits for the scheduler, and can be done without.
             let server = info(endpoint, "server_info").await.unwrap_or_default();
-            Ok(describe(&model, &server))
+            let mut description = describe(&model, &server);
+            if description.family.is_none() && description.continues_raw_text {
+                description.vocabulary_family = family_of_vocabulary(endpoint).await;
+            }
+            Ok(description)
         })
     }
 
@@ -141,7 +149,30 @@ fn describe(model: &Value, server: &Value) -> Description {
         ignores_model_sampling: server["sampling_defaults"] == "openai",
         // `_append_assistant_prefix_to_prompt_ids` in entrypoints/openai/serving_chat.py.
         continues_raw_text: [model, server].into_iter().any(has_no_parsers),
+        takes_whitespace_limit: version >= Some(OLDEST_WITH_WHITESPACE_LIMIT)
+            && leaves_whitespace_free(server),
+        vocabulary_family: None,
     }
+}
+
+/// The one family whose marker for calls is a single token here, if there is just one.
+async fn family_of_vocabulary(endpoint: &Endpoint) -> Option<Family> {
+    let families: Vec<_> = Family::all().filter(|family| family.call_marker().is_some()).collect();
+    let markers: Vec<_> = families.iter().map(|family| family.call_marker()).collect();
+    let request = endpoint.request(Method::POST, "/tokenize");
+    let reply = endpoint
+        .look_up(request.json(&json!({"prompt": markers, "add_special_tokens": false})))
+        .await
+        .ok()?;
+    let counted = families.into_iter().zip(reply["count"].as_array()?);
+    let mut matching = counted.filter(|&(_, count)| count == 1).map(|(family, _)| family);
+    matching.next().filter(|_| matching.next().is_none())
+}
+
+fn leaves_whitespace_free(server: &Value) -> bool {
+    server["grammar_backend"] == "xgrammar"
+        && server["constrained_json_disable_any_whitespace"] != true
+        && server["constrained_json_max_whitespace_cnt"].is_null()
 }
 
 fn has_no_parsers(info: &Value) -> bool {

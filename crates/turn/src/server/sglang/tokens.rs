@@ -22,13 +22,16 @@ const GENERATE: TokenRoute = TokenRoute { path: "/generate", prompt_field: "inpu
 /// SGLang refuses a request that could fill its context, and counts a drafter's slots without reporting them.
 const CONTEXT_MARGIN: usize = 128;
 
+/// The longest run of whitespace between the parts of constrained JSON.
+const MOST_WHITESPACE: usize = 4;
+
 /// Before it, a prompt with an image is decoded and encoded again (multimodal/processors/base_processor.py).
 const OLDEST_WITH_IMAGES: Version = Version(0, 5, 14);
 /// Before it, `/generate` has `cache_salt` only under the name `extra_key` (managers/io_struct.py).
 const OLDEST_WITH_CACHE_SALT: Version = Version(0, 5, 19);
 
 /// The fields that this route reads as the chat API does.
-const FORWARDED: [&str; 8] = [
+const FORWARDED: [&str; 10] = [
     "cache_salt",
     "extra_key",
     "priority",
@@ -37,6 +40,8 @@ const FORWARDED: [&str; 8] = [
     "bootstrap_port",
     "bootstrap_room",
     "data_parallel_rank",
+    "routed_dp_rank",
+    "disagg_prefill_dp_rank",
 ];
 
 pub(super) struct SglangBackend {
@@ -98,6 +103,13 @@ impl SglangBackend {
             // `min_new_tokens` bars every stop id.
             Some(Constraint::NotBlank | Constraint::NoCall) => {
                 params["min_new_tokens"] = not_blank_tokens(job).into()
+            }
+            // `json_schema` allows any amount of whitespace, and a model that is unsure writes it up to the limit.
+            // See `dispatch_structural_tag` in constrained/xgrammar_backend.py.
+            Some(Constraint::Json(schema)) if self.server.takes_whitespace_limit => {
+                let format = json!({"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MOST_WHITESPACE});
+                params["structural_tag"] =
+                    json!({"type": "structural_tag", "format": format}).to_string().into();
             }
             Some(Constraint::Json(schema)) => params["json_schema"] = schema.to_string().into(),
             Some(Constraint::Grammar(grammar)) => params["ebnf"] = grammar.as_str().into(),
