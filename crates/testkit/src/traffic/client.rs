@@ -124,7 +124,7 @@ impl Heard {
             "content_block_delta" => self.add_text(&delta["thinking"], &delta["text"]),
             "message_delta" => assert_eq!(delta["stop_reason"], self.expected_finish(api)),
             "message_stop" | "response.completed" => self.endings += 1,
-            "response.reasoning_text.delta" => self.add_text(delta, &Value::Null),
+            "response.reasoning_summary_text.delta" => self.add_text(delta, &Value::Null),
             "response.output_text.delta" => self.add_text(&Value::Null, delta),
             "response.output_item.added" if item["type"] == "function_call" => {
                 self.call(&item["call_id"], &item["name"], "");
