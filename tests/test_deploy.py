@@ -1,5 +1,7 @@
 """The files in deploy/."""
 
+import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -26,3 +28,25 @@ def test_the_example_settings_are_all_read():
     names = {line.partition("=")[0] for line in lines if line and not line.startswith("#")}
     documented = subprocess.check_output([TRUETOKEN, "serve", "--help"], text=True).replace("]", " ").split()
     assert names and names <= set(documented)
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
+def test_promtool_accepts_the_alerts_and_the_dashboards_queries(tmp_path):
+    rules = [{"record": "panel", "expr": query} for query in dashboard_queries()]
+    groups = [{"name": str(number), "rules": [rule]} for number, rule in enumerate(rules)]
+    (tmp_path / "panels.yml").write_text(json.dumps({"groups": groups}))
+    command = ["promtool", "check", "rules", DEPLOY / "alerts.yml", tmp_path / "panels.yml"]
+    subprocess.run(command, check=True)
+
+
+def test_the_alerts_and_the_dashboard_name_only_documented_metrics():
+    queries = (DEPLOY / "alerts.yml").read_text() + " ".join(dashboard_queries())
+    used = {name.removesuffix("_bucket") for name in re.findall(r"truetoken_\w+", queries)}
+    documented = re.findall(r"`(truetoken_\w+)`", (DEPLOY.parent / "docs" / "operations.md").read_text())
+    assert used and used <= set(documented)
+
+
+def dashboard_queries():
+    panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    return [query.replace("$__rate_interval", "5m") for query in queries]
