@@ -7,7 +7,9 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use crate::{Codec, Error, Family, Parser, Prompt, Reading, Start, Tokenizer, Tool, ToolCall};
+use crate::{
+    Codec, Error, Family, Parser, Prompt, Reading, Start, Tokenizer, Tool, ToolCall, family::Marker,
+};
 
 /// A prompt, with the way in which its turns open.
 pub struct EarlierTurns<'a> {
@@ -68,9 +70,7 @@ impl EarlierTurns<'_> {
         if rendered == sampled {
             return true;
         }
-        // Some templates close a turn without an end token, and `turn` then runs on over other messages.
-        let mut sampled_markers = self.markers(sampled);
-        if !self.markers(rendered).all(|marker| sampled_markers.any(|other| other == marker)) {
+        if !self.has_same_structure(rendered, sampled) {
             return false;
         }
         let (Some(rendered), Some(sampled)) = (self.read(rendered), self.read(sampled)) else { return false };
@@ -120,6 +120,21 @@ impl EarlierTurns<'_> {
     fn up_to_end_token(&self, ids: &[u32], start: usize) -> Option<Range<usize>> {
         let length = ids[start..].iter().position(|id| self.end_ids.contains(id))?;
         Some(start..start + length)
+    }
+
+    /// Some templates close a turn without an end token, so `rendered` may run on over other messages and their
+    /// markers. And a model may echo a file's markers as real ones, which must not open a message or an image.
+    fn has_same_structure(&self, rendered: &[u32], sampled: &[u32]) -> bool {
+        let mut due = self.markers(rendered).peekable();
+        let mut extra = self.markers(sampled).filter(|marker| due.next_if_eq(marker).is_none());
+        extra.all(|marker| self.stays_within_a_turn(marker)) && due.next().is_none()
+    }
+
+    fn stays_within_a_turn(&self, marker: u32) -> bool {
+        let mut known = self.family.0.markers().iter();
+        let meaning = known.find(|(spelling, _)| self.tokenizer.marker_id(spelling) == Some(marker));
+        marker != self.ids[self.opening.saturating_sub(1)]
+            && meaning.is_some_and(|(_, meaning)| !matches!(meaning, Marker::TurnOpen | Marker::TurnClose))
     }
 
     fn markers(&self, ids: &[u32]) -> impl Iterator<Item = u32> {

@@ -148,6 +148,19 @@ async fn the_templates_dropping_of_old_reasoning_wins() {
 }
 
 #[tokio::test]
+async fn a_marker_that_the_model_echoed_stays_one_only_if_it_cannot_open_a_message() {
+    for (marker, stays) in [("<|tool_call_begin|>", true), ("<|im_system|>", false), ("[BOS]", false)] {
+        let rig = Rig::new(Upstream::of(Server::Vllm).start(), ModeChoice::Tokens).await;
+        let text = format!("The file says `{marker}`. {}", calling(0, ODD_JSON));
+        let first = rig.chat(&chat_task(), [Reply::writes(text)]).await;
+        let second = rig.ask(&next_request("/v1/chat/completions", chat_task(), &first.body)).await;
+        let quoted = rig.upstream.encode(&format!("`{marker}`"));
+        assert!(second.sent[0].prompt.contains(&format!("`{marker}`")));
+        assert_eq!(second.sent[0].prompt_ids.windows(3).any(|ids| ids == quoted), stays, "{marker}");
+    }
+}
+
+#[tokio::test]
 async fn a_call_keeps_the_id_that_its_result_names() {
     let prompt = second_prompt(&[&calling(7, ODD_JSON)], |_| {}).await;
     assert_eq!(prompt.matches("functions.glob:0").count(), 2);
