@@ -103,6 +103,7 @@ impl Setup {
     fn outcome(&self, reply: Reply) -> String {
         let mut policy = Policy::default();
         policy.attempts = NonZeroU32::MIN;
+        policy.resume_timeout = std::time::Duration::ZERO;
         let mut request = Request::default();
         request.stream = true;
         request.conversation.messages.push(Message::new(Role::User, "Well?"));
