@@ -71,7 +71,8 @@ fn output_text(family: Family, message: &Message, circumstances: Circumstances) 
         if !prompt_opened_reasoning {
             text.push_str(layout.reasoning_open);
         }
-        text.push_str(family.unframed(reasoning));
+        let is_open = content.is_empty() && !has_calls && !circumstances.stopped;
+        text.push_str(unframed(family, reasoning, is_open));
         // With nothing after it, reasoning was closed only if the turn stopped.
         if !content.is_empty() || has_calls || (circumstances.stopped && !reasoning_is_raw) {
             text.push_str(layout.reasoning_close);
@@ -84,7 +85,11 @@ fn output_text(family: Family, message: &Message, circumstances: Circumstances) 
         }
     }
 
-    let answer = if content_is_raw { &content } else { family.unframed(&content) };
+    let answer = if content_is_raw {
+        &content
+    } else {
+        unframed(family, &content, !has_calls && !circumstances.stopped)
+    };
     if !answer.is_empty() {
         let is_in_reasoning = prompt_opened_reasoning && text.is_empty();
         if content_is_answer && !is_in_reasoning {
@@ -104,6 +109,15 @@ fn output_text(family: Family, message: &Message, circumstances: Circumstances) 
         text.push_str(if has_calls { layout.ending_after_calls } else { layout.ending_after_answer });
     }
     text
+}
+
+/// Text that `is_open` will be continued, so newlines at its end are its own and no frame.
+fn unframed(family: Family, text: &str, is_open: bool) -> &str {
+    let inner = family.unframed(text);
+    match text.find(inner) {
+        Some(start) if is_open && !inner.is_empty() => &text[start..],
+        _ => inner,
+    }
 }
 
 /// Whether `text` holds a marker with one of these meanings.

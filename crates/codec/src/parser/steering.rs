@@ -46,6 +46,11 @@ impl Parser {
         }
     }
 
+    /// The markup that comes after the reasoning's end, or in its place, before an answer's first word.
+    pub fn markup_before_answer(&self) -> &'static str {
+        self.family.layout().answer_open
+    }
+
     /// The markup that opens a call from here. Given the tool's name and the call's number in the
     /// conversation, it runs on to where the arguments begin.
     pub fn markup_to_call(&self, tool: Option<(&str, usize)>) -> String {

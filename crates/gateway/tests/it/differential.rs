@@ -130,7 +130,8 @@ fn written(turn: &Turn, specimen: &Specimen) -> Reply {
     };
     let (before, after) = sample.split_once(placeholder).unwrap();
     let before = before.replace("Plan.", turn.reasoning.as_ref().unwrap());
-    Reply::writes(format!("{before}{value}{after}")).ended_by(specimen.end_tokens[turn.calls.len()])
+    let end_token = if turn.calls.is_empty() { specimen.end_after_answer } else { specimen.end_after_call };
+    Reply::writes(format!("{before}{value}{after}")).ended_by(end_token)
 }
 
 fn reply(request: &Request, specimen: Option<&'static Specimen>) -> Reply {

@@ -2,6 +2,7 @@
 
 mod attachments;
 mod differential;
+mod families;
 mod models;
 mod resuming;
 mod rig;

@@ -118,6 +118,15 @@ async fn chat_mode_checks_a_format_too() {
     assert_eq!(rig.chat(&body, [Reply::writes("Plan.</think>Two.")]).await.status, 502);
 }
 
+#[tokio::test]
+async fn stop_strings_are_found_in_a_retry_that_was_sent_twice() {
+    let rig = Rig::new(Upstream::of(Server::Vllm).start(), ModeChoice::Chat).await;
+    let long: String = (0..2000).map(|number| format!("{number},")).collect();
+    let replies = ["Plan.</think>".into(), format!("Plan.</think>{long}"), "Plan.</think>é END".into()];
+    let answer = rig.chat(&question(json!({"stop": ["END"]})), replies.map(Reply::writes)).await;
+    assert_eq!((answer.sent.len(), &answer.message()["content"]), (3, &json!("é ")));
+}
+
 fn prefilled() -> Value {
     json!({"messages": [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1, 2,"}]})
 }

@@ -88,12 +88,13 @@ fn read_entry(name: &str, settings: Value) -> Result<Entry> {
     );
 
     // TRUETOKEN_UPSTREAM_KEY is not used, or one host's key would go to all the others.
-    let key = key_variable.map(|variable| read_key(&variable)).transpose()?;
+    let key = key_variable.as_deref().map(read_key).transpose()?;
     let endpoint = args.upstream.as_deref().map(|url| Endpoint::new(url, key.as_deref())).transpose()?;
+    let key_source = key_variable.as_deref().unwrap_or("the variable that `key-variable` names");
     let upstream_name = args.model.served_model().unwrap_or(name).into();
     Ok(Entry {
         naming: Some(Naming { name: name.into(), aliases, upstream_name }),
-        endpoint: endpoint.map(|endpoint| args.model.with_timeouts(endpoint)),
+        endpoint: endpoint.map(|endpoint| args.model.with_timeouts(endpoint.with_key_variable(key_source))),
         args,
     })
 }

@@ -262,6 +262,7 @@ impl ChatTurn {
         let spent = usage.as_ref().map_or(0, |usage| usage.completion_tokens);
         self.settings.max_tokens = self.settings.max_tokens.map(|limit| limit.saturating_sub(spent).max(1));
         self.discarded.extend(usage);
+        self.parser = self.new_parser();
         self.lift_own_limit();
         Ok(None)
     }

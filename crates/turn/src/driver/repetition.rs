@@ -34,6 +34,10 @@ pub(super) struct LoopDetector {
 impl LoopDetector {
     /// The first loop that ends in what is new in `reasoning`.
     pub(super) fn find(&mut self, reasoning: &str) -> Option<Loop> {
+        // An attempt whose request was sent again begins anew.
+        if reasoning.len() < self.checked {
+            self.checked = 0;
+        }
         while let Some(text) = reasoning.as_bytes().get(..self.checked + CHECK_EVERY) {
             self.checked = text.len();
             if let Some(period) = character_period(text).or_else(|| passage_period(text)) {

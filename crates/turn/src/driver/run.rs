@@ -57,11 +57,14 @@ pub(super) fn run<M: Attempts>(context: Context, mode: M) -> BoxStream<'static, 
     Box::pin(try_stream! {
         let stop_strings = context.turn.request.stop.clone();
         let mut run = Run::new(context, mode);
-        let chosen = loop {
+        let chosen = 'attempts: loop {
             let mut stops = StopStringMatcher::new(&stop_strings);
             let mut loops = LoopDetector::default();
             let ending = loop {
-                let ending = run.mode.advance().await?;
+                let ending = match run.mode.advance().await {
+                    Ok(ending) => ending,
+                    Err(error) => break 'attempts run.take_whole_calls().ok_or(error)?,
+                };
                 if let Some(ending) = run.watch(&mut stops, &mut loops)?.or(ending) {
                     break ending;
                 }
@@ -180,7 +183,18 @@ impl<M: Attempts> Run<M> {
         })
     }
 
+    /// An earlier attempt whose calls only broke their schema. The bare server would have delivered them, so they are
+    /// better than a retry that fails or is cut.
+    fn take_whole_calls(&mut self) -> Option<Box<Judged>> {
+        self.last_resort.take_if(|judged| !judged.verdict.calls.is_empty()).map(Box::new)
+    }
+
     fn decide(&mut self, judged: Judged) -> Result<Next, Error> {
+        if judged.attempt.ending == Ending::Length
+            && let Some(earlier) = self.take_whole_calls()
+        {
+            return Ok(Next::Deliver(earlier));
+        }
         let Context { turn, policy, log, .. } = &self.context;
         let Some(problem) = judged.verdict.problem.clone().filter(|_| policy.recover) else {
             return Ok(Next::Deliver(judged.into()));
@@ -203,6 +217,7 @@ impl<M: Attempts> Run<M> {
         if recover::is_deliverable(&problem, situation) {
             self.last_resort = Some(judged);
         } else if problem == Problem::OnlyCalls {
+            // The reasoning led to a forbidden call, and is no answer.
             self.last_resort = None;
         }
 
@@ -317,9 +332,8 @@ fn after<'a>(text: &'a str, prefill: &str) -> &'a str {
     }
     let text = text.trim_start();
     let prefill = prefill.trim_start();
-    match text.strip_prefix(prefill).or_else(|| text.strip_prefix(prefill.trim_end())) {
-        Some(new) => new,
-        None if prefill.starts_with(text) => "",
-        None => text,
+    if prefill.starts_with(text) {
+        return "";
     }
+    text.strip_prefix(prefill).or_else(|| text.strip_prefix(prefill.trim_end())).unwrap_or(text)
 }

@@ -18,6 +18,10 @@ impl<'a> StopStringMatcher<'a> {
         if self.strings.is_empty() {
             return text;
         }
+        // An attempt whose request was sent again begins anew.
+        if !text.is_char_boundary(self.clear) {
+            self.clear = 0;
+        }
         while let Some(next) = text[self.clear..].chars().next() {
             let rest = &text[self.clear..];
             let mut strings = self.strings.iter().map(String::as_str);

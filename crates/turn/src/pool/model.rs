@@ -114,8 +114,12 @@ impl Model {
         }
     }
 
-    pub(crate) fn thinks_by_default(&self) -> bool {
-        self.family.thinks_by_default(self.telling_name())
+    /// Clients switch thinking on for models that have none, too.
+    pub(crate) fn may_reason(&self, thinking: Option<bool>) -> bool {
+        let by_default = self.family.thinks_by_default(self.telling_name());
+        let template = self.codec.as_ref().map(|codec| codec.template_source()).unwrap_or_default();
+        thinking.unwrap_or(by_default)
+            && (by_default || template.contains("think") || template.contains("THINK"))
     }
 
     /// Fails if the server has other weights than when the turn began, whose ids would be misread.

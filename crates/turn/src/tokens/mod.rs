@@ -8,7 +8,9 @@ mod logprobs;
 mod output;
 mod prompt;
 mod resume;
+mod room;
 mod steering;
+mod to_answer;
 mod turn;
 
 pub use backend::{Backend, Constraint, Job, JobEnd, Sampled};

@@ -3,7 +3,7 @@
 use std::{mem, sync::Arc};
 
 use serde_json::Value;
-use truetoken_codec::{Codec, Parser, Reading, Start, Tokenizer};
+use truetoken_codec::{Codec, Family, Parser, Reading, Start, Tokenizer};
 
 use super::logprobs::PlacedLogprobs;
 use crate::{DraftCounts, Error, Logprob, TokenOutput, driver::Prepared};
@@ -60,6 +60,10 @@ impl OutputBuffer {
 
     pub(super) fn ids(&self) -> &[u32] {
         &self.ids
+    }
+
+    pub(super) fn family(&self) -> Family {
+        self.codec.family()
     }
 
     pub(super) fn parser(&self) -> &Parser {
@@ -148,6 +152,11 @@ impl OutputBuffer {
         self.parser = self.new_parser();
         self.reasoning_len = 0;
         (0..length).try_for_each(|position| self.read_id_at(position))
+    }
+
+    /// Makes an output whose reading was finished usable again, with all its ids.
+    pub(super) fn read_afresh(&mut self) -> Result<(), Error> {
+        self.rewind(self.ids.len())
     }
 
     /// The number of ids after which the reading first meets `condition`, if it ever does.

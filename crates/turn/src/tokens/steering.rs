@@ -2,13 +2,21 @@
 
 use std::sync::Arc;
 
-use truetoken_codec::{Guide, Parser, Reading, Start, Tokenizer, Tool};
+use truetoken_codec::{Guide, Tokenizer, Tool};
 
-use super::{Constraint, output::OutputBuffer};
+use super::{
+    Constraint,
+    output::OutputBuffer,
+    to_answer::{close_reasoning, closing_markup, open_answer, rewind_to_answer},
+};
 use crate::{
     Error,
     driver::{Prepared, Remedy},
 };
+
+/// gpt-oss may open another message of reasoning after one was closed. It has this many tokens to begin a call or an
+/// answer instead, and is then made to answer.
+const BUDGET_GRACE: usize = 64;
 
 pub(super) struct Steering {
     turn: Arc<Prepared>,
@@ -69,12 +77,20 @@ impl Steering {
         if self.constrains_calls && self.turn.requires_call() && thinks == Some(false) {
             return self.open_call(output, self.turn.only_tool());
         }
-        let constraint = self.format_constraint().filter(|_| !self.may_reason && !self.turn.allows_calls());
-        Ok(self.step(output, constraint))
+        if !self.may_reason && self.must_answer_in_format() {
+            return self.answer_in_format(output);
+        }
+        Ok(self.step(output, None))
+    }
+
+    /// The most tokens for the next job, so that the budget is looked at in time.
+    pub(super) fn budget_slice(&self, output: &OutputBuffer) -> Option<usize> {
+        let left = self.budget_left(output).filter(|_| !output.parser().is_calling())?;
+        Some(if left == 0 { BUDGET_GRACE } else { left })
     }
 
     /// How many more tokens the model may reason for, if it is reasoning or may yet begin to.
-    pub(super) fn budget_left(&self, output: &OutputBuffer) -> Option<usize> {
+    fn budget_left(&self, output: &OutputBuffer) -> Option<usize> {
         let budget = self.turn.request.thinking.budget?;
         if output.parser().reading().in_reasoning {
             let spent = output.reasoning_tokens();
@@ -82,8 +98,10 @@ impl Steering {
                 output.ends_inside_character() && spent < budget.saturating_add(char::MAX_LEN_UTF8);
             return Some(budget.saturating_sub(spent).max(may_end_character.into()));
         }
-        // The marker that opens the reasoning takes a token too.
-        (self.may_reason && output.ids().is_empty()).then_some(budget.max(1))
+        // The markup that opens the reasoning takes tokens too.
+        let reading = output.parser().reading();
+        let is_blank = reading.reasoning.is_empty() && reading.content.is_empty() && reading.calls.is_empty();
+        (self.may_reason && is_blank).then_some(budget.max(1))
     }
 
     /// The job after one that a limit of our own or a break ended. A grammar cannot be taken up midway, so it has none.
@@ -97,8 +115,27 @@ impl Steering {
     }
 
     fn close_spent_reasoning(&self, output: &mut OutputBuffer) -> Result<Step, Error> {
-        output.write_markup(output.parser().markup_to_answer())?;
-        Ok(self.step(output, self.format_constraint().filter(|_| !self.turn.allows_calls())))
+        if self.must_answer_in_format() {
+            return self.answer_in_format(output);
+        }
+        let budget = self.turn.request.thinking.budget.unwrap_or_default();
+        let has_reasoned_on = output.reasoning_tokens() >= budget.saturating_add(BUDGET_GRACE);
+        if has_reasoned_on || !self.turn.allows_calls() {
+            open_answer(output)?
+        } else {
+            close_reasoning(output)?
+        }
+        Ok(self.step(output, None))
+    }
+
+    /// Whether nothing but an answer under the caller's schema may follow the reasoning.
+    fn must_answer_in_format(&self) -> bool {
+        self.format_constraint().is_some() && !self.turn.allows_calls()
+    }
+
+    fn answer_in_format(&self, output: &mut OutputBuffer) -> Result<Step, Error> {
+        open_answer(output)?;
+        Ok(self.step(output, self.format_constraint()))
     }
 
     /// The job after one that stopped at the end of `step`, unless that was the end of the turn.
@@ -138,22 +175,20 @@ impl Steering {
                 if *or_force_call { self.open_call(output, None) } else { self.answer(output) }
             }
             Remedy::AnswerInFormat => {
-                rewind_to_answer(output, self.closing_markup())?;
-                Ok(self.step(output, self.format_constraint()))
+                rewind_to_answer(output)?;
+                self.answer_in_format(output)
             }
             Remedy::AnswerWithoutCalls => {
-                rewind_to_answer(output, self.closing_markup())?;
+                rewind_to_answer(output)?;
+                if self.format_constraint().is_some() {
+                    return self.answer_in_format(output);
+                }
                 let opening = output.parser().markup_to_call(None);
-                Ok(match self.format_constraint() {
-                    Some(format) => self.step(output, Some(format)),
-                    None => Step {
-                        constraint: Some(Constraint::NoCall),
-                        pause: first_marker(&opening, &output.tokenizer, Next::ForbiddenCall),
-                    },
-                })
+                let pause = first_marker(&opening, &output.tokenizer, Next::ForbiddenCall);
+                Ok(Step { constraint: Some(Constraint::NoCall), pause })
             }
             Remedy::Call { from, tool } => {
-                output.rewind(from.unwrap_or(usize::MAX))?;
+                output.rewind(from.unwrap_or(output.ids().len()))?;
                 if let Some(length) = output.parser().closed_at() {
                     output.rewind(length)?;
                 }
@@ -186,21 +221,24 @@ impl Steering {
     /// and only checked.
     fn format_pause(&self, output: &OutputBuffer) -> Option<Pause> {
         let is_before_answer = output.parser().reading().in_reasoning || output.ids().is_empty();
-        if !is_before_answer || self.turn.allows_calls() || self.format_constraint().is_none() {
+        if !is_before_answer || !self.must_answer_in_format() {
             return None;
         }
-        first_marker(self.closing_markup(), &output.tokenizer, Next::Answer)
+        first_marker(closing_markup(self.turn.family), &output.tokenizer, Next::Answer)
     }
 
     fn after_pause(&self, pause: &Pause, output: &mut OutputBuffer) -> Result<Option<Step>, Error> {
         match pause.before {
             Next::Arguments => self.guide_call(output).map(Some),
             Next::Answer => {
-                // Some families take several markers to get from the reasoning to the answer.
-                let (_, rest) = self.closing_markup().split_once(&pause.marker).unwrap_or_default();
-                output.write_markup(rest)?;
-                let is_answering = !output.parser().reading().in_reasoning;
-                Ok(Some(self.step(output, self.format_constraint().filter(|_| is_answering))))
+                let at_pause = output.ids().len();
+                let step = self.answer_in_format(output)?;
+                if !output.parser().reading().in_reasoning {
+                    return Ok(Some(step));
+                }
+                // The reasoning only quoted the marker.
+                output.rewind(at_pause)?;
+                Ok(Some(self.step(output, None)))
             }
             Next::ForbiddenCall => {
                 output.rewind(output.ids().len() - 1)?;
@@ -211,12 +249,15 @@ impl Steering {
 
     /// Closes any open reasoning, and bars the turn from ending at once.
     fn answer(&self, output: &mut OutputBuffer) -> Result<Step, Error> {
-        if !output.parser().reading().reasoning.is_empty() {
+        let reading = output.parser().reading();
+        let has_reasoning = !reading.reasoning.is_empty();
+        if (has_reasoning || !reading.in_reasoning) && self.must_answer_in_format() {
+            return self.answer_in_format(output);
+        }
+        if has_reasoning {
             output.write_markup(output.parser().markup_to_answer())?;
         }
-        let is_only_answer_left = !output.parser().reading().in_reasoning && !self.turn.allows_calls();
-        let format = self.format_constraint().filter(|_| is_only_answer_left);
-        Ok(self.step(output, format.or(Some(Constraint::NotBlank))))
+        Ok(self.step(output, Some(Constraint::NotBlank)))
     }
 
     /// Opens a call and, where the tool is settled, writes its header and holds its arguments to the schema.
@@ -245,11 +286,6 @@ impl Steering {
         let has_begun = self.turn.prefill.as_ref().is_some_and(|prefill| !prefill.content.is_empty());
         self.turn.request.format.schema().filter(|_| !has_begun).map(Constraint::Json)
     }
-
-    /// All the markup between reasoning and an answer.
-    fn closing_markup(&self) -> &'static str {
-        Parser::new(self.turn.family, Start::Reasoning, &[]).markup_to_answer()
-    }
 }
 
 /// Writes the markup that a guide begins with, and gives the constraint for the rest.
@@ -267,24 +303,4 @@ fn follow(guide: Option<Guide>, output: &mut OutputBuffer) -> Result<Option<Cons
 fn first_marker(markup: &str, tokenizer: &Tokenizer, before: Next) -> Option<Pause> {
     let id = tokenizer.encode(markup).ok()?.into_iter().find(|&id| tokenizer.is_marker(id))?;
     Some(Pause { marker: tokenizer.decode(&[id]).ok()?, id, before })
-}
-
-/// Keeps the reasoning, and closes it unless the model did so itself.
-fn rewind_to_answer(output: &mut OutputBuffer, closing_markup: &str) -> Result<(), Error> {
-    output.rewind(usize::MAX)?;
-    let reasoning_bytes = output.parser().reading().reasoning.len();
-    let after_reasoning = output.length_when(|reading| reading.reasoning.len() >= reasoning_bytes)?;
-    let into_answer = output.length_when(has_answer)?;
-    let before_answer = into_answer.map(|length| length.saturating_sub(1));
-    let mut length = after_reasoning.into_iter().chain(before_answer).min().unwrap_or(0);
-    let closing = output.tokenizer.encode(closing_markup)?;
-    if output.ids()[length..].starts_with(&closing) {
-        length += closing.len();
-    }
-    output.rewind(length)?;
-    output.write_markup(output.parser().markup_to_answer())
-}
-
-fn has_answer(reading: &Reading) -> bool {
-    !reading.content.is_empty() || !reading.calls.is_empty()
 }

@@ -8,6 +8,7 @@ use truetoken_codec::{Circumstances, Codec, Faults, Reading, Start, ToolCall};
 use super::{
     Backend, Job, JobEnd, Logprob, Resumer, Sampled, TurnPrompt,
     output::OutputBuffer,
+    room::{Limit, Room, Wish},
     steering::{Steering, Step},
 };
 use crate::{
@@ -15,9 +16,6 @@ use crate::{
     driver::{Attempt, AttemptSettings, Attempts, Ending, Prepared, Remedy, RunawayGuard, calls_in_text},
     pool::TokenMode,
 };
-
-/// The limit on a turn when neither the caller nor the server gives one.
-const FALLBACK_LIMIT: usize = 32_768;
 
 /// A job that is not streamed cannot be stopped when it loops. So it is asked for a slice of this many tokens at a
 /// time, and the next goes on from the server's prefix cache.
@@ -40,12 +38,7 @@ pub(crate) struct TokenTurn {
     job: Option<RunningJob>,
     /// What the attempt has taken of the server. Its prompt counts once, however many jobs it has.
     spent: TokenCounts,
-    /// What the images add to the prompt, once the server has said.
-    image_tokens: Option<usize>,
-    /// Whether the server has refused a limit that took no account of the images.
-    may_fill_context: bool,
-    /// Where the context is unknown, the most to ask for at once, since the server has refused more.
-    guessed_room: Option<usize>,
+    room: Room,
     /// Of the turn's first job, since the later ones find all that it computed.
     cached_tokens: Option<usize>,
 }
@@ -58,17 +51,6 @@ struct RunningJob {
     limit: Limit,
     sampled: usize,
     logprobs: Vec<Logprob>,
-}
-
-/// The most tokens that a job may sample.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Limit {
-    /// What the caller and the context leave of the turn.
-    Turn(usize),
-    /// Less than that: the turn goes on in another job.
-    Slice(usize),
-    /// Whatever the server finds room for.
-    Context,
 }
 
 impl TokenTurn {
@@ -88,14 +70,14 @@ impl TokenTurn {
         }
 
         let request = &turn.request;
-        let may_reason = request.conversation.thinking.unwrap_or_else(|| model.thinks_by_default());
+        let may_reason = model.may_reason(request.conversation.thinking);
         let mut settings = AttemptSettings::first(request);
         // Stop strings are ours to find, and only in a stream can we stop the model at one.
         settings.stream |= !request.stop.is_empty();
         let mut this = Self {
             output: OutputBuffer::new(Arc::clone(&codec), Arc::clone(&turn), start, &prefill)?,
             steering: Steering::new(Arc::clone(&turn), recovers, may_reason && start != Start::Reasoning),
-            image_tokens: turn.images.is_empty().then_some(0),
+            room: Room::new(Arc::clone(&backend), !turn.images.is_empty()),
             backend,
             codec,
             turn,
@@ -106,8 +88,6 @@ impl TokenTurn {
             resumer,
             job: None,
             spent: TokenCounts::default(),
-            may_fill_context: false,
-            guessed_room: None,
             cached_tokens: None,
         };
         let step = this.steering.first(&mut this.output)?;
@@ -123,7 +103,7 @@ impl TokenTurn {
 
     /// The length of the prompt with its prefill. Images count only once the server has said how long they are.
     pub(crate) fn prompt_tokens(&self) -> usize {
-        self.prompt.len() + self.output.prefill_len + self.image_tokens.unwrap_or(0)
+        self.prompt.len() + self.output.prefill_len + self.room.image_tokens.unwrap_or(0)
     }
 
     fn start_job(&mut self, step: Step) {
@@ -166,19 +146,12 @@ impl TokenTurn {
     }
 
     fn limit(&self, prompt_len: usize, step: &Step) -> Limit {
-        let callers = self.settings.max_tokens.map(|limit| limit.saturating_sub(self.spent.completion));
-        if self.image_tokens.is_none() && self.may_fill_context {
-            return Limit::Context;
-        }
-        let room = self.backend.room(prompt_len + self.image_tokens.unwrap_or(0));
-        let turn_limit = callers.into_iter().chain(room).min();
-        let turn_limit = turn_limit.unwrap_or(FALLBACK_LIMIT.saturating_sub(self.output.generated_len()));
-        let budget = self.steering.budget_left(&self.output).filter(|&left| left > 0);
-        match self.slice(step).into_iter().chain(budget).chain(self.guessed_room).min() {
-            Some(slice) if slice < turn_limit => Limit::Slice(slice),
-            _ if self.image_tokens.is_none() && Some(turn_limit) == room => Limit::Context,
-            _ => Limit::Turn(turn_limit),
-        }
+        self.room.limit(&Wish {
+            prompt_len,
+            generated: self.output.generated_len(),
+            callers_limit: self.settings.max_tokens.map(|limit| limit.saturating_sub(self.spent.completion)),
+            slice: self.slice(step).into_iter().chain(self.steering.budget_slice(&self.output)).min(),
+        })
     }
 
     fn slice(&self, step: &Step) -> Option<usize> {
@@ -216,8 +189,8 @@ impl TokenTurn {
         if !self.is_retry {
             self.cached_tokens = self.cached_tokens.or(end.cached_tokens);
         }
-        if let (None, Some(with_images)) = (self.image_tokens, end.prompt_tokens) {
-            self.image_tokens = Some(with_images.saturating_sub(self.prompt.len() + job.began_at));
+        if let (None, Some(with_images)) = (self.room.image_tokens, end.prompt_tokens) {
+            self.room.image_tokens = Some(with_images.saturating_sub(self.prompt.len() + job.began_at));
             self.spent.prompt = with_images;
         }
 
@@ -262,25 +235,11 @@ impl TokenTurn {
                 self.start_job(self.steering.step(&self.output, None));
             }
             _ if self.resumer.is_break(&error, has_output) => return self.resume(job, error).await,
-            ErrorKind::ContextOverflow if self.image_tokens.is_none() && job.limit != Limit::Context => {
-                self.may_fill_context = true;
-                self.start_job(job.step);
-            }
-            ErrorKind::ContextOverflow if self.ask_for_less(job.limit) => self.start_job(job.step),
+            ErrorKind::ContextOverflow if self.room.lower_after(job.limit) => self.start_job(job.step),
             ErrorKind::ContextOverflow if has_output => return Ok(Some(Ending::Length)),
             _ => return Err(error),
         }
         Ok(None)
-    }
-
-    /// Behind a router that hides the context, it may be only our limit that overflows. Returns whether it was lowered.
-    fn ask_for_less(&mut self, refused: Limit) -> bool {
-        let (Limit::Turn(tokens) | Limit::Slice(tokens)) = refused else { return false };
-        if tokens == 1 || self.backend.room(0).is_some() {
-            return false;
-        }
-        self.guessed_room = Some(tokens.div_ceil(4));
-        true
     }
 
     /// Continues from the ids that arrived before the server broke off.
