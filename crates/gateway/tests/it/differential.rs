@@ -170,7 +170,7 @@ async fn changed_turns(mode: ModeChoice, specimen: Option<&'static Specimen>, co
 
     let compare = async |number: u64| {
         let api = Api::ALL[number as usize % 3];
-        let request = api.request(&rig.client, &rig.url, &format!("@{number}@"), number % 2 == 0);
+        let request = api.request(&rig.client, &rig.url, &format!("@{number}@"), number.is_multiple_of(2));
         let heard = Heard::read(api, request.send().await.unwrap()).await;
         let meant = comparable(&Writer::turn(number, specimen));
         let got = heard.error.map_or_else(|| comparable(&heard.turn), Value::from);

@@ -161,8 +161,10 @@ impl ServedModel {
         let listed_context = positive(&card["max_model_len"])
             .or(positive(&card["meta"]["n_ctx"]))
             .or(positive(&card["context_length"]));
+        // A parser or an architecture is shared by models whose markup differs.
+        let shown = server.family.map(|family| family.for_model_name(source.unwrap_or(name)));
         let families = [
-            server.family,
+            shown,
             source.map(Family::of_model_name),
             Some(Family::of_model_name(name)),
             server.vocabulary_family,
