@@ -55,7 +55,7 @@ impl Specimen {
     pub fn toy(&self) -> TempDir {
         let Self { signature, message_opening, prompt_ending, end_after_answer, .. } = self;
         let template = format!(
-            "{{# {signature} #}}{{% for m in messages %}}{message_opening}{{{{ m.role }}}}: {{{{ m.content }}}}\
+            "{{# It can think. {signature} #}}{{% for m in messages %}}{message_opening}{{{{ m.role }}}}: {{{{ m.content }}}}\
              {{% for call in m.tool_calls or [] %}}{{{{ call.function.arguments | tojson }}}}{{% endfor %}}\
              {end_after_answer}{{% endfor %}}{{{{ {prompt_ending:?} }}}}"
         );

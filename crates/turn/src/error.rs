@@ -24,6 +24,8 @@ pub struct Error {
     /// What the server objected to, where its words show that.
     pub refusal: Option<Refusal>,
     pub(crate) quotes_server: bool,
+    /// Whether the reply just ended, with nothing wrong in what had come of it.
+    pub(crate) is_cut_off: bool,
 }
 
 /// What a server objected to in a request. Its words are sorted once, where its error is read.
@@ -107,6 +109,7 @@ impl Error {
             retry_after: None,
             refusal: None,
             quotes_server: false,
+            is_cut_off: false,
         }
     }
 
@@ -133,12 +136,16 @@ impl Error {
         Self::new(ErrorKind::Broken, message)
     }
 
+    pub(crate) fn cut_off(message: impl Into<String>) -> Self {
+        Self { is_cut_off: true, ..Self::broken(message) }
+    }
+
     pub(crate) fn broke_off() -> Self {
-        Self::broken("the upstream broke off before the end of the turn; try again, and see its log")
+        Self::cut_off("the upstream broke off before the end of the turn; try again, and see its log")
     }
 
     pub(crate) fn aborted() -> Self {
-        Self::broken("the upstream aborted the turn; try again, and see its log")
+        Self::cut_off("the upstream aborted the turn; try again, and see its log")
     }
 }
 

@@ -225,6 +225,11 @@ impl Family {
         FAMILIES.iter().copied().flatten().map(|&format| Self(format))
     }
 
+    /// All the markup that ends its reasoning.
+    pub fn closing_of_reasoning(self) -> &'static str {
+        self.layout().reasoning_close
+    }
+
     /// The marker with which its calls begin.
     pub fn call_marker(self) -> Option<&'static str> {
         let markers = self.0.markers();

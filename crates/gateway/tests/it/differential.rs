@@ -110,8 +110,10 @@ impl Writer {
 
     fn marker(&mut self) -> String {
         let markup = format!("<think></think>{}", self.call_markup());
-        let tags: Vec<_> =
+        let mut tags: Vec<_> =
             markup.split_inclusive('>').filter_map(|part| Some(&part[part.rfind('<')?..])).collect();
+        // Gemma has no way to write the quotation mark of its strings inside one.
+        tags.retain(|tag| !markup.contains(&format!("{tag}*{tag}")));
         tags.choose(&mut self.random).unwrap().to_string()
     }
 }

@@ -57,14 +57,11 @@ pub(super) fn run<M: Attempts>(context: Context, mode: M) -> BoxStream<'static, 
     Box::pin(try_stream! {
         let stop_strings = context.turn.request.stop.clone();
         let mut run = Run::new(context, mode);
-        let chosen = 'attempts: loop {
+        let chosen = loop {
             let mut stops = StopStringMatcher::new(&stop_strings);
             let mut loops = LoopDetector::default();
             let ending = loop {
-                let ending = match run.mode.advance().await {
-                    Ok(ending) => ending,
-                    Err(error) => break 'attempts run.take_whole_calls().ok_or(error)?,
-                };
+                let ending = run.mode.advance().await?;
                 if let Some(ending) = run.watch(&mut stops, &mut loops)?.or(ending) {
                     break ending;
                 }
@@ -184,7 +181,7 @@ impl<M: Attempts> Run<M> {
     }
 
     /// An earlier attempt whose calls only broke their schema. The bare server would have delivered them, so they are
-    /// better than a retry that fails or is cut.
+    /// better than a retry that is cut.
     fn take_whole_calls(&mut self) -> Option<Box<Judged>> {
         self.last_resort.take_if(|judged| !judged.verdict.calls.is_empty()).map(Box::new)
     }

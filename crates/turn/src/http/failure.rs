@@ -98,6 +98,7 @@ pub(crate) fn from_report(status: Option<u16>, retry_after: Option<Duration>, re
         retry_after,
         refusal: refusal.filter(|_| matches!(kind, ErrorKind::Refused | ErrorKind::ContextOverflow)),
         quotes_server: true,
+        is_cut_off: false,
     }
 }
 
@@ -167,7 +168,7 @@ pub(super) fn from_transport(error: &reqwest::Error, endpoint: &Endpoint) -> Err
         let message = format!("cannot reach the upstream at {endpoint}: {cause}; {advice}");
         Error::new(ErrorKind::Unavailable, message)
     } else {
-        Error::broken(format!("the upstream at {endpoint} broke off: {cause}; try again, and see its log"))
+        Error::cut_off(format!("the upstream at {endpoint} broke off: {cause}; try again, and see its log"))
     }
 }
 

@@ -171,6 +171,17 @@ impl OutputBuffer {
         Ok(condition(parser.reading()).then_some(self.ids.len()))
     }
 
+    /// Whether text that came next would be the answer. Some markup is settled only by that text.
+    pub(super) fn has_left_reasoning(&self) -> Result<bool, Error> {
+        if !self.parser.reading().in_reasoning {
+            return Ok(true);
+        }
+        let mut parser = self.new_parser();
+        parser.push_ids(&self.ids, &self.tokenizer)?;
+        parser.push("{}");
+        Ok(!parser.reading().in_reasoning)
+    }
+
     /// In a blank turn, where markup with nothing in it begins, such as a section without calls. No model has
     /// learnt to write on after that.
     pub(super) fn start_of_empty_markup(&self) -> Result<usize, Error> {

@@ -34,7 +34,7 @@ impl Resumer {
     pub(super) fn is_break(&self, error: &Error, has_output: bool) -> bool {
         let is_under_way = has_output || self.resumes > 0;
         let is_break = match error.kind {
-            ErrorKind::Broken => is_under_way || !error.quotes_server,
+            ErrorKind::Broken => error.is_cut_off || (is_under_way && error.quotes_server),
             ErrorKind::Unavailable => is_under_way,
             _ => false,
         };

@@ -7,7 +7,7 @@ use truetoken_codec::{Guide, Tokenizer, Tool};
 use super::{
     Constraint,
     output::OutputBuffer,
-    to_answer::{close_reasoning, closing_markup, open_answer, rewind_to_answer},
+    to_answer::{close_reasoning, open_answer, rewind_to_answer},
 };
 use crate::{
     Error,
@@ -84,8 +84,10 @@ impl Steering {
     }
 
     /// The most tokens for the next job, so that the budget is looked at in time.
-    pub(super) fn budget_slice(&self, output: &OutputBuffer) -> Option<usize> {
-        let left = self.budget_left(output).filter(|_| !output.parser().is_calling())?;
+    pub(super) fn budget_slice(&self, output: &OutputBuffer, step: &Step) -> Option<usize> {
+        let is_past_reasoning =
+            output.parser().is_calling() || matches!(step.constraint, Some(Constraint::Json(_)));
+        let left = self.budget_left(output).filter(|_| !is_past_reasoning)?;
         Some(if left == 0 { BUDGET_GRACE } else { left })
     }
 
@@ -224,7 +226,7 @@ impl Steering {
         if !is_before_answer || !self.must_answer_in_format() {
             return None;
         }
-        first_marker(closing_markup(self.turn.family), &output.tokenizer, Next::Answer)
+        first_marker(self.turn.family.closing_of_reasoning(), &output.tokenizer, Next::Answer)
     }
 
     fn after_pause(&self, pause: &Pause, output: &mut OutputBuffer) -> Result<Option<Step>, Error> {
@@ -233,7 +235,7 @@ impl Steering {
             Next::Answer => {
                 let at_pause = output.ids().len();
                 let step = self.answer_in_format(output)?;
-                if !output.parser().reading().in_reasoning {
+                if output.has_left_reasoning()? {
                     return Ok(Some(step));
                 }
                 // The reasoning only quoted the marker.

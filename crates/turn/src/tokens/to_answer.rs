@@ -1,18 +1,13 @@
 //! Brings an output from its reasoning to where its answer begins.
 
-use truetoken_codec::{Family, Parser, Reading, Start};
+use truetoken_codec::Reading;
 
 use super::output::OutputBuffer;
 use crate::Error;
 
-/// All the markup that ends a family's reasoning.
-pub(super) fn closing_markup(family: Family) -> &'static str {
-    Parser::new(family, Start::Reasoning, &[]).markup_to_answer()
-}
-
 /// Ends any open reasoning. Some families take several markers for that, of which the model may have written the first.
 pub(super) fn close_reasoning(output: &mut OutputBuffer) -> Result<(), Error> {
-    let closing = output.tokenizer.encode(closing_markup(output.family()).trim_start())?;
+    let closing = output.tokenizer.encode(output.family().closing_of_reasoning().trim_start())?;
     let written = (1..=closing.len()).rev().find(|&count| output.ids().ends_with(&closing[..count]));
     match written.filter(|_| output.tokenizer.is_marker(closing[0])) {
         Some(count) => output.write_markup(&output.tokenizer.decode(&closing[count..])?),
@@ -41,7 +36,7 @@ pub(super) fn rewind_to_answer(output: &mut OutputBuffer) -> Result<(), Error> {
     let before_answer = output.length_when(has_answer)?.map(|length| length.saturating_sub(1));
     let mut length = after_reasoning.into_iter().chain(before_answer).min().unwrap_or(0);
 
-    let closing = output.tokenizer.encode(closing_markup(output.family()))?;
+    let closing = output.tokenizer.encode(output.family().closing_of_reasoning())?;
     if output.ids()[length..].starts_with(&closing) {
         length += closing.len();
     }

@@ -150,7 +150,7 @@ impl TokenTurn {
             prompt_len,
             generated: self.output.generated_len(),
             callers_limit: self.settings.max_tokens.map(|limit| limit.saturating_sub(self.spent.completion)),
-            slice: self.slice(step).into_iter().chain(self.steering.budget_slice(&self.output)).min(),
+            slice: self.slice(step).into_iter().chain(self.steering.budget_slice(&self.output, step)).min(),
         })
     }
 

@@ -66,18 +66,14 @@ async fn the_callers_limit_covers_all_attempts() {
 }
 
 #[tokio::test]
-async fn a_call_that_breaks_its_schema_is_better_than_a_retry_that_is_cut_or_fails() {
+async fn a_call_that_breaks_its_schema_is_better_than_a_retry_that_is_cut() {
     let first = format!("Plan.</think>{}", CALL.replace("\"*\"", "7"));
     let mut limited = task();
     limited.max_tokens = Some(60);
     let cut =
         Scripted::writing(&[&first, &format!("{{\"pattern\": \"{}", "x".repeat(60))]).run(limited).await;
-    let busy = Error::new(ErrorKind::Overloaded, "busy");
-    let failed = Scripted::writing(&[&first]).then_failing(busy).run(task()).await;
-    for outcome in [cut, failed] {
-        assert_eq!(outcome.asked.len(), 2);
-        assert_eq!(outcome.record().message.tool_calls[0].arguments, r#"{"pattern": 7}"#);
-    }
+    assert_eq!(cut.asked.len(), 2);
+    assert_eq!(cut.record().message.tool_calls[0].arguments, r#"{"pattern": 7}"#);
 }
 
 #[tokio::test]

@@ -159,7 +159,7 @@ fn any_valid_event_stream_is_read() {
 
 #[test]
 fn streams_do_not_disturb_each_other() {
-    for rig in Rig::each_mode(&[]) {
+    for rig in Rig::each_mode(&["--resume-timeout", "0"]) {
         let _stalled = read_until(&rig, reply("§"), "§");
         // The seed says which client is asking; every third is cut off.
         rig.upstream.script(|request| {
