@@ -26,9 +26,15 @@ pub(super) struct OutputBuffer {
     reasoning_len: usize,
     /// Where we opened a call, which the parser must be told again whenever it reads afresh.
     forced_calls: Vec<usize>,
-    /// Where text was encoded again, since the server left its ids out.
-    first_gap: Option<usize>,
+    gaps: Vec<Gap>,
     parser: Parser,
+}
+
+/// Text that was encoded again, since the server left its ids out.
+struct Gap {
+    position: usize,
+    /// The ids that stand for it, less the tokens that it was sampled as.
+    surplus: isize,
 }
 
 impl OutputBuffer {
@@ -52,7 +58,7 @@ impl OutputBuffer {
             prefill_len: prefill.len(),
             reasoning_len: 0,
             forced_calls: Vec::new(),
-            first_gap: None,
+            gaps: Vec::new(),
         };
         output.append(prefill, false)?;
         Ok(output)
@@ -81,9 +87,10 @@ impl OutputBuffer {
         bytes.utf8_chunks().last().is_some_and(|chunk| !chunk.invalid().is_empty())
     }
 
-    /// The number of ids after the prefill, with the end token.
+    /// The number of tokens after the prefill, with the end token and those whose ids the server left out.
     pub(super) fn generated_len(&self) -> usize {
-        self.ids.len() - self.prefill_len + usize::from(self.has_ended())
+        let ids = self.ids.len() - self.prefill_len + usize::from(self.has_ended());
+        self.gaps.iter().fold(ids, |count, gap| count.saturating_sub_signed(gap.surplus))
     }
 
     /// The number of ids after the prefill that are reasoning, with its closing marker.
@@ -107,9 +114,11 @@ impl OutputBuffer {
     }
 
     /// The ids of text that the server sent without any.
-    pub(super) fn encode_gap(&mut self, text: &str) -> Result<Vec<u32>, Error> {
-        self.first_gap.get_or_insert(self.ids.len());
-        Ok(self.tokenizer.encode_text(text)?)
+    pub(super) fn encode_gap(&mut self, text: &str, tokens: usize) -> Result<Vec<u32>, Error> {
+        let ids = self.tokenizer.encode_text(text)?;
+        let surplus = ids.len().checked_signed_diff(tokens).unwrap_or(0);
+        self.gaps.push(Gap { position: self.ids.len(), surplus });
+        Ok(ids)
     }
 
     /// Adds the log-probabilities of the job that began at `start`.
@@ -146,7 +155,7 @@ impl OutputBuffer {
         self.ids.truncate(length);
         self.chosen.truncate(length);
         self.forced_calls.retain(|&position| position < length);
-        self.first_gap.take_if(|position| *position >= length);
+        self.gaps.retain(|gap| gap.position < length);
         self.reopen();
 
         self.parser = self.new_parser();
@@ -209,7 +218,7 @@ impl OutputBuffer {
             start: self.start,
             ids,
             chosen,
-            exact: self.first_gap.is_none(),
+            exact: self.gaps.is_empty(),
             drafts: self.drafts.clone(),
         }
     }

@@ -284,7 +284,7 @@ impl Attempts for TokenTurn {
             }
             Ok(Sampled::EndToken(id)) => self.take(&[id], 1),
             Ok(Sampled::Gap { text, tokens }) => {
-                let ids = self.output.encode_gap(&text)?;
+                let ids = self.output.encode_gap(&text, tokens)?;
                 self.take(&ids, tokens)
             }
             Ok(Sampled::Logprobs(logprobs)) => {
