@@ -79,7 +79,8 @@ def trained(truetoken, work):
 
 @pytest.fixture(scope="module")
 def gateways(serve, standin, work, trained):
-    return serve("--model", standin), serve("--model", standin, "--drafter", work / "drafter")
+    plain = serve("--model", standin, "--no-speculation")
+    return plain, serve("--model", standin, "--drafter", work / "drafter")
 
 
 def test_200_rows_and_default_settings_give_a_drafter_that_is_accepted(truetoken, work, trained):
@@ -90,6 +91,18 @@ def test_200_rows_and_default_settings_give_a_drafter_that_is_accepted(truetoken
     assert measured["acceptance_length"] >= 2.5
     assert measured["segments"]["tool_calls"]["acceptance_rate"] > 0.5
     assert measured["missing_markers"] == []
+
+
+def test_a_replay_predicts_what_the_engine_then_measures(truetoken, work, trained):
+    held_out = work / "held-out"
+    truetoken("generate", work / "test.jsonl", "--out", held_out, "--max-tokens", "128", "--temperature", "0")
+    truetoken("drafter", "extract", held_out)
+    replay = truetoken("drafter", "replay", held_out, "--drafter", work / "drafter")
+    chains = next(method["chains"] for method in replay["replayed"] if method["method"] == "drafter")
+    replayed = next(chain for chain in chains if chain["draft_tokens"] == 3)
+    measured = truetoken("drafter", "eval", work / "drafter", held_out, "--timed", "0")
+    assert replayed["tokens_per_pass"] == pytest.approx(measured["tokens_per_pass"], rel=0.05)
+    assert set(replayed["segments"]) == {"reasoning", "content", "tool_calls"}
 
 
 def test_a_signal_saves_and_the_same_command_finishes_with_launch_lines(standin, work):

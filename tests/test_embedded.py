@@ -43,6 +43,14 @@ def llama():
     return Llama(MODEL)
 
 
+def test_a_cached_prefix_serves_only_the_caller_that_sent_it(gateway):
+    def cached_tokens(caller):
+        reply = ask(gateway, QUESTION, stream=False, max_tokens=2, user=caller)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached_tokens(caller) > 0 for caller in ["ann", "bob", "ann"]] == [False, False, True]
+
+
 def test_it_lists_its_model(gateway):
     assert [model.id for model in gateway.models.list()] == [MODEL]
 

@@ -61,7 +61,7 @@ impl Row {
     }
 
     /// The messages, tools and options as the codec's types, or why they are not such.
-    pub(crate) fn conversation(&self) -> Result<Conversation, String> {
+    pub fn conversation(&self) -> Result<Conversation, String> {
         let mut messages = Vec::new();
         for json in &self.messages {
             let message = Message::from_json(json.as_object().cloned().unwrap_or_default());

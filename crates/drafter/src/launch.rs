@@ -98,20 +98,33 @@ fn gpus_for(weight_bytes: u64) -> u64 {
 impl Launch {
     /// For the drafter in `folder`, of whose model only the name is known.
     pub fn new(model: &str, folder: &Path) -> Result<Self, Error> {
+        Self::for_chain(model, folder, DRAFT_TOKENS)
+    }
+
+    /// Likewise, for a chain of this many `drafts`.
+    pub(crate) fn for_chain(model: &str, folder: &Path, drafts: usize) -> Result<Self, Error> {
         let config = DrafterConfig::read(folder)?;
-        Self::for_target(&LaunchTarget::by_shape(model, config.vocab_size, config.target_hidden_size), folder)
+        Self::build(
+            &LaunchTarget::by_shape(model, config.vocab_size, config.target_hidden_size),
+            folder,
+            drafts,
+        )
     }
 
     /// For a chain of three draft tokens from the drafter in `folder`.
     pub fn for_target(target: &LaunchTarget, folder: &Path) -> Result<Self, Error> {
+        Self::build(target, folder, DRAFT_TOKENS)
+    }
+
+    fn build(target: &LaunchTarget, folder: &Path, drafts: usize) -> Result<Self, Error> {
         let config = DrafterConfig::read(folder)?;
         let drafter = folder.to_string_lossy();
-        let sglang = (!config.norm_before_residual).then(|| sglang(target, &drafter, &config));
-        Ok(Self { vllm: vllm(target, &drafter), sglang, gpus: target.gpus })
+        let sglang = (!config.norm_before_residual).then(|| sglang(target, &drafter, &config, drafts));
+        Ok(Self { vllm: vllm(target, &drafter, drafts), sglang, gpus: target.gpus })
     }
 }
 
-fn vllm(target: &LaunchTarget, drafter: &str) -> Vec<String> {
+fn vllm(target: &LaunchTarget, drafter: &str, drafts: usize) -> Vec<String> {
     let mut command = Vec::new();
     push(&mut command, &["vllm", "serve", &target.model]);
     target.push_flags(&mut command);
@@ -122,12 +135,12 @@ fn vllm(target: &LaunchTarget, drafter: &str) -> Vec<String> {
     if let Some(parser) = parsers.reasoning {
         push(&mut command, &["--reasoning-parser", parser]);
     }
-    let speculation = json!({"method": "eagle3", "model": drafter, "num_speculative_tokens": DRAFT_TOKENS});
+    let speculation = json!({"method": "eagle3", "model": drafter, "num_speculative_tokens": drafts});
     push(&mut command, &["--speculative-config", &speculation.to_string()]);
     command
 }
 
-fn sglang(target: &LaunchTarget, drafter: &str, config: &DrafterConfig) -> Vec<String> {
+fn sglang(target: &LaunchTarget, drafter: &str, config: &DrafterConfig, drafts: usize) -> Vec<String> {
     let mut command = Vec::new();
     // Else it refuses a drafter with a shorter context than the model's. See python/sglang/srt/configs/model_config.py.
     if target.context_length.is_some_and(|length| length > config.context_length) {
@@ -144,9 +157,9 @@ fn sglang(target: &LaunchTarget, drafter: &str, config: &DrafterConfig) -> Vec<S
     }
     push(&mut command, &["--speculative-algorithm", "EAGLE3"]);
     push(&mut command, &["--speculative-draft-model-path", drafter]);
-    push(&mut command, &["--speculative-num-steps", &DRAFT_TOKENS.to_string()]);
+    push(&mut command, &["--speculative-num-steps", &drafts.to_string()]);
     push(&mut command, &["--speculative-eagle-topk", "1"]);
-    push(&mut command, &["--speculative-num-draft-tokens", &(DRAFT_TOKENS + 1).to_string()]);
+    push(&mut command, &["--speculative-num-draft-tokens", &(drafts + 1).to_string()]);
     // SGLang does not read the window from the config.
     if let Some(window) = config.sliding_window {
         push(&mut command, &["--speculative-draft-window-size", &window.to_string()]);

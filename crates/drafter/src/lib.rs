@@ -1,7 +1,7 @@
 //! EAGLE-3 drafters, from rows to a checkpoint that vLLM and SGLang load.
 //!
-//! This crate owns a run's hidden states, the trainer, the checkpoint's formats and evaluation. It knows
-//! nothing of terminals, the model hub or any client's API, and decoding with a drafter is the engine's job.
+//! This crate owns a run's hidden states, the trainer, the checkpoint's formats, evaluation and replay. It
+//! knows nothing of terminals, the model hub or any client's API, and decoding with a drafter is the engine's job.
 //!
 //! ```no_run
 //! use std::{ops::ControlFlow, path::Path};
@@ -30,6 +30,7 @@ mod files;
 mod kernels;
 mod launch;
 mod model;
+pub mod replay;
 mod states;
 mod target;
 mod tensors;

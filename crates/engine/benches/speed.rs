@@ -5,7 +5,7 @@
 //! | `MODEL` | The model's folder. Without it, nothing is timed. |
 //! | `LLAMA_BATCHED_BENCH`, `GGUF` | llama.cpp's `llama-batched-bench`, and the same model at 16 bits |
 //! | `LLAMA_FLAGS` | More flags for it, such as `-fa off` |
-//! | `DRAFTER` | A drafter to time too. The prompts are noise, so this shows its cost rather than its gain. |
+//! | `DRAFTER` | A drafter to time too. The prompts are noise, so it and suffix drafts gain little. |
 //! | `THREADS`, `ROUNDS` | By default every CPU, and 5 |
 //! | `CASES` | Streams times prompt tokens; by default `1x64,4x64,32x64,1x2048` |
 //!
@@ -20,7 +20,7 @@ use std::time::Instant;
 use std::{env, thread};
 
 use serde::Deserialize;
-use truetoken_engine::{Engine, Event, Generation, ModelConfig, Options, Request, Sampling};
+use truetoken_engine::{Engine, Event, Generation, ModelConfig, Options, Request, Sampling, Speculation};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -164,7 +164,10 @@ fn ratio(a: Summary, b: Summary) -> String {
 /// include the queue and greedy sampling; llama.cpp's are bare passes.
 fn time_engine(folder: &Path, drafter: Option<PathBuf>, threads: NonZeroUsize, case: &Case) -> Result<Speed> {
     let vocab_size = ModelConfig::read(folder)?.vocab_size;
-    let engine = Engine::load(folder, Options { threads: Some(threads), drafter, ..Default::default() })?;
+    // llama.cpp drafts nothing here, and answers to noise repeat themselves.
+    let speculation = if drafter.is_some() { Speculation::Adaptive } else { Speculation::Off };
+    let engine =
+        Engine::load(folder, Options { threads: Some(threads), speculation, drafter, ..Default::default() })?;
     // The prompts differ from their first token on, so that none is spared any work by another.
     let prompts: Vec<Vec<u32>> = (0..case.streams)
         .map(|stream| (0..case.prompt).map(|i| ((stream + i * 7919) % vocab_size) as u32).collect())

@@ -13,7 +13,7 @@ use crate::cache::PagePool;
 use crate::model::{Drafter, Model, Taps};
 use crate::request::check_prompt;
 use crate::scheduler::{Completion, Scheduler, Sequence};
-use crate::{DrafterConfig, Error, Generation, ModelConfig, Request, Simd, TokenMask};
+use crate::{DrafterConfig, Error, Generation, ModelConfig, Request, Simd, Speculation, TokenMask};
 
 /// The resources that an engine may use. None of them changes a token, apart from [`Simd::Portable`]. Build
 /// it with `..Default::default()`, as it will gain fields.
@@ -27,15 +27,17 @@ pub struct Options {
     pub max_requests: usize,
     /// The kernels' instruction set; by default, the best that the CPU has.
     pub simd: Option<Simd>,
+    /// How the next tokens are guessed, for one pass to check several.
+    pub speculation: Speculation,
     /// The folder of an EAGLE-3 drafter for the model, to decode faster with.
     pub drafter: Option<PathBuf>,
     /// The most tokens that the drafter guesses for one pass to check: 3 by default, and from 1 to
-    /// [`Options::MAX_DRAFT_TOKENS`]. The more requests are running, the fewer it guesses.
+    /// [`Options::MAX_DRAFT_TOKENS`].
     pub draft_tokens: usize,
 }
 
 impl Options {
-    /// The limit on [`draft_tokens`](Self::draft_tokens).
+    /// The limit on [`draft_tokens`](Self::draft_tokens), and the longest chain of suffix drafts.
     pub const MAX_DRAFT_TOKENS: usize = 16;
 }
 
@@ -46,6 +48,7 @@ impl Default for Options {
             cache_bytes: (1usize << 30).saturating_mul(4),
             max_requests: 16_384,
             simd: None,
+            speculation: Speculation::default(),
             drafter: None,
             draft_tokens: 3,
         }
@@ -67,7 +70,8 @@ impl Engine {
     /// Loads `config.json` and the safetensors weights in `folder`. It blocks while it reads them.
     pub fn load(folder: &Path, options: Options) -> Result<Self, Error> {
         let config = ModelConfig::read(folder)?;
-        let drafter = options.drafter.as_deref().map(DrafterConfig::read).transpose()?;
+        let drafter = options.drafter.as_deref().filter(|_| options.speculation != Speculation::Off);
+        let drafter = drafter.map(DrafterConfig::read).transpose()?;
         if !(1..=Options::MAX_DRAFT_TOKENS).contains(&options.draft_tokens) {
             return Err(Error::Start(format!(
                 "draft_tokens must be from 1 to {}",
@@ -100,7 +104,7 @@ impl Engine {
         }
         let config = model.config.clone();
         let (arrivals, receiver) = mpsc::channel();
-        let scheduler = Scheduler::new(model, drafter, options.draft_tokens, pool);
+        let scheduler = Scheduler::new(model, drafter, &options, pool);
         // The scheduler runs as one of the workers, so a product starts without waking anyone, and a worker
         // that the system has paused is waited for only if it has already taken a share.
         let scheduler = thread::Builder::new()
@@ -135,7 +139,8 @@ impl Engine {
         request.check(self.config.vocab_size, self.context_length)?;
         let (sender, events) = unbounded_channel();
         let completion = Completion::new(&request, mask, self.context_length, sender, self.take_permit()?);
-        self.arrivals.send(Sequence::completing(request.prompt, completion)).map_err(|_| Error::Stopped)?;
+        let sequence = Sequence::completing(request.prompt, request.caller, completion);
+        self.arrivals.send(sequence).map_err(|_| Error::Stopped)?;
         Ok(Generation { events })
     }
 

@@ -1,10 +1,11 @@
 //! Runs a Llama-architecture model on the CPU: the weights, the forward pass, the KV cache, batching,
-//! sampling under token masks, log-probabilities, hidden states, and speculation with an EAGLE-3 drafter.
+//! sampling under token masks, log-probabilities, hidden states, and speculation from suffixes or an
+//! EAGLE-3 drafter.
 //!
 //! It deals in token ids only, and must not know about text, templates, model families or the network.
 //!
 //! A request's tokens depend on the model and the request alone. Batching, the number of threads, the way a
-//! prompt is cut into chunks, the reuse of cached prefixes and a drafter change no bit of any sum.
+//! prompt is cut into chunks, the reuse of cached prefixes and drafts change no bit of any sum.
 //!
 //! ```no_run
 //! use truetoken_engine::{Engine, Event, Options, Request};
@@ -32,6 +33,7 @@ mod request;
 mod rope;
 mod sampler;
 mod scheduler;
+mod speculation;
 pub mod tensors;
 
 pub use config::{DrafterConfig, ModelConfig};
@@ -42,3 +44,4 @@ pub use logprobs::{Logprobs, ScoredToken};
 pub use mask::TokenMask;
 pub use request::{Event, Finish, Generation, Request, Sampling};
 pub use rope::Rope;
+pub use speculation::{SimulatedPass, Simulation, Speculation};

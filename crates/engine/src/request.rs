@@ -25,6 +25,8 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Whether to send [`Event::Drafted`].
     pub report_drafts: bool,
+    /// Whose request it is. It reuses the cached prefixes, and drafts from the outputs, of this caller alone.
+    pub caller: u64,
 }
 
 impl Default for Request {
@@ -37,6 +39,7 @@ impl Default for Request {
             bar_stop_until: None,
             logprobs: None,
             report_drafts: false,
+            caller: 0,
         }
     }
 }
@@ -158,7 +161,7 @@ fn refuse(reason: String) -> Result<(), Error> {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
-    /// The drafter's guesses at the next tokens. Only sent if [`Request::report_drafts`] is set.
+    /// The guesses that a pass checked, if it had any. Only sent if [`Request::report_drafts`] is set.
     Drafted {
         /// The chain of guesses.
         drafts: Vec<u32>,

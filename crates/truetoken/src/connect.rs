@@ -18,7 +18,7 @@ use clap::{
 };
 use futures_util::future::BoxFuture;
 use truetoken_codec::{Codec, Family};
-use truetoken_engine::{DrafterConfig, Engine, Options};
+use truetoken_engine::{DrafterConfig, Engine, Options, Speculation};
 use truetoken_turn::{Connection, Connector, Dialect, Endpoint, FileSource, ModeChoice, ModelFiles};
 
 use crate::{
@@ -72,10 +72,14 @@ pub(crate) struct ModelArgs {
     #[arg(long, value_name = "DIR", conflicts_with = "upstream")]
     drafter: Option<PathBuf>,
 
-    /// The longest chain of drafts
+    /// The drafter's longest chain
     #[arg(long, value_name = "N", requires = "drafter", value_parser = draft_tokens())]
     #[arg(default_value_t = Options::default().draft_tokens)]
     draft_tokens: usize,
+
+    /// Have the embedded engine decode one token a pass, without drafts from the prompt and earlier outputs
+    #[arg(long, conflicts_with_all = ["upstream", "drafter"])]
+    no_speculation: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -170,6 +174,7 @@ impl ModelArgs {
         let codec = self.file_source().open_folder(&folder)?;
         let options = Options {
             threads: self.threads,
+            speculation: if self.no_speculation { Speculation::Off } else { Speculation::Adaptive },
             drafter: self.drafter.clone(),
             draft_tokens: self.draft_tokens,
             ..Options::default()

@@ -37,6 +37,7 @@ impl Embedded {
             sampling: sampling(&job.sampling.or(&job.model_sampling)),
             stop_ids: job.stop_ids,
             logprobs: job.logprobs,
+            caller: job.caller.unwrap_or_default(),
             ..Default::default()
         };
         let generation = match job.constraint {
@@ -79,7 +80,7 @@ impl Backend for Embedded {
             loop {
                 match generation.next().await.ok_or_else(|| turn_error(engine::Error::Stopped))? {
                     Event::Logprobs(steps) => yield Sampled::Logprobs(steps.iter().map(logprob).collect()),
-                    // One at a time, so that a stop string ends a turn at the same id with a drafter as without.
+                    // One at a time, so that a stop string ends a turn at the same id with drafts as without.
                     Event::Tokens(ids) => for id in ids {
                         yield Sampled::Ids(vec![id]);
                     },

@@ -7,7 +7,7 @@ use truetoken_turn::Affinity;
 use super::{CallMatch, Session, history::History, request::Turn};
 use crate::{
     Error, Row,
-    prompts::{Cue, Pick, RecordedCall},
+    prompts::{Cue, Pick, Prompt, RecordedCall},
 };
 
 const OTHER_CALLS: &str = "its calls were not the recorded ones";
@@ -50,6 +50,19 @@ impl Session<'_> {
         let report = &mut self.state().report;
         *report.ended_early.entry(reason).or_default() += 1;
         report.expected_rows -= turns_left;
+    }
+}
+
+impl Prompt {
+    /// How many turns it asks of the model.
+    pub fn turns(&self) -> usize {
+        self.script.cues.len()
+    }
+
+    /// The conversation before `turn`, from one that ends with the model's turn before. `None` if that turn has no
+    /// answer, or calls other tools than the recording did.
+    pub fn continued(&self, conversation: Conversation, turn: usize) -> Option<Conversation> {
+        append_cue(conversation, self.script.cues.get(turn)?, CallMatch::Name).ok()
     }
 }
 

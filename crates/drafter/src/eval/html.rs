@@ -1,6 +1,5 @@
-//! The report as one page, with no script and nothing to fetch. The template escapes every value.
+//! The report as one page.
 
-use minijinja::{Environment, value::Serde};
 use serde::Serialize;
 use serde_json::json;
 use truetoken_codec::{Codec, Role};
@@ -9,6 +8,7 @@ use super::{
     Report,
     answer::{Answer, Origin},
     charts::charts,
+    page,
 };
 use crate::error::Result;
 
@@ -81,12 +81,7 @@ fn legible(bytes: &[u8]) -> String {
 impl Report {
     /// The report as a page that stands alone, with the training curves and a few answers.
     pub fn to_html(&self) -> String {
-        let page = json!({"report": self, "samples": self.samples, "charts": charts(&self.curve)});
-        let mut environment = Environment::new();
-        environment.add_filter("fixed", |number: f64, places: usize| format!("{number:.places$}"));
-        environment.add_filter("percent", |share: f64| format!("{:.1}%", 100.0 * share));
-        // The name's ending turns escaping on.
-        let rendered = environment.render_named_str("page.html", include_str!("page.html"), Serde(page));
-        rendered.expect("the page's template fits its values")
+        let values = json!({"report": self, "samples": self.samples, "charts": charts(&self.curve)});
+        page::render(include_str!("page.html"), values)
     }
 }

@@ -9,7 +9,7 @@ use super::{
     Evaluation, Segment,
     answer::{Answer, Origin, TimedPair, Timing, Trial},
     html::Sample,
-    lookup, segments,
+    lookup, repetition, segments,
 };
 use crate::{Error, Point, error::Result};
 
@@ -17,17 +17,17 @@ use crate::{Error, Point, error::Result};
 const SUSPECT_LENGTH: f64 = 1.1;
 const SAMPLES_PER_SOURCE: usize = 2;
 
-/// How well a drafter did.
+/// How well speculation did.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// The drafter's folder.
-    pub drafter: String,
+    /// The drafter's folder, if one was named.
+    pub drafter: Option<String>,
     /// The model that it drafted for.
     pub model: String,
     /// The server that answered, if the embedded engine did not.
     pub upstream: Option<String>,
-    /// The length of a chain of drafts.
+    /// The longest chain of drafts.
     pub draft_tokens: usize,
     /// The temperature of the answers.
     pub temperature: f64,
@@ -38,8 +38,8 @@ pub struct Report {
     pub sources: BTreeMap<String, Figures>,
     /// The figures for each segment that the answers had. Empty for a server, which reports only counts.
     pub segments: BTreeMap<Segment, SegmentFigures>,
-    /// How many tokens the drafter can propose.
-    pub draft_vocabulary: usize,
+    /// How many tokens the drafter can propose, if that is known.
+    pub draft_vocabulary: Option<usize>,
     /// The markers that the model wrote, or ends its turns with, and that the drafter cannot propose.
     pub missing_markers: Vec<String>,
     /// What deserves a look, in sentences.
@@ -54,17 +54,21 @@ pub struct Report {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Figures {
-    /// The prompts that were answered.
+    /// The turns that were answered.
     pub prompts: usize,
     /// The tokens of their answers.
     pub tokens: usize,
-    /// How the drafter did.
+    /// How the drafts did.
     #[serde(flatten)]
     pub drafter: Acceptance,
+    /// The acceptance length when the passes that had no draft count too.
+    pub tokens_per_pass: f64,
+    /// The tokens that end 16 which the same answer has had before.
+    pub repeated_tokens: usize,
     /// How drafts copied from earlier in the same text would have done.
     pub prompt_lookup: Acceptance,
-    /// The share of the tokens that are in the draft vocabulary.
-    pub vocabulary_coverage: f64,
+    /// The share of the tokens that are in the draft vocabulary, if that is known.
+    pub vocabulary_coverage: Option<f64>,
     /// Absent if no answer was timed.
     pub speed: Option<Speed>,
 }
@@ -81,15 +85,17 @@ pub struct Acceptance {
     pub passes: u64,
 }
 
-/// The same answers, timed with the drafter and without, one at a time.
+/// The same answers, timed one at a time: as the embedded engine serves them, and without drafts.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Speed {
     /// How many answers were timed.
     pub prompts: usize,
-    /// The pace of decoding with the drafter, from each answer's first token to its last.
+    /// The pace of decoding with drafts, from each answer's first token to its last.
     pub tokens_per_second: f64,
-    /// The same without it.
+    /// The tokens that a pass then yielded.
+    pub tokens_per_pass: f64,
+    /// The pace without drafts.
     pub plain_tokens_per_second: f64,
     /// The ratio of the two.
     pub speed_up: f64,
@@ -114,8 +120,8 @@ pub struct SegmentFigures {
 }
 
 impl Evaluation {
-    pub(super) fn report(&self, upstream: Option<String>, trials: &[Trial]) -> Result<Report> {
-        let trials: Vec<&Trial> = trials.iter().filter(|trial| !trial.answers.is_empty()).collect();
+    pub(super) fn report(&self, upstream: Option<String>, all: &[Trial]) -> Result<Report> {
+        let trials: Vec<&Trial> = all.iter().filter(|trial| !trial.answers.is_empty()).collect();
         if trials.is_empty() {
             let reason = "no prompt leaves room for an answer in the model's context; give shorter prompts";
             return Err(Error::Refused(reason.into()));
@@ -129,7 +135,7 @@ impl Evaluation {
         });
         let sources = trials.iter().map(|trial| (trial.source.into(), self.figures(&[trial], draft_tokens)));
         let mut report = Report {
-            drafter: self.folder.display().to_string(),
+            drafter: self.drafter.as_ref().map(|drafter| drafter.folder.display().to_string()),
             model: self.model.clone(),
             upstream,
             draft_tokens,
@@ -137,18 +143,23 @@ impl Evaluation {
             total: self.figures(&trials, draft_tokens),
             sources: sources.collect(),
             segments: self.segment_figures(answers.clone())?,
-            draft_vocabulary: self.vocabulary.len(),
+            draft_vocabulary: self.vocabulary().map(<[u32]>::len),
             missing_markers: self.missing_markers(answers)?,
             warnings: Vec::new(),
-            curve: self.curve.clone(),
+            curve: self.drafter.as_ref().map_or(Vec::new(), |drafter| drafter.curve.clone()),
             samples: samples.collect::<Result<_>>()?,
         };
         report.warnings = self.warnings(&report);
+        report.warnings.extend(left_out_warnings(all));
         Ok(report)
     }
 
+    fn vocabulary(&self) -> Option<&[u32]> {
+        self.drafter.as_ref()?.vocabulary.as_deref()
+    }
+
     fn can_draft(&self, id: u32) -> bool {
-        self.vocabulary.binary_search(&id).is_ok()
+        self.vocabulary().is_none_or(|vocabulary| vocabulary.binary_search(&id).is_ok())
     }
 
     fn figures(&self, trials: &[&Trial], draft_tokens: usize) -> Figures {
@@ -157,6 +168,7 @@ impl Evaluation {
         let mut prompts = 0;
         let mut tokens = 0;
         let mut covered = 0;
+        let mut repeated_tokens = 0;
         for trial in trials {
             drafter.add(&trial.tally);
         }
@@ -164,25 +176,32 @@ impl Evaluation {
             lookup::replay(&question.ids, ids, draft_tokens, &mut copied);
             prompts += 1;
             tokens += ids.len();
+            repeated_tokens += repetition::repeated_tokens(ids);
             covered += ids.iter().filter(|&&id| self.can_draft(id)).count();
         }
+        // Each answer's first token comes with its prompt. Any that the counts leave over took a pass of its own.
+        let passes =
+            (tokens.saturating_sub(prompts) as u64).saturating_sub(drafter.accepted).max(drafter.passes);
         Figures {
             prompts,
             tokens,
             drafter: Acceptance::of(&drafter),
+            tokens_per_pass: 1.0 + drafter.accepted as f64 / passes.max(1) as f64,
+            repeated_tokens,
             prompt_lookup: Acceptance::of(&copied),
-            vocabulary_coverage: covered as f64 / tokens.max(1) as f64,
+            vocabulary_coverage: self.vocabulary().map(|_| covered as f64 / tokens.max(1) as f64),
             speed: Speed::of(&trials.iter().flat_map(|trial| &trial.races).collect::<Vec<_>>()),
         }
     }
 
     fn segment_figures<'a>(
         &self,
-        answers: impl Iterator<Item = &'a Answer<'a>>,
+        answers: impl Iterator<Item = &'a Answer>,
     ) -> Result<BTreeMap<Segment, SegmentFigures>> {
         let mut all = BTreeMap::<_, SegmentFigures>::new();
         for answer in answers {
-            for (segment, origin) in segments::of(answer, &self.codec)?.into_iter().zip(&answer.origins) {
+            let segments = segments::with_markers_apart(&answer.ids, answer.question.start, &self.codec)?;
+            for (segment, origin) in segments.into_iter().zip(&answer.origins) {
                 let figures = all.entry(segment).or_default();
                 figures.tokens += 1;
                 figures.checked += usize::from(*origin != Origin::Undrafted);
@@ -196,7 +215,7 @@ impl Evaluation {
     }
 
     /// Vocabularies reserve hundreds of markers that are never written, and those are no loss.
-    fn missing_markers<'a>(&self, answers: impl Iterator<Item = &'a Answer<'a>>) -> Result<Vec<String>> {
+    fn missing_markers<'a>(&self, answers: impl Iterator<Item = &'a Answer>) -> Result<Vec<String>> {
         let tokenizer = self.codec.tokenizer()?;
         let ends = self.codec.end_ids();
         let written = answers
@@ -209,7 +228,7 @@ impl Evaluation {
 
     fn warnings(&self, report: &Report) -> Vec<String> {
         let mut warnings = Vec::new();
-        let Figures { prompts, tokens, drafter, .. } = &report.total;
+        let Figures { prompts, tokens, drafter, repeated_tokens, .. } = &report.total;
         if !report.missing_markers.is_empty() {
             warnings.push(format!(
                 "The draft vocabulary lacks {}, so a chain always breaks there. `drafter train` keeps every marker.",
@@ -217,18 +236,15 @@ impl Evaluation {
             ));
         }
         if drafter.passes == 0 {
-            warnings.push("No answer was long enough for a draft to be checked.".into());
-        } else if drafter.acceptance_length < SUSPECT_LENGTH {
+            warnings.push("No draft was checked; try longer answers.".into());
+        } else if self.drafter.is_some() && drafter.acceptance_length < SUSPECT_LENGTH {
             warnings.push(
                 "Hardly a draft was accepted. Check that the drafter was trained for this model, on the taps that \
                  its config.json names."
                     .into(),
             );
         }
-        if *prompts < self.prompts() {
-            let skipped = self.prompts() - prompts;
-            warnings.push(format!("Prompts left out as too long for the model's context: {skipped}."));
-        }
+        warnings.extend(repetition::warning(*repeated_tokens, *tokens));
         // Only an answer's last pass may count more tokens than it delivers.
         let counted = drafter.acceptance_length * drafter.passes as f64;
         if counted > (tokens + prompts * (report.draft_tokens + 1)) as f64 {
@@ -238,6 +254,21 @@ impl Evaluation {
         }
         warnings
     }
+}
+
+fn left_out_warnings(trials: &[Trial]) -> Vec<String> {
+    let mut warnings = Vec::new();
+    let too_long: usize = trials.iter().map(|trial| trial.left_out.too_long).sum();
+    if too_long > 0 {
+        warnings.push(format!("Prompts left out as too long for the model's context: {too_long}."));
+    }
+    let off_script: usize = trials.iter().map(|trial| trial.left_out.off_script).sum();
+    if off_script > 0 {
+        warnings.push(format!(
+            "Turns left out, as the turn before had no answer or other calls than the prompt file's: {off_script}."
+        ));
+    }
+    warnings
 }
 
 impl Acceptance {
@@ -265,6 +296,7 @@ impl Speed {
         Some(Self {
             prompts: pairs.len(),
             tokens_per_second: drafted.tokens_per_second(),
+            tokens_per_pass: drafted.tokens as f64 / drafted.passes as f64,
             plain_tokens_per_second: plain.tokens_per_second(),
             speed_up: drafted.tokens_per_second() / plain.tokens_per_second(),
             speed_up_with_prompts: plain.total().div_duration_f64(drafted.total()),

@@ -1,9 +1,8 @@
 //! Which part of a turn each token belongs to.
 
 use serde::Serialize;
-use truetoken_codec::{Codec, Parser, Reading};
+use truetoken_codec::{Codec, Parser, Reading, Start};
 
-use super::answer::Answer;
 use crate::error::Result;
 
 /// A part of a turn.
@@ -63,14 +62,14 @@ impl Sizes {
     }
 }
 
-/// The segment of each of the answer's ids, by what the parser makes of it.
-pub(super) fn of(answer: &Answer, codec: &Codec) -> Result<Vec<Segment>> {
+/// The segment of each of a turn's ids, by what the parser makes of it. A marker belongs to the text beside it.
+pub(crate) fn of(ids: &[u32], start: Start, codec: &Codec) -> Result<Vec<Segment>> {
     let tokenizer = codec.tokenizer()?;
-    let mut parser = Parser::for_unknown_tools(codec.family(), answer.question.start);
+    let mut parser = Parser::for_unknown_tools(codec.family(), start);
     // The parser holds back whitespace, half a character or a call's name, until a later token shows what it was.
     let mut segments = Vec::new();
     let mut latest = Segment::Content;
-    for (place, &id) in answer.ids.iter().enumerate() {
+    for (place, &id) in ids.iter().enumerate() {
         let before = Sizes::of(parser.reading());
         // A model's head may be wider than its vocabulary.
         if tokenizer.bytes(id).is_some() {
@@ -84,11 +83,17 @@ pub(super) fn of(answer: &Answer, codec: &Codec) -> Result<Vec<Segment>> {
     }
     // Some markup, such as a call with a damaged header, is known for a call only once the turn is over.
     let before = Sizes::of(parser.reading());
-    let was_cut = !answer.ids.last().is_some_and(|id| codec.end_ids().contains(id));
+    let was_cut = !ids.last().is_some_and(|id| codec.end_ids().contains(id));
     let held_back = Sizes::of(&parser.finish(was_cut)).grown_since(&before);
-    segments.resize(answer.ids.len(), held_back.unwrap_or(latest));
+    segments.resize(ids.len(), held_back.unwrap_or(latest));
+    Ok(segments)
+}
 
-    for (segment, id) in segments.iter_mut().zip(&answer.ids) {
+/// Likewise, but with [`Segment::Markers`].
+pub(super) fn with_markers_apart(ids: &[u32], start: Start, codec: &Codec) -> Result<Vec<Segment>> {
+    let tokenizer = codec.tokenizer()?;
+    let mut segments = of(ids, start, codec)?;
+    for (segment, id) in segments.iter_mut().zip(ids) {
         if tokenizer.is_marker(*id) || codec.end_ids().contains(id) {
             *segment = Segment::Markers;
         }

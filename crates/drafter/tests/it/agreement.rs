@@ -1,7 +1,7 @@
 //! The trainer and the engine were written apart, and must run the same network.
 
 use truetoken_drafter::unroll;
-use truetoken_engine::{DrafterConfig, Engine, Error, Event, Options, Request, Sampling};
+use truetoken_engine::{DrafterConfig, Engine, Error, Event, Options, Request, Sampling, Speculation};
 
 use crate::support::{HIDDEN, SLOTS, World, options};
 
@@ -15,7 +15,8 @@ async fn the_engine_drafts_what_the_trainer_ranks_first() {
     world.train("drafter", &options(6)).await.unwrap();
     let folder = world.path("drafter");
     let vocabulary = DrafterConfig::read(&folder).unwrap().vocabulary().unwrap();
-    let with_drafter = Options { drafter: Some(folder.clone()), ..Default::default() };
+    let with_drafter =
+        Options { drafter: Some(folder.clone()), speculation: Speculation::Fixed, ..Default::default() };
     let engine = Engine::load(world.model.path(), with_drafter.clone()).unwrap();
 
     let mut ids: Vec<u32> = (0..50).map(|at| at * 31 % 256).collect();

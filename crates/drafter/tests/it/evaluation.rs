@@ -2,8 +2,9 @@
 
 use std::{
     fs,
+    num::NonZeroUsize,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -15,22 +16,25 @@ use axum::{
 use safetensors::{Dtype, tensor::TensorView};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use truetoken_dataset::prompts::{Mix, Source};
+use truetoken_dataset::{
+    Run,
+    prompts::{Mix, Source},
+};
 use truetoken_drafter::{
     Error,
     eval::{Evaluation, Report, Settings},
 };
-use truetoken_turn::{Connector, Endpoint, ModelFiles};
+use truetoken_turn::{Connection, Connector, Endpoint, ModelFiles};
 
 use crate::support::{HIDDEN, VOCABULARY, World, assert_fails, edit_json, save};
 
 /// Sixteen tokens, no two alike.
-const ANSWER: &str = "ab</think>cd<|tool_calls_section_begin|><|tool_call_begin|>f:0<|tool_call_argument_begin|>{}\
+pub(crate) const ANSWER: &str = "ab</think>cd<|tool_calls_section_begin|><|tool_call_begin|>f:0<|tool_call_argument_begin|>{}\
                       <|tool_call_end|><|tool_calls_section_end|><|im_end|>";
 const HOSTILE: &str = "</pre><script>alert(1)</script>\u{202e}";
 
 /// A model that always writes [`ANSWER`], a drafter that always guesses `d`, and two sources of prompts.
-fn scripted() -> World {
+pub(crate) fn scripted() -> World {
     let world = World::new(1);
     let codec = world.codec();
     let tokenizer = codec.tokenizer().unwrap();
@@ -79,13 +83,21 @@ fn scripted() -> World {
     world
 }
 
-fn evaluation(world: &World) -> Result<Evaluation, Error> {
+/// Of the two sources, without a drafter.
+fn evaluation_with(world: &World, settings: Settings) -> Result<Evaluation, Error> {
     let sources = Source::find(&[world.path("<i>one.jsonl"), world.path("two.txt")])?;
-    let prompts = Mix::read(&sources, &Default::default())?;
+    let mut evaluation = Evaluation::new("tiny", Arc::new(world.codec()), settings);
+    evaluation.add_prompts(&Mix::read(&sources, &Default::default())?)?;
+    Ok(evaluation)
+}
+
+fn evaluation(world: &World) -> Result<Evaluation, Error> {
     let mut settings = Settings::default();
-    settings.max_tokens = 40;
+    settings.max_tokens = Some(40);
     settings.timed = 1;
-    Evaluation::new(&world.path("drafter"), "tiny", Arc::new(world.codec()), &prompts, settings)
+    let mut evaluation = evaluation_with(world, settings)?;
+    evaluation.set_drafter(&world.path("drafter"))?;
+    Ok(evaluation)
 }
 
 fn on_engine(world: &World) -> Report {
@@ -154,19 +166,68 @@ fn a_drafter_for_another_vocabulary_is_refused() {
     assert_fails(evaluation(&world), "another model");
 }
 
+#[test]
+fn without_a_drafter_the_engines_suffix_drafts_are_measured() {
+    let world = scripted();
+    let evaluation = evaluation_with(&world, Settings::default()).unwrap();
+    let report = evaluation.on_engine(world.model.path(), || {}).unwrap();
+    // The first answer has nothing to copy, and the others copy it.
+    assert_eq!(report.sources["<i>one.jsonl"].tokens_per_pass, 1.0);
+    let later = &report.sources["two.txt"];
+    assert!(later.tokens_per_pass > 2.0 && later.speed.as_ref().unwrap().identical, "{later:?}");
+    assert_eq!([later.vocabulary_coverage.is_none(), report.warnings.is_empty()], [true; 2]);
+    assert!(report.to_html().contains("<h1>tiny</h1>"));
+}
+
+/// Makes the first source one conversation, in which a call to `tool` has a result and the user then goes on.
+fn write_conversation(world: &World, tool: &str) {
+    let call = json!({"id": "a", "type": "function", "function": {"name": tool, "arguments": "{}"}});
+    let messages = json!([
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "7"},
+        {"role": "assistant", "content": "Seven"},
+        {"role": "user", "content": "More"},
+    ]);
+    let tools = json!([{"type": "function", "function": {"name": "f"}}]);
+    fs::write(world.path("<i>one.jsonl"), json!({"messages": messages, "tools": tools}).to_string()).unwrap();
+    edit_json(&world.model.path().join("config.json"), |config| {
+        config["max_position_embeddings"] = 2000.into()
+    });
+}
+
+#[test]
+fn a_conversation_goes_on_for_as_long_as_its_script_fits_the_models_turns() {
+    let world = scripted();
+    // The model calls `f` in every turn, which the script expects of the first at most.
+    for (tool, most_turns, answered, left_out) in [("f", None, 2, 1), ("g", None, 1, 2), ("f", Some(1), 1, 0)]
+    {
+        write_conversation(&world, tool);
+        let mut settings = Settings::default();
+        settings.turns = most_turns.and_then(NonZeroUsize::new);
+        let report = evaluation_with(&world, settings).unwrap().on_engine(world.model.path(), || {}).unwrap();
+        assert_eq!(report.sources["<i>one.jsonl"].prompts, answered);
+        let warned = report.warnings.iter().any(|warning| warning.ends_with(&format!("file's: {left_out}.")));
+        assert_eq!(warned, left_out > 0, "{:?}", report.warnings);
+    }
+}
+
 /// What each server writes: a copy of earlier text would have had 6 drafts accepted in 5 passes.
 const REPETITION: [u32; 12] = [1, 2, 3, 1, 2, 3, 1, 2, 3, 1, 2, 3];
 
 async fn on_server(owner: &'static str, routes: Router) -> Result<Report, Error> {
     let world = scripted();
+    evaluation(&world)?.on_server(connect(&world, owner, routes).await?, || {}).await
+}
+
+async fn connect(world: &World, owner: &'static str, routes: Router) -> Result<Connection, Error> {
     let models = json!({"data": [{"id": "tiny", "owned_by": owner}]});
     let routes = routes.route("/v1/models", get(|| async { Json(models) }));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let endpoint = Endpoint::new(&listener.local_addr().unwrap().to_string(), None)?;
     tokio::spawn(axum::serve(listener, routes).into_future());
     let files = ModelFiles { source: "tiny".into(), codec: Arc::new(world.codec()) };
-    let connection = Connector::for_token_mode(files, None).connect(endpoint).await?;
-    evaluation(&world)?.on_server(connection, || {}).await
+    Ok(Connector::for_token_mode(files, None).connect(endpoint).await?)
 }
 
 /// A vLLM with two engines and earlier traffic. `metrics` gets the count of all requests so far.
@@ -243,4 +304,65 @@ async fn counts_that_cannot_be_ours_are_not_passed_off_as_ours() {
     assert_fails(on_server("vllm", vllm(|requests| counters(1000 - requests))).await, "counters fell");
     let busy = on_server("vllm", vllm(|requests| counters(2 * requests))).await.unwrap();
     assert!(busy.warnings[0].contains("other traffic"), "{:?}", busy.warnings);
+}
+
+#[tokio::test]
+async fn a_server_is_measured_with_a_drafter_that_only_it_can_load() {
+    let world = scripted();
+    for config in [
+        json!({"architectures": ["Eagle3DeepseekV2ForCausalLM"], "model_type": "kimi_k2", "kv_lora_rank": 512}),
+        json!({"architectures": ["DSparkDraftModel"], "speculators_model_type": "dspark"}),
+    ] {
+        fs::write(world.path("drafter/config.json"), config.to_string()).unwrap();
+        let connection = connect(&world, "vllm", vllm(counters)).await.unwrap();
+        let report = evaluation(&world).unwrap().on_server(connection, || {}).await.unwrap();
+        assert_eq!(report.total.drafter.acceptance_length, 2.5);
+        // vLLM counted four passes for an answer. A fifth, without drafts, gave the last of its twelve tokens.
+        assert_eq!(report.total.tokens_per_pass, 2.2);
+        assert_eq!((report.total.vocabulary_coverage, report.missing_markers), (None, Vec::new()));
+    }
+}
+
+#[tokio::test]
+async fn a_runs_conversations_are_asked_whole_and_at_their_own_lengths() {
+    let world = scripted();
+    world.write_run(&[]);
+    let mut lines = String::new();
+    for conversation in 0..5 {
+        let mut messages = Vec::new();
+        for finish_reason in ["stop", "length"] {
+            messages.extend([
+                json!({"role": "user", "content": "Hi"}),
+                json!({"role": "assistant", "content": "Ho"}),
+            ]);
+            let row = json!({
+                "id": lines.len().to_string(), "conversation": conversation.to_string(), "turn": 0, "source": "test",
+                "input_ids": vec![1; 20], "loss_mask": vec![1; 20], "origin": "sampled", "messages": messages,
+                "finish_reason": finish_reason,
+            });
+            lines += &format!("{row}\n");
+        }
+    }
+    fs::write(world.path("run/rows/0.jsonl"), lines).unwrap();
+
+    let asked = Arc::new(Mutex::new(Vec::new()));
+    let log = Arc::clone(&asked);
+    let complete = post(move |Json(body): Json<Value>| async move {
+        log.lock().unwrap().push((body["prompt"].as_array().unwrap().len(), body["max_tokens"].clone()));
+        Json(
+            json!({"choices": [{"index": 0, "text": "", "token_ids": REPETITION, "finish_reason": "length"}]}),
+        )
+    });
+    let log = Arc::clone(&asked);
+    let metrics = get(move || async move { counters(log.lock().unwrap().len() as u64) });
+    let routes = Router::new().route("/v1/completions", complete).route("/metrics", metrics);
+
+    let mut evaluation = Evaluation::new("tiny", Arc::new(world.codec()), Settings::default());
+    evaluation.add_run(&Run::open(&world.path("run")).unwrap(), 3).unwrap();
+    let report = evaluation.on_server(connect(&world, "vllm", routes).await.unwrap(), || {}).await.unwrap();
+    assert_eq!((report.total.prompts, report.total.drafter.acceptance_length), (6, 2.5));
+    let mut asked = asked.lock().unwrap().clone();
+    asked.sort_by_key(|(prompt_length, _)| *prompt_length);
+    let limits: Vec<_> = asked.into_iter().map(|(_, limit)| limit).collect();
+    assert_eq!(limits, [16_384, 16_384, 16_384, 20, 20, 20]);
 }

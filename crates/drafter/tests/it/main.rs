@@ -6,6 +6,7 @@ mod evaluation;
 mod extraction;
 mod launch;
 mod reference;
+mod replay;
 mod servers;
 mod support;
 mod training;

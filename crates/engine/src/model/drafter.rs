@@ -43,13 +43,16 @@ pub(crate) struct Drafting {
     rows: usize,
     /// The input of its next step. Empty until it has made a row.
     feature: Vec<Line>,
-    /// The guesses that the model's next pass will check.
-    pub(crate) drafts: Vec<u32>,
 }
 
 impl Drafting {
     pub(crate) fn is_ready(&self) -> bool {
         !self.feature.is_empty()
+    }
+
+    /// How many of the tokens in `cache` still lack a row.
+    pub(crate) fn pending_rows(&self, cache: &KvCache) -> usize {
+        cache.len() - self.rows
     }
 }
 
@@ -59,6 +62,8 @@ pub(crate) struct Stream<'a> {
     /// The tokens in the cache, and at least one more.
     pub(crate) tokens: &'a [u32],
     pub(crate) drafting: &'a mut Drafting,
+    /// The guesses that the model's next pass will check.
+    pub(crate) drafts: &'a mut Vec<u32>,
 }
 
 impl Drafter {
@@ -126,7 +131,7 @@ impl Drafter {
     /// The state for a sequence whose cache already holds the drafter's first `rows`.
     pub(crate) fn start(&self, model: &Model, rows: usize) -> Drafting {
         let taps = Taps::new(&self.taps, model.config.hidden_size);
-        Drafting { taps, rows, feature: Vec::new(), drafts: Vec::new() }
+        Drafting { taps, rows, feature: Vec::new() }
     }
 
     /// Makes a row for each token that the model has newly read and kept, from the model's true states. These
@@ -142,7 +147,7 @@ impl Drafter {
 
         let mut spans = Vec::new();
         let mut tokens = Vec::new();
-        for Stream { cache, tokens: all, drafting } in streams {
+        for Stream { cache, tokens: all, drafting, .. } in streams {
             tokens.extend(&all[drafting.rows + 1..=cache.len()]);
             let positions = drafting.rows..cache.len();
             drafting.rows = positions.end;
@@ -166,9 +171,10 @@ impl Drafter {
             pass.hidden.reshape(streams.len(), self.block.hidden_size.div_ceil(LINE));
             let mut spans = Vec::new();
             let mut tokens = Vec::new();
-            for (row, (Stream { cache, tokens: all, drafting }, _)) in streams.iter_mut().enumerate() {
+            for (row, (Stream { cache, tokens: all, drafting, drafts }, _)) in streams.iter_mut().enumerate()
+            {
                 pass.hidden.set_row(row, &drafting.feature);
-                tokens.push(*drafting.drafts.last().unwrap_or(&all[cache.len()]));
+                tokens.push(*drafts.last().unwrap_or(&all[cache.len()]));
                 let position = cache.len() - 1 + step;
                 spans.push(Span { cache, positions: position..position + 1 });
             }
@@ -182,11 +188,11 @@ impl Drafter {
             self.head.multiply(arch, &pass.normed, &mut pass.logits);
 
             let output = if self.norm_output { &pass.normed } else { &pass.hidden };
-            for (row, (Stream { drafting, .. }, _)) in streams.iter_mut().enumerate() {
+            for (row, (Stream { drafting, drafts, .. }, _)) in streams.iter_mut().enumerate() {
                 logits.clear();
                 logits.extend(pass.logits.row(row));
                 floats_mut(&mut logits)[self.vocabulary.len()..].fill(f32::NEG_INFINITY);
-                drafting.drafts.push(self.vocabulary[likeliest(&logits)]);
+                drafts.push(self.vocabulary[likeliest(&logits)]);
                 drafting.feature = output.row(row).copied().collect();
             }
         }
@@ -197,10 +203,7 @@ impl Drafter {
         let arch = model.arch;
         let width = model.config.hidden_size;
         let panels = width.div_ceil(LINE);
-        // The states of rejected drafts come last, and are left out.
-        let kept = streams.iter().flat_map(|Stream { cache, drafting, .. }| {
-            drafting.taps.states.chunks(TAPS * width).take(cache.len() - drafting.rows)
-        });
+        let kept = streams.iter().flat_map(|stream| stream.drafting.taps.states.chunks(TAPS * width));
         let kept: Vec<&[f32]> = kept.collect();
         let mut taps = Rows::default();
         let mut padded = vec![Line::ZERO; TAPS * panels];

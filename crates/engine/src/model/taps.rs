@@ -27,6 +27,11 @@ impl Taps {
         self.states.resize(self.states.len() + tokens * self.stride(), 0.0);
     }
 
+    /// Keeps the states of this many tokens.
+    pub(crate) fn truncate(&mut self, tokens: usize) {
+        self.states.truncate(tokens * self.stride());
+    }
+
     /// Takes the last tokens' states from these `rows` of `hidden`, if tap `number` is wanted.
     pub(super) fn record(&mut self, number: usize, hidden: &Rows, rows: Range<usize>) {
         let stride = self.stride();

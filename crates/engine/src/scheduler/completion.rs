@@ -71,7 +71,7 @@ impl Completion {
         &mut self,
         model: &Model,
         tokens: &mut Vec<u32>,
-        drafts: Vec<u32>,
+        drafts: &[u32],
         buffer: &mut Rows,
         logits: impl Fn(usize, &mut Rows),
     ) {
@@ -99,7 +99,7 @@ impl Completion {
             }
         };
         if self.report_drafts && !drafts.is_empty() {
-            self.send(Event::Drafted { drafts, accepted });
+            self.send(Event::Drafted { drafts: drafts.to_vec(), accepted });
         }
         if !logprobs.is_empty() {
             self.send(Event::Logprobs(logprobs));

@@ -2,6 +2,7 @@
 //! generating, with any drafts that follow it, and a bounded chunk of the prompts that are still being read.
 
 mod completion;
+mod drafts;
 mod prefixes;
 mod running;
 mod sequence;
@@ -9,6 +10,7 @@ mod sequence;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
+use std::time::Instant;
 
 use rayon::prelude::*;
 
@@ -17,21 +19,24 @@ use self::prefixes::Prefixes;
 use self::running::Running;
 pub(crate) use self::sequence::Sequence;
 use crate::cache::PagePool;
-use crate::kernels::{Rows, TILE_ROWS};
+use crate::kernels::Rows;
 use crate::model::{Drafter, Model, Pass};
+use crate::speculation::{Costs, Histories, Speculator, TimedPass};
+use crate::{Options, Speculation};
 
 /// Well before this many rows a pass is bound by arithmetic, so more would only slow each stream.
 const MAX_RUNNING: usize = 64;
 /// Prompt tokens in one step, which bounds the pause that a long prompt causes in other streams.
 const PREFILL_CHUNK: usize = 96;
-/// Beyond one tile of rows a pass is bound by arithmetic. A draft then costs as much as a token, and may be wrong.
-const MAX_ROWS_WITH_DRAFTS: usize = TILE_ROWS;
 
 pub(crate) struct Scheduler {
     model: Model,
     drafter: Option<Drafter>,
-    /// The longest chain of drafts.
+    speculation: Speculation,
+    /// The drafter's longest chain.
     draft_tokens: usize,
+    costs: Costs,
+    histories: Histories,
     pass: Pass,
     prefixes: Prefixes,
     waiting: VecDeque<Sequence>,
@@ -43,14 +48,17 @@ impl Scheduler {
     pub(crate) fn new(
         model: Model,
         drafter: Option<Drafter>,
-        draft_tokens: usize,
+        options: &Options,
         pool: Arc<PagePool>,
     ) -> Self {
         let prefixes = Prefixes::new(pool, usize::from(drafter.is_some()));
         Self {
             model,
             drafter,
-            draft_tokens,
+            speculation: options.speculation,
+            draft_tokens: options.draft_tokens,
+            costs: Costs::default(),
+            histories: Histories::default(),
             pass: Pass::default(),
             prefixes,
             waiting: VecDeque::new(),
@@ -74,15 +82,27 @@ impl Scheduler {
 
     fn step(&mut self) {
         self.waiting.retain(|sequence| !sequence.is_over());
-        let over = self.running.extract_if(.., |running| running.sequence.is_over());
-        for over in over.filter(|over| over.sequence.shares_cache()) {
-            self.prefixes.keep(over.cache);
+        let is_any_over = self.running.iter().any(|running| running.sequence.is_over());
+        if is_any_over || !self.waiting.is_empty() || self.drafter_is_far_behind() {
+            self.catch_up();
         }
+        let over: Vec<_> = self.running.extract_if(.., |running| running.sequence.is_over()).collect();
+        over.into_iter().for_each(|running| self.retire(running));
         if self.grow_caches() {
             self.admit();
         }
         if !self.running.is_empty() {
             self.advance();
+        }
+    }
+
+    /// Keeps what the caller's next requests can use of a sequence that has ended.
+    fn retire(&mut self, Running { sequence, cache, speculator, .. }: Running) {
+        if sequence.shares_cache() {
+            self.prefixes.keep(sequence.caller, cache);
+        }
+        if let Some(speculator) = speculator.filter(|_| sequence.tokens.len() > sequence.prompt_length) {
+            self.histories.remember(sequence.caller, speculator, sequence.prompt_length);
         }
     }
 
@@ -94,9 +114,12 @@ impl Scheduler {
         while let Some(Running { sequence, cache, .. }) = self.running.get_mut(index) {
             if self.prefixes.reserve(cache, sequence.tokens.len(), 0) {
                 index += 1;
-            } else if let Some(youngest) = self.running.pop() {
+                continue;
+            }
+            self.catch_up();
+            if let Some(youngest) = self.running.pop() {
                 if youngest.sequence.shares_cache() {
-                    self.prefixes.keep(youngest.cache);
+                    self.prefixes.keep(youngest.sequence.caller, youngest.cache);
                 }
                 self.waiting.push_front(youngest.sequence);
             }
@@ -110,20 +133,17 @@ impl Scheduler {
         while self.running.len() < MAX_RUNNING && index < self.waiting.len().min(MAX_RUNNING) {
             let tokens = &self.waiting[index].tokens;
             let reusable = self.waiting[index].reusable();
+            let caller = self.waiting[index].caller;
+            let sharing = self.running.iter().filter(|running| running.shares_cache_with(caller));
             // Agents that start together share a long system prompt, and only the first should read it.
-            if self.running.iter().any(|running| running.will_read_for(reusable)) {
+            if sharing.clone().any(|running| running.will_read_for(reusable)) {
                 index += 1;
                 continue;
             }
-            let running = self
-                .running
-                .iter()
-                .filter(|running| running.sequence.shares_cache())
-                .map(|running| &running.cache);
-            let mut cache = self.prefixes.longest(reusable, running);
+            let mut cache = self.prefixes.longest(caller, reusable, sharing.map(|running| &running.cache));
             // A turn takes over the cache of the one that it continues, which spares copying the last page.
             if self.waiting[index].shares_cache() {
-                self.prefixes.forget_starts_of(tokens);
+                self.prefixes.forget_starts_of(caller, tokens);
             }
             // A spare page for each running sequence, or the newcomer would soon be sent back.
             if !self.prefixes.reserve(&mut cache, tokens.len(), self.running.len()) {
@@ -133,14 +153,20 @@ impl Scheduler {
             sequence.admit(cache.len());
             let drafter = self.drafter.as_ref().filter(|_| sequence.shares_cache());
             let drafting = drafter.map(|drafter| drafter.start(&self.model, cache.len()));
-            self.running.push(Running { sequence, cache, drafting });
+            let is_adaptive = self.speculation == Speculation::Adaptive && sequence.shares_cache();
+            let speculator =
+                is_adaptive.then(|| Speculator::new(&sequence.tokens, self.histories.of(caller)));
+            self.running.push(Running::new(sequence, cache, drafting, speculator));
         }
     }
 
     /// Runs one pass, and samples for each sequence that has then read all of its tokens.
     fn advance(&mut self) {
-        let counts = share_rows(&self.running.iter().map(Running::unread).collect::<Vec<_>>());
-        self.draft(counts.iter().sum());
+        let sequences = self.running.len();
+        let unread: Vec<usize> = self.running.iter().map(Running::unread).collect();
+        let counts = share_rows(&unread);
+        // A pass that reads a prompt is bound by arithmetic. A draft then costs as much as a token, and may be wrong.
+        let drafter_work = unread.iter().all(|&count| count == 1).then(|| self.draft());
 
         let mut segments = Vec::new();
         let mut first_logits = Vec::new();
@@ -153,7 +179,14 @@ impl Scheduler {
                 segments.push(segment);
             }
         }
+        let rows = segments.iter().map(|segment| segment.tokens.len()).sum();
+        let started = Instant::now();
         let logits = self.model.forward(segments, &mut self.pass);
+        let timed = TimedPass { sequences, rows, time: started.elapsed() };
+        self.costs.note_pass(drafter_work.is_some().then_some(timed));
+        if let Some(work) = drafter_work {
+            self.costs.note_drafting(&work.chains, work.time, timed);
+        }
 
         let with_logits = self.running.par_iter_mut().zip(first_logits);
         with_logits.for_each_init(Rows::default, |buffer, (running, first)| {
@@ -162,29 +195,6 @@ impl Scheduler {
                 buffer.set_row(0, logits.row(first + row));
             });
         });
-        if let Some(drafter) = &self.drafter {
-            let streams = self.running.iter_mut().filter_map(Running::stream).collect();
-            drafter.catch_up(&self.model, streams, &mut self.pass);
-        }
-    }
-
-    /// Adds as many drafts to a pass of this many `rows` as it can check almost for free, shared evenly.
-    fn draft(&mut self, rows: usize) {
-        let Some(drafter) = &self.drafter else { return };
-        let mut spare = MAX_ROWS_WITH_DRAFTS.max(1 + self.draft_tokens).saturating_sub(rows);
-        let able: Vec<_> = self.running.iter_mut().filter(|running| running.room_for_drafts() > 0).collect();
-        let mut streams = Vec::new();
-        for (left, running) in (1..=able.len()).rev().zip(able) {
-            let count = spare.div_ceil(left).min(self.draft_tokens).min(running.room_for_drafts());
-            // Drafts are never worth sending another sequence back to wait.
-            if count > 0
-                && self.prefixes.reserve(&mut running.cache, running.sequence.tokens.len() + count, 0)
-            {
-                spare -= count;
-                streams.extend(running.stream().map(|stream| (stream, count)));
-            }
-        }
-        drafter.draft(&self.model, streams, &mut self.pass);
     }
 }
 

@@ -10,6 +10,9 @@ use crate::model::Taps;
 pub(crate) struct Sequence {
     /// The prompt, then the output so far.
     pub(super) tokens: Vec<u32>,
+    pub(super) prompt_length: usize,
+    /// See [`Request::caller`](crate::Request::caller).
+    pub(super) caller: u64,
     pub(super) job: Job,
 }
 
@@ -36,8 +39,8 @@ impl StatesRequest {
 }
 
 impl Sequence {
-    pub(crate) fn completing(prompt: Vec<u32>, completion: Completion) -> Self {
-        Self { tokens: prompt, job: Job::Complete(Box::new(completion)) }
+    pub(crate) fn completing(prompt: Vec<u32>, caller: u64, completion: Completion) -> Self {
+        Self { prompt_length: prompt.len(), tokens: prompt, caller, job: Job::Complete(Box::new(completion)) }
     }
 
     pub(crate) fn for_states(
@@ -46,7 +49,8 @@ impl Sequence {
         reply: oneshot::Sender<Vec<f32>>,
         permit: OwnedSemaphorePermit,
     ) -> Self {
-        Self { tokens, job: Job::HiddenStates(StatesRequest { taps, reply: Some((permit, reply)) }) }
+        let job = Job::HiddenStates(StatesRequest { taps, reply: Some((permit, reply)) });
+        Self { prompt_length: tokens.len(), tokens, caller: 0, job }
     }
 
     /// Whether others may start from its cache. That of a request for states lacks the drafter's rows.

@@ -1,5 +1,6 @@
 //! The engine through its public interface, on tiny random models that the tests write.
 
+mod adaptive;
 mod cache;
 mod drafters;
 mod forward;
@@ -16,7 +17,9 @@ mod tiny;
 
 use std::num::NonZeroUsize;
 
-use truetoken_engine::{Engine, Event, Finish, Generation, Logprobs, Options, Request, Sampling};
+use truetoken_engine::{
+    Engine, Event, Finish, Generation, Logprobs, Options, Request, Sampling, Speculation,
+};
 
 #[derive(Debug, PartialEq)]
 struct Completion {
@@ -65,4 +68,8 @@ fn greedy(prompt: &[u32], max_tokens: usize) -> Request {
 
 fn threads(count: usize) -> Options {
     Options { threads: NonZeroUsize::new(count), ..Default::default() }
+}
+
+fn without_speculation() -> Options {
+    Options { speculation: Speculation::Off, ..threads(1) }
 }

@@ -7,7 +7,7 @@ use truetoken_engine::{Engine, Finish, Options, Request, Sampling};
 
 use crate::reference::{self, softmax};
 use crate::tiny::{PAGE_BYTES, Tiny, VOCAB, prompt};
-use crate::{Completion, complete, complete_together, greedy, threads};
+use crate::{Completion, complete, complete_together, greedy, threads, without_speculation};
 
 /// With model and drafter both held to two tokens, chance alone gives accepted runs of every length.
 pub(crate) const PAIR: [u32; 2] = [17, 90];
@@ -16,7 +16,7 @@ pub(crate) fn drafter() -> Tiny {
     Tiny::drafter(&PAIR, json!({}))
 }
 
-fn held_to(tokens: &[u32], mut request: Request) -> Request {
+pub(crate) fn held_to(tokens: &[u32], mut request: Request) -> Request {
     let others = (0..VOCAB as u32).filter(|token| !tokens.contains(token));
     request.sampling.logit_bias.extend(others.map(|token| (token, -1000.0)));
     Request { report_drafts: true, ..request }
@@ -27,18 +27,18 @@ pub(crate) fn sampled(seed: u64, prompt: &[u32], max_tokens: usize) -> Request {
     held_to(&PAIR, Request { sampling, ..greedy(prompt, max_tokens) })
 }
 
-fn outcomes(completions: &[Completion]) -> Vec<(&[u32], Finish)> {
+pub(crate) fn outcomes(completions: &[Completion]) -> Vec<(&[u32], Finish)> {
     completions.iter().map(|completion| (&completion.tokens[..], completion.reason)).collect()
 }
 
-fn complete_in_turn(engine: &Engine, requests: &[Request]) -> Vec<Completion> {
+pub(crate) fn complete_in_turn(engine: &Engine, requests: &[Request]) -> Vec<Completion> {
     requests.iter().map(|request| complete(engine, request.clone())).collect()
 }
 
 /// Runs the requests one at a time, with a drafter and without. Returns the former's completions.
 fn same_with_a_drafter(model: &Tiny, draft_tokens: usize, requests: Vec<Request>) -> Vec<Completion> {
     let speculating = model.speculating(&drafter(), Options { draft_tokens, ..threads(2) });
-    let plain = complete_in_turn(&model.engine(threads(1)), &requests);
+    let plain = complete_in_turn(&model.engine(without_speculation()), &requests);
     let drafted = complete_in_turn(&speculating, &requests);
     assert_eq!(outcomes(&drafted), outcomes(&plain));
     drafted
@@ -145,7 +145,7 @@ fn a_stop_id_ends_a_run_of_accepted_drafts_unless_it_is_barred() {
 }
 
 /// Prompts of many lengths, some with a common start.
-fn varied_request(index: u64) -> Request {
+pub(crate) fn varied_request(index: u64) -> Request {
     held_to(&PAIR, greedy(&prompt(index % 3, 1 + index as usize * 23 % 140), 100))
 }
 
@@ -153,20 +153,13 @@ fn varied_request(index: u64) -> Request {
 fn batches_and_a_short_cache_change_nothing() {
     let model = Tiny::bit_sensitive();
     for (count, pages) in [(2, 100), (3, 100), (20, 100), (2, 7), (9, 7), (9, 11)] {
-        let expected = complete_together(&model.engine(threads(1)), (0..count).map(varied_request));
+        let expected =
+            complete_together(&model.engine(without_speculation()), (0..count).map(varied_request));
         let engine = model.speculating(&drafter(), Options { cache_bytes: pages * PAGE_BYTES, ..threads(2) });
         let drafted = complete_together(&engine, (0..count).map(varied_request));
         assert_eq!(outcomes(&drafted), outcomes(&expected), "{count} requests in {pages} pages");
         assert!(run_lengths(&drafted).any(|accepted| accepted > 0));
     }
-}
-
-#[test]
-fn a_crowded_engine_drafts_nothing() {
-    let engine = Tiny::new().speculating(&drafter(), threads(1));
-    let mut crowd: Vec<_> = (0..6).map(|seed| engine.generate(sampled(seed, &[1], 1000)).unwrap()).collect();
-    crowd.iter_mut().for_each(|generation| drop(generation.blocking_next()));
-    assert_eq!(complete(&engine, sampled(0, &[2], 10)).passes, []);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use truetoken_engine::{Engine, Options};
+use truetoken_engine::{Engine, Options, Speculation};
 
 // No size is a multiple of the kernels' 64 columns.
 pub(crate) const VOCAB: usize = 150;
@@ -187,7 +187,12 @@ impl Tiny {
         Engine::load(self.save().path(), options).unwrap()
     }
 
+    /// An engine whose every pass checks a whole chain from `drafter`.
     pub(crate) fn speculating(&self, drafter: &Self, options: Options) -> Engine {
+        self.with_drafter(drafter, Options { speculation: Speculation::Fixed, ..options })
+    }
+
+    pub(crate) fn with_drafter(&self, drafter: &Self, options: Options) -> Engine {
         let folder = drafter.save();
         self.engine(Options { drafter: Some(folder.path().into()), ..options })
     }

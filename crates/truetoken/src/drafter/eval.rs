@@ -1,22 +1,24 @@
 //! `truetoken drafter eval`: acceptance and speed-up, measured in real decoding.
 
 use std::{
-    fs::File,
     io::{self, Write},
     num::NonZeroUsize,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use truetoken_codec::{Codec, Family};
-use truetoken_dataset::prompts::{Mix, Selection};
+use truetoken_dataset::{
+    Run,
+    prompts::{Mix, Selection},
+};
 use truetoken_drafter::eval::{Evaluation, Figures, Report, Settings};
 use truetoken_engine::{DrafterConfig, ModelConfig};
 use truetoken_turn::{Connector, Dialect, ModelFiles};
 
-use super::status;
+use super::{page::Page, status};
 use crate::{
     connect,
     generate::{find_sources, warn_of_bad_rows, within},
@@ -26,22 +28,24 @@ use crate::{
 };
 
 const DEFAULT_CAP: usize = 50;
+/// The positions of a chain that the terminal shows.
+const SHOWN_POSITIONS: usize = 4;
 
 #[derive(clap::Args)]
-#[command(after_help = "\
+#[command(
+    after_help = "\
 Examples:
   truetoken drafter eval drafter questions.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --html eval.html
-  truetoken drafter eval drafter prompts/ --model moonshotai/Kimi-K2.5 --upstream http://127.0.0.1:30000")]
+  truetoken drafter eval run --model moonshotai/Kimi-K2.5 --upstream http://127.0.0.1:30000",
+    override_usage = "truetoken drafter eval [OPTIONS] --model <MODEL> [DRAFTER] <PROMPTS>..."
+)]
 pub(super) struct Args {
-    /// The drafter's folder: one of ours, or one from speculators or SpecForge
-    #[arg(value_name = "DIR")]
-    drafter: PathBuf,
+    /// A drafter's folder, if one is measured, and then the prompts: runs, or files, folders and hub datasets as for
+    /// `generate`. Without a drafter, the embedded engine's suffix drafts are measured, or whatever --upstream runs
+    #[arg(required = true, value_name = "PROMPTS")]
+    paths: Vec<PathBuf>,
 
-    /// Files, folders or hub datasets, as for `generate`. The model answers each conversation's first turn
-    #[arg(required = true)]
-    prompts: Vec<PathBuf>,
-
-    /// The model that it drafts for: a Hugging Face id or a folder
+    /// The model: a Hugging Face id or a folder
     #[arg(long)]
     model: String,
 
@@ -60,11 +64,11 @@ pub(super) struct Args {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 
-    /// The most prompts, over all sources
+    /// The most conversations, over all sources
     #[arg(long, value_name = "N", help_heading = "Answers")]
     limit: Option<NonZeroUsize>,
 
-    /// The most prompts from each source [default without --limit: 50]
+    /// The most conversations from each source [default without --limit: 50]
     #[arg(long, value_name = "N", help_heading = "Answers")]
     cap: Option<NonZeroUsize>,
 
@@ -72,10 +76,14 @@ pub(super) struct Args {
     #[arg(long, value_name = "NAME", help_heading = "Answers")]
     field: Vec<String>,
 
-    /// The most tokens in one answer
-    #[arg(long, value_name = "N", default_value_t = Settings::default().max_tokens, help_heading = "Answers")]
+    /// The most turns of one conversation [default: all]
+    #[arg(long, value_name = "N", help_heading = "Answers")]
+    turns: Option<NonZeroUsize>,
+
+    /// The most tokens in one answer [default: until the model ends it, and at most 16384]
+    #[arg(long, value_name = "N", help_heading = "Answers")]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(3..))]
-    max_tokens: usize,
+    max_tokens: Option<usize>,
 
     /// 0 always takes the likeliest token. Drafts are accepted less often above it
     #[arg(long, value_name = "T", default_value_t = Settings::default().temperature, help_heading = "Answers")]
@@ -102,12 +110,12 @@ pub(super) struct Args {
 #[group(conflicts_with = "upstream")]
 #[command(next_help_heading = "On the embedded engine")]
 struct EngineArgs {
-    /// The length of a chain of drafts
+    /// The length of the drafter's chain
     #[arg(long, value_name = "N", default_value_t = Settings::default().draft_tokens)]
     #[arg(value_parser = connect::draft_tokens())]
     draft_tokens: usize,
 
-    /// How many prompts of each source to answer without the drafter too, for the speed-up
+    /// How many of each source's answers to time, as `serve` would decode them and without drafts
     #[arg(long, value_name = "N", default_value_t = Settings::default().timed)]
     timed: usize,
 
@@ -120,7 +128,7 @@ struct EngineArgs {
 #[group(requires = "upstream")]
 #[command(next_help_heading = "On a server")]
 struct ServerArgs {
-    /// A vLLM, SGLang or llama.cpp server that was launched with this drafter
+    /// A vLLM, SGLang or llama.cpp server that was launched with speculative decoding of any kind
     #[arg(long, value_name = "URL")]
     upstream: Option<String>,
 
@@ -140,17 +148,19 @@ struct ServerArgs {
 pub(super) async fn run(args: Args) -> Result<()> {
     // Mistakes in these show before a model is fetched, or minutes are spent.
     let endpoint = args.server.upstream.as_deref().map(connect::endpoint).transpose()?;
-    DrafterConfig::read(&args.drafter).map_err(truetoken_drafter::Error::from)?;
-    let prompts = args.read_prompts().await?;
+    let inputs = args.read_inputs().await?;
+    if let Some(drafter) = inputs.drafter.filter(|_| endpoint.is_none()) {
+        DrafterConfig::read(drafter).map_err(truetoken_drafter::Error::from)?;
+    }
     let page = args.html.as_deref().map(Page::open).transpose()?;
 
     let model = args.revision.pin(&args.model);
     let files = hub::model_folder(&model, Need::Codec).await?;
     let codec = Arc::new(Codec::open(&files, args.family)?);
-    let evaluation =
-        Evaluation::new(&args.drafter, &args.model, Arc::clone(&codec), &prompts, args.settings())?;
-    let mut progress = Progress::new(0, evaluation.prompts() as u64);
-    let count_one = move || progress.show(progress.done() + 1, |progress| status(progress, "prompts"));
+    let mut evaluation = Evaluation::new(&args.model, Arc::clone(&codec), args.settings());
+    tokio::task::block_in_place(|| args.add_inputs(&inputs, &mut evaluation))?;
+    let mut progress = Progress::new(0, evaluation.conversations() as u64);
+    let count_one = move || progress.show(progress.done() + 1, |progress| status(progress, "conversations"));
     let report = if let Some(endpoint) = endpoint {
         let ServerArgs { served_model, dialect, .. } = &args.server;
         let files = ModelFiles { source: args.model.clone(), codec };
@@ -160,7 +170,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
         evaluation.on_server(connection, count_one).await?
     } else {
         ModelConfig::read(&files).map_err(|error| {
-            anyhow!("{error}; launch a server with the drafter, and give it as --upstream")
+            anyhow!("{error}; launch a server that speculates, and give it as --upstream")
         })?;
         let weights = hub::model_folder(&model, Need::Weights).await?;
         tokio::task::block_in_place(|| evaluation.on_engine(&weights, count_one))?
@@ -175,38 +185,70 @@ pub(super) async fn run(args: Args) -> Result<()> {
         print_report(&mut io::stdout(), &report)?;
     }
     if let Some(page) = page {
-        page.write(&report)?;
+        page.write(&report.to_html())?;
     }
     let is_identical = report.total.speed.is_none_or(|speed| speed.identical);
-    ensure!(is_identical, "the drafter changed an answer, which is a bug in truetoken; please report it");
+    ensure!(is_identical, "speculation changed an answer, which is a bug in truetoken; please report it");
     Ok(())
 }
 
-/// The file of `--html`, opened before the work so that a wrong path shows at once.
-struct Page<'a> {
-    path: &'a Path,
-    file: File,
+/// What the paths on the command line turned out to be.
+struct Inputs<'a> {
+    drafter: Option<&'a Path>,
+    prompts: Option<Mix>,
+    runs: Vec<Run>,
 }
 
-impl<'a> Page<'a> {
-    /// An earlier page stays whole until there is a new one.
-    fn open(path: &'a Path) -> Result<Self> {
-        let file = File::options().create(true).append(true).open(path);
-        Ok(Self { path, file: file.with_context(|| format!("cannot write {}", path.display()))? })
-    }
+/// By its files, since a drafter of a kind that truetoken cannot read will do for a server.
+fn is_drafter(path: &Path) -> bool {
+    ["config.json", "model.safetensors"].iter().any(|name| path.join(name).is_file())
+}
 
-    fn write(mut self, report: &Report) -> Result<()> {
-        let written = self.file.set_len(0).and_then(|()| self.file.write_all(report.to_html().as_bytes()));
-        written.with_context(|| format!("cannot write {}", self.path.display()))
-    }
+fn is_run(path: &Path) -> bool {
+    path.join("manifest.json").is_file() && path.join("rows").is_dir()
 }
 
 impl Args {
-    async fn read_prompts(&self) -> Result<Mix> {
-        let mut sources = find_sources(&self.prompts).await?;
-        let cap = self.cap.map(NonZeroUsize::get).or(self.limit.is_none().then_some(DEFAULT_CAP));
+    async fn read_inputs(&self) -> Result<Inputs<'_>> {
+        let drafter = self.paths.first().map(PathBuf::as_path).filter(|path| is_drafter(path));
+        let rest = &self.paths[usize::from(drafter.is_some())..];
+        if rest.is_empty() {
+            let message = "give prompts or a run after the drafter's folder\n";
+            bail!(clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, message));
+        }
+        let (runs, files): (Vec<_>, Vec<_>) = rest.iter().cloned().partition(|path| is_run(path));
+        let runs = runs.iter().map(|path| Run::open(path)).collect::<Result<_, _>>();
+        let runs = runs.map_err(truetoken_drafter::Error::from)?;
+        let prompts = if files.is_empty() { None } else { Some(self.read_prompts(&files).await?) };
+        Ok(Inputs { drafter, prompts, runs })
+    }
+
+    fn add_inputs(
+        &self,
+        inputs: &Inputs,
+        evaluation: &mut Evaluation,
+    ) -> Result<(), truetoken_drafter::Error> {
+        if let Some(drafter) = inputs.drafter {
+            evaluation.set_drafter(drafter)?;
+        }
+        if let Some(prompts) = &inputs.prompts {
+            evaluation.add_prompts(prompts)?;
+        }
+        for run in &inputs.runs {
+            let left = self.limit.map_or(usize::MAX, NonZeroUsize::get) - evaluation.conversations();
+            evaluation.add_run(run, self.cap().map_or(left, |cap| cap.min(left)))?;
+        }
+        Ok(())
+    }
+
+    fn cap(&self) -> Option<usize> {
+        self.cap.map(NonZeroUsize::get).or(self.limit.is_none().then_some(DEFAULT_CAP))
+    }
+
+    async fn read_prompts(&self, paths: &[PathBuf]) -> Result<Mix> {
+        let mut sources = find_sources(paths).await?;
         for source in &mut sources {
-            source.cap = cap;
+            source.cap = self.cap();
         }
         let mut selection = Selection::default();
         selection.fields = self.field.clone();
@@ -221,6 +263,7 @@ impl Args {
     fn settings(&self) -> Settings {
         let mut settings = Settings::default();
         settings.max_tokens = self.max_tokens;
+        settings.turns = self.turns;
         settings.temperature = self.temperature;
         settings.seed = self.seed;
         settings.thinking = self.thinking;
@@ -233,10 +276,11 @@ impl Args {
 }
 
 fn print_report(out: &mut impl Write, report: &Report) -> io::Result<()> {
-    let Figures { drafter, prompt_lookup, speed, .. } = &report.total;
+    let Figures { drafter, tokens_per_pass, prompt_lookup, speed, .. } = &report.total;
     writeln!(
         out,
-        "Acceptance length {:.2} with {} at temperature {}; prompt lookup reaches {:.2}",
+        "Acceptance length {:.2} with up to {} at temperature {}: {tokens_per_pass:.2} tokens a pass; prompt \
+         lookup reaches {:.2}",
         drafter.acceptance_length,
         counted(report.draft_tokens, "draft token"),
         report.temperature,
@@ -245,8 +289,10 @@ fn print_report(out: &mut impl Write, report: &Report) -> io::Result<()> {
     if let Some(speed) = speed {
         writeln!(
             out,
-            "Speed-up {:.2}: {:.0} tokens a second against {:.0}, on {}; {:.2} with the prompts' time",
+            "Speed-up {:.2} as served, at {:.2} tokens a pass: {:.0} tokens a second against {:.0}, on {}; {:.2} with \
+             the prompts' time",
             speed.speed_up,
+            speed.tokens_per_pass,
             speed.tokens_per_second,
             speed.plain_tokens_per_second,
             counted(speed.prompts, "answer"),
@@ -256,8 +302,17 @@ fn print_report(out: &mut impl Write, report: &Report) -> io::Result<()> {
 
     let sources = report.sources.iter().map(|(name, figures)| (name.as_str(), figures));
     let all = (report.sources.len() > 1).then_some(("all", &report.total));
-    let head =
-        ["source", "prompts", "tokens", "acceptance", "by position", "lookup", "in vocabulary", "speed-up"];
+    let head = [
+        "source",
+        "prompts",
+        "tokens",
+        "acceptance",
+        "a pass",
+        "by position",
+        "lookup",
+        "in vocabulary",
+        "speed-up",
+    ];
     writeln!(out)?;
     table(out, head, sources.chain(all).map(|(name, figures)| source_row(name, figures)))?;
 
@@ -272,11 +327,12 @@ fn print_report(out: &mut impl Write, report: &Report) -> io::Result<()> {
     table(out, ["segment", "tokens", "drafts checked", "accepted"], rows)
 }
 
-fn source_row(name: &str, figures: &Figures) -> [String; 8] {
+fn source_row(name: &str, figures: &Figures) -> [String; 9] {
     let positions: Vec<_> = figures
         .drafter
         .acceptance_by_position
         .iter()
+        .take(SHOWN_POSITIONS)
         .map(|share| format!("{:3.0}%", 100.0 * share))
         .collect();
     [
@@ -284,9 +340,10 @@ fn source_row(name: &str, figures: &Figures) -> [String; 8] {
         count(figures.prompts),
         count(figures.tokens),
         format!("{:.2}", figures.drafter.acceptance_length),
+        format!("{:.2}", figures.tokens_per_pass),
         if positions.is_empty() { "-".into() } else { positions.join(" ") },
         format!("{:.2}", figures.prompt_lookup.acceptance_length),
-        format!("{:.1}%", 100.0 * figures.vocabulary_coverage),
+        figures.vocabulary_coverage.map_or("-".into(), |share| format!("{:.1}%", 100.0 * share)),
         figures.speed.as_ref().map_or("-".into(), |speed| format!("{:.2}", speed.speed_up)),
     ]
 }

@@ -4,6 +4,8 @@ mod convert;
 mod eval;
 mod extract;
 mod launch;
+mod page;
+mod replay;
 mod train;
 
 use anyhow::{Result, anyhow};
@@ -15,6 +17,7 @@ use crate::{progress::Progress, terminal::printable};
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
+  truetoken drafter replay run
   truetoken drafter train run --model HuggingFaceTB/SmolLM2-135M-Instruct --out drafter
   truetoken drafter eval drafter questions.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct")]
 pub(crate) struct Args {
@@ -24,11 +27,13 @@ pub(crate) struct Args {
 
 #[derive(Subcommand)]
 enum Verb {
+    /// Find what n-gram, suffix or EAGLE-3 drafts would do for a run's traffic, without a GPU
+    Replay(replay::Args),
     /// Store the hidden states of a run's rows
     Extract(extract::Args),
     /// Train a drafter on a run, or resume its training
     Train(train::Args),
-    /// Measure a drafter's acceptance and speed-up
+    /// Measure the acceptance and speed-up of a drafter, or of whatever a server drafts with
     Eval(eval::Args),
     /// Rewrite a drafter from speculators so that SGLang loads it too
     Convert(convert::Args),
@@ -36,6 +41,7 @@ enum Verb {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let result = match args.verb {
+        Verb::Replay(args) => replay::run(args).await,
         Verb::Extract(args) => extract::run(args).await,
         Verb::Train(args) => train::run(args).await,
         Verb::Eval(args) => eval::run(args).await,

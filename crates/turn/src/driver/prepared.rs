@@ -20,6 +20,8 @@ pub(crate) struct Prepared {
     pub(crate) prefill: Option<Message>,
     /// In token mode, the URL for each of the conversation's image placeholders.
     pub(crate) images: Arc<[String]>,
+    /// The number of its session's caller.
+    pub(crate) caller: Option<u64>,
 }
 
 impl Prepared {
@@ -44,13 +46,14 @@ impl Prepared {
             // wait for a closing marker that never comes.
             request.conversation.thinking = Some(false);
         }
-        Ok(Self { prefill, images: images.into(), ..Self::as_given(request, model.family()) })
+        let caller = session.map(Session::caller);
+        Ok(Self { prefill, images: images.into(), caller, ..Self::as_given(request, model.family()) })
     }
 
     /// The request with nothing repaired.
     pub(crate) fn as_given(request: Request, family: Family) -> Self {
         let tools = request.conversation.declared_tools();
-        Self { request, family, tools, prefill: None, images: Arc::default() }
+        Self { request, family, tools, prefill: None, images: Arc::default(), caller: None }
     }
 
     /// Whether the model has tools, and may call them.

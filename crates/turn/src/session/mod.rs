@@ -97,6 +97,10 @@ pub struct Session {
 }
 
 impl Session {
+    pub(crate) fn caller(&self) -> u64 {
+        self.caller
+    }
+
     /// About how much a history will grow by when its reasoning is restored.
     pub fn restorable_bytes(&self, history: &[Message]) -> usize {
         let restored = history.iter().filter_map(|turn| self.own_reasoning(turn));

@@ -71,6 +71,8 @@ pub struct Job {
     pub request_id: Option<Arc<str>>,
     /// See [`Request::session_key`](crate::Request::session_key).
     pub session_key: Option<u64>,
+    /// Whose turn it is, where callers are told apart. What a backend keeps of one's text must not serve another.
+    pub caller: Option<u64>,
 }
 
 /// A restriction on what is sampled.

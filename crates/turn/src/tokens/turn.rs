@@ -134,6 +134,7 @@ impl TokenTurn {
             stream: self.settings.stream,
             request_id: request.id.clone(),
             session_key: request.session_key,
+            caller: self.turn.caller,
         };
         self.job = Some(RunningJob {
             pieces: self.backend.generate(job),
