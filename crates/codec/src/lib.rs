@@ -45,7 +45,7 @@ pub use family::{Family, ParserNames, Serving, UnknownFamily};
 pub use fault::{Fault, FaultKind, Faults};
 pub use message::{InvalidMessage, take_reasoning};
 pub use model::{Codec, ImagePlaceholder, Prompt, Quoting};
-pub use parser::{CallReading, Guide, Parser, Reading, Start};
+pub use parser::{CallReading, Guide, Parser, Reading, Start, as_json};
 pub use rebuild::Circumstances;
 pub use recognition::Recognition;
 pub use tokenizer::Tokenizer;

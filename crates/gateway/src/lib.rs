@@ -16,6 +16,7 @@ mod keys;
 mod models;
 mod observe;
 mod pass_through;
+mod recorded;
 mod request_id;
 mod session_key;
 mod status;
@@ -41,6 +42,7 @@ pub use self::{
     models::{Naming, Observer, Served},
     observe::OutsideCounter,
     pass_through::PassRoute,
+    recorded::{RecordedApi, mend_surrogates, read_recorded},
 };
 
 /// The most turns in progress at once.

@@ -23,7 +23,7 @@ use truetoken_turn::{Connection, Connector, Endpoint, Error, ErrorKind, Replica,
 
 use self::progress::Reporter;
 pub(crate) use self::{
-    args::{Args, within},
+    args::{Args, FieldArgs, within},
     results::warn_of_bad_rows,
 };
 use crate::{

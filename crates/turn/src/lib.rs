@@ -46,6 +46,7 @@ mod usage;
 pub use chat::Exchange;
 pub use driver::{Driver, Events, Plan, schema_violation};
 pub use error::{Error, ErrorKind, Refusal};
+pub use history::fold_blocks;
 pub use http::Endpoint;
 pub use policy::{Defaults, FlushReasoning, Policy};
 pub use pool::{

@@ -80,7 +80,7 @@ pub fn any_text(input: &mut Unstructured) -> Result<()> {
     let (name, saving) = (*input.choose(&["a.jsonl", "a.csv", "a.txt"])?, input.int_in_range(0..=15)?);
     let text = text(input, &PIECES, 255)?.replace(['\r', '\0'], "");
     // Some first bytes are those of another kind of file, or are a byte order mark already.
-    if text.starts_with(|first: char| "PAv\u{feff}".contains(first)) {
+    if text.starts_with(|first: char| "PABv%\u{feff}".contains(first)) {
         return Ok(());
     }
     let saved = match saving {
@@ -124,7 +124,8 @@ pub fn any_records(input: &mut Unstructured) -> Result<()> {
         _ => ("a.json", each(|record| format!("{record:#}\n"))),
     };
     let lines = read("a.jsonl", each(|record| format!("{record}\n")).as_bytes());
-    assert!(lines.as_ref().is_some_and(|(_, read, _)| *read == records.len()), "{records:?}");
+    // A field that may belong to the prompt refuses its file.
+    assert!(lines.as_ref().is_none_or(|(_, read, _)| *read == records.len()), "{records:?}");
     assert_eq!(read(name, other.as_bytes()), lines, "{other}");
     Ok(())
 }

@@ -23,6 +23,7 @@ mod verdict;
 
 pub use reading::{CallReading, Reading};
 pub use steering::Guide;
+pub use value::as_json;
 
 use self::{
     machine::Machine,

@@ -77,7 +77,7 @@ impl ValueWriter {
 }
 
 /// The JSON that `text` is, or that it spells in Python.
-pub(super) fn as_json(text: &str) -> Option<String> {
+pub fn as_json(text: &str) -> Option<String> {
     if is_json(text) { Some(text.into()) } else { from_python(text).filter(|json| is_json(json)) }
 }
 

@@ -14,18 +14,19 @@ use std::{
 };
 
 use serde::Serialize;
-use serde_json::Value;
 use truetoken_codec::Conversation;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{
-    Source, file_format,
-    layout::{Layouts, Reading},
+    Source,
+    dialogue::Recording,
+    file::{self, Found, Place},
+    layout::Layouts,
     script::Script,
 };
 use crate::Error;
 
-/// How many bad rows of one source are described. All are counted.
+/// How many bad rows of one source are described, and how many notes it gets. All bad rows are counted.
 const DESCRIBED_BAD_ROWS: usize = 100;
 
 /// Which prompts to take.
@@ -34,6 +35,10 @@ const DESCRIBED_BAD_ROWS: usize = 100;
 pub struct Selection {
     /// Fields or dotted paths that hold the prompt. A record with none of them is recognised as usual.
     pub fields: Vec<String>,
+    /// Fields or dotted paths whose text is put before the prompt, in this order.
+    pub added_fields: Vec<String>,
+    /// Fields that are read as if they were not there.
+    pub ignored_fields: Vec<String>,
     /// The most prompts, over all sources and shards.
     pub limit: Option<usize>,
     /// Decides the order, and so which prompts a limit or a cap takes.
@@ -100,6 +105,8 @@ pub struct SourceCount {
     pub turns: usize,
     /// The first bad rows, each as `FILE:LINE: reason`.
     pub problems: Vec<String>,
+    /// What was left out of its prompts, or made up for.
+    pub notes: Vec<String>,
 }
 
 /// One conversation to hold with the model.
@@ -147,9 +154,9 @@ impl Mix {
     /// Reads every source once. A bad row is counted and passed over, but a source without a good one is an error.
     pub fn read(sources: &[Source], selection: &Selection) -> Result<Self, Error> {
         let spool = tempfile::tempfile().map_err(spool_error)?;
+        let layouts = Layouts::new(selection);
         let mut reader = Reader {
-            layouts: Layouts::new(&selection.fields),
-            unused_fields: selection.fields.iter().map(Some).collect(),
+            layouts: &layouts,
             seen: HashSet::new(),
             spool: BufWriter::with_capacity(1 << 16, spool),
             spooled: 0,
@@ -163,11 +170,7 @@ impl Mix {
             }
             counts.push(sample.count);
         }
-        if let Some(field) = reader.unused_fields.iter().flatten().next() {
-            return Err(Error::Refused(format!(
-                "no record has the field `{field}`; check the spelling of --field"
-            )));
-        }
+        layouts.check_spelling().map_err(Error::Refused)?;
         picks.sort_unstable();
         picks.truncate(selection.limit.unwrap_or(usize::MAX));
         picks.retain(|pick| selection.shard.owns(pick.id));
@@ -207,9 +210,7 @@ impl Mix {
 
 /// What reading needs across all sources.
 struct Reader<'a> {
-    layouts: Layouts,
-    /// The chosen fields, each until a record has it.
-    unused_fields: Vec<Option<&'a String>>,
+    layouts: &'a Layouts,
     seen: HashSet<u64>,
     spool: BufWriter<File>,
     spooled: u64,
@@ -225,11 +226,21 @@ struct SourceSample {
 }
 
 impl SourceCount {
-    fn add_bad_row(&mut self, file: &Path, line: u64, reason: &str) {
+    fn add_bad_row(&mut self, place: &Place, reason: &str) {
         self.bad += 1;
         if self.problems.len() < DESCRIBED_BAD_ROWS {
-            self.problems.push(format!("{}:{line}: {reason}", file.display()));
+            self.problems.push(format!("{place}: {reason}"));
         }
+    }
+
+    /// Keeps a recording's notes, and makes a script of the rest.
+    fn script_of(&mut self, recording: Recording) -> Result<Script, String> {
+        for note in recording.notes {
+            if self.notes.len() < DESCRIBED_BAD_ROWS && !self.notes.contains(&note) {
+                self.notes.push(note);
+            }
+        }
+        Script::new(recording.entries, recording.tools)
     }
 }
 
@@ -257,32 +268,22 @@ impl Reader<'_> {
         }
         Ok(sample)
     }
+
     fn read_file(&mut self, file: &Path, sample: &mut SourceSample) -> Result<(), Error> {
-        let layouts = self.layouts.clone();
         let mut is_spool_at_fault = false;
-        let outcome = file_format::read(file, &layouts, &mut |line, record| {
-            let records = match record {
-                Ok(record) => layouts.records_in(record).into_iter().map(Ok).collect(),
-                Err(reason) => vec![Err(reason)],
+        let outcome = file::read(file, self.layouts, &mut |found| {
+            sample.count.read += 1;
+            let Found::Row(place, row) = found else {
+                sample.count.duplicates += 1;
+                return Ok(());
             };
-            for record in records {
-                sample.count.read += 1;
-                match record.and_then(|record| self.script(record)) {
-                    Ok(script) => self.offer(&script, sample).inspect_err(|_| is_spool_at_fault = true)?,
-                    Err(reason) => sample.count.add_bad_row(file, line, &reason),
-                }
+            match row.and_then(|recording| sample.count.script_of(recording)) {
+                Ok(script) => self.offer(&script, sample).inspect_err(|_| is_spool_at_fault = true)?,
+                Err(reason) => sample.count.add_bad_row(&place, &reason),
             }
             Ok(())
         });
         outcome.map_err(|error| if is_spool_at_fault { spool_error(error) } else { Error::read(file, error) })
-    }
-
-    fn script(&mut self, record: Value) -> Result<Script, String> {
-        let Reading { script, chosen_field } = self.layouts.read(record)?;
-        if let Some(field) = chosen_field {
-            self.unused_fields[field] = None;
-        }
-        Ok(script)
     }
 
     /// Spools a script if it is new and among its source's lowest so far.

@@ -2,19 +2,13 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
-use walkdir::WalkDir;
+use super::folder::{self, is_session_log};
+use crate::Error;
 
-use crate::{Error, Run};
-
-const EXTENSIONS: [&str; 7] = ["json", "jsonl", "ndjson", "parquet", "csv", "tsv", "txt"];
-/// How the names of the files that describe a dataset begin.
-const METADATA_PREFIXES: [&str; 6] =
-    ["readme", "license", "licence", "notice", "dataset_info", "dataset_dict"];
-
-/// One prompt file, or the numbered parts of one.
+/// One prompt file, the numbered parts of one, or the agents' session logs in a folder.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Source {
@@ -28,14 +22,24 @@ pub struct Source {
 impl Source {
     /// The sources in these files and folders, each named by as little of its path as tells it from the rest.
     pub fn find(paths: &[PathBuf]) -> Result<Vec<Self>, Error> {
+        let mut seen = HashSet::new();
         let mut files = Vec::new();
+        // The path that each file is named after.
+        let mut origins = Vec::new();
         for path in paths {
             let is_folder = path.metadata().map_err(|error| Error::read(path, error))?.is_dir();
-            files.extend(if is_folder { files_in(path)? } else { vec![path.clone()] });
+            for file in if is_folder { folder::files_in(path)? } else { vec![path.clone()] } {
+                if seen.insert(file.canonicalize().unwrap_or_else(|_| file.clone())) {
+                    origins.push(if is_session_log(&file) {
+                        path.components().collect()
+                    } else {
+                        file.clone()
+                    });
+                    files.push(file);
+                }
+            }
         }
-        let mut seen = HashSet::new();
-        files.retain(|file| seen.insert(file.canonicalize().unwrap_or_else(|_| file.clone())));
-        Ok(Self::named(shortest_names(&files).into_iter().zip(files)))
+        Ok(Self::named(shortest_names(&origins).into_iter().zip(files)))
     }
 
     /// Sources from files that have names already. Parts such as `train-00001-of-00006.parquet` become one.
@@ -53,20 +57,6 @@ impl Source {
     }
 }
 
-/// Whether a file of this name, found in a folder or a dataset's repository, is meant to hold prompts.
-pub fn is_prompt_file(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    // Excel keeps a `~$NAME` beside each open file.
-    let is_aside = [".", "~$"].iter().chain(&METADATA_PREFIXES).any(|start| name.starts_with(start));
-    !is_aside && EXTENSIONS.contains(&extension(path).as_str())
-}
-
-/// The extension in lower case, looking through `.gz`.
-pub(super) fn extension(path: &Path) -> String {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    name.trim_end_matches(".gz").rsplit_once('.').map_or("", |(_, extension)| extension).into()
-}
-
 /// For each file, the shortest end of its path that no other source's path has.
 fn shortest_names(files: &[PathBuf]) -> Vec<String> {
     let paths: Vec<String> = files.iter().map(|file| without_part_number(&file.to_string_lossy())).collect();
@@ -81,29 +71,6 @@ fn shortest_names(files: &[PathBuf]) -> Vec<String> {
         names.push(unique.unwrap_or(path).into());
     }
     names
-}
-
-fn files_in(folder: &Path) -> Result<Vec<PathBuf>, Error> {
-    let entries =
-        WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter().filter_entry(|entry| {
-            let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
-            entry.depth() == 0 || !(is_hidden || Run::is_at(entry.path()))
-        });
-    let mut files = Vec::new();
-    for entry in entries {
-        let entry = entry.map_err(|error| Error::read(folder, error))?;
-        let is_run_manifest = entry.depth() == 1 && entry.file_name() == "manifest.json";
-        if entry.file_type().is_file() && is_prompt_file(entry.path()) && !is_run_manifest {
-            files.push(entry.into_path());
-        }
-    }
-    if files.is_empty() {
-        return Err(Error::read(
-            folder,
-            format!("it holds no file that ends in .{}", EXTENSIONS.join(", .")),
-        ));
-    }
-    Ok(files)
 }
 
 /// `train-00001-of-00006.parquet` as `train.parquet`, also with a hash after the numbers.

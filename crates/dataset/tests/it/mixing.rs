@@ -2,6 +2,7 @@
 
 use std::{ops::Range, path::PathBuf};
 
+use serde_json::json;
 use tempfile::TempDir;
 use truetoken_dataset::prompts::{Mix, Selection, Shard, Source};
 
@@ -76,7 +77,14 @@ fn shards_divide_the_limited_mix() {
 fn a_folder_gives_its_prompt_files_distinct_names() {
     let folder = TempDir::new().unwrap();
     let kept = ["code/train.txt", "maths/train.txt", "web-00000-of-00002.txt", "web-00001-of-00002.txt"];
-    let passed_over = ["README.txt", ".cache/a.txt", "notes.md", "run/manifest.json", "run/rows/a.jsonl"];
+    let passed_over = [
+        "README.txt",
+        ".cache/a.txt",
+        "notes.md",
+        "run/manifest.json",
+        "run/rows/a.jsonl",
+        "LICENSE-MIT.txt",
+    ];
     for name in kept.iter().chain(&passed_over) {
         write(folder.path(), name, name);
     }
@@ -84,4 +92,36 @@ fn a_folder_gives_its_prompt_files_distinct_names() {
     let mix = pick(&sources, |_| {});
     let counts: Vec<_> = mix.counts().iter().map(|count| (&*count.source, count.read)).collect();
     assert_eq!(counts, [("code/train.txt", 1), ("maths/train.txt", 1), ("web.txt", 2)]);
+}
+
+#[test]
+fn a_file_is_not_passed_over_for_how_its_name_begins() {
+    let folder = TempDir::new().unwrap();
+    let names = ["licence_questions.txt", "manifest.json", "notices.txt", "readme_tasks.jsonl", "state.json"];
+    for name in names {
+        write(folder.path(), name, format!("{name:?}"));
+    }
+    let sources = Source::find(&[folder.path().into()]).unwrap();
+    assert_eq!(sources.iter().map(|source| &source.name).collect::<Vec<_>>(), names);
+}
+
+#[test]
+fn the_sessions_in_a_folder_are_one_source() {
+    let folder = TempDir::new().unwrap();
+    let session = "projects/app/46dd25a8-a71a-42f1-a7a6-65feb751e073";
+    let log = |text: &str| {
+        let message = json!({"role": "user", "content": text});
+        json!({"type": "user", "uuid": "1", "parentUuid": null, "message": message}).to_string()
+    };
+    write(folder.path(), &format!("{session}.jsonl"), log("A"));
+    write(folder.path(), &format!("{session}/subagents/agent-a74f.jsonl"), log("B"));
+    write(folder.path(), &format!("{session}/subagents/agent-a74f.meta.json"), "{}");
+    write(folder.path(), &format!("{session}/tool-results/1.txt"), "A tool's output");
+    let unused_session = "projects/app/00000000-a71a-42f1-a7a6-65feb751e073.jsonl";
+    write(folder.path(), unused_session, r#"{"type": "summary", "leafUuid": "1"}"#);
+
+    let mix = pick(&Source::find(&[folder.path().join("projects/")]).unwrap(), |_| {});
+    let counts: Vec<_> = mix.counts().iter().map(|count| (&*count.source, count.read, count.bad)).collect();
+    assert_eq!(counts, [("projects", 2, 0)]);
+    assert_eq!(sorted(openings(&mix)), ["A", "B"]);
 }

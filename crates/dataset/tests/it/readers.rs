@@ -26,6 +26,10 @@ fn gzip(text: &str) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
+fn zstd(text: &str) -> Vec<u8> {
+    zstd::encode_all(text.as_bytes(), 1).unwrap()
+}
+
 fn utf16(text: &str) -> Vec<u8> {
     format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
 }
@@ -45,6 +49,8 @@ fn every_container_gives_the_same_prompts() {
         ("wrapped.json", format!("{{\"version\": 2, \"data\": [{one}, {two}]}}").into()),
         ("strings.json", r#"["Hi, Zoë", "Say \"]}\""]"#.into()),
         ("members.jsonl.gz", [gzip(&format!("{one}\n")), gzip(two)].concat()),
+        ("frames.jsonl.zst", [zstd(&format!("{one}\n")), zstd(two)].concat()),
+        ("packed.csv.zst", zstd("prompt\nHi, Zoë\nSay \"]}\"\n")),
         ("wide.jsonl", utf16(&format!("{one}\r\n{two}\r\n"))),
         ("comma.csv", "id,Prompt\r\n1,\"Hi, Zoë\"\r\n,\r\n2,\"Say \"\"]}\"\"\"\r\n".into()),
         (
@@ -255,6 +261,11 @@ fn an_unclear_file_asks_for_a_field() {
 fn a_file_of_another_kind_is_refused_with_the_next_step() {
     assert!(refusal("a.xlsx", "PK\x03\x04…").contains("save the sheet as CSV"));
     assert!(refusal("a.parquet", "version https://git-lfs.github.com/spec/v1\n").contains("git lfs pull"));
+    assert!(refusal("a.yaml", "- prompt: A\n").contains("convert it to JSON or CSV"));
+    assert!(refusal("a.txt", &utf16("A\nB\n")[2..]).contains("save the file as UTF-8"));
+    assert!(refusal("a.csv", b"Th\xe8me;Frage\n1;A\n").contains("save the file as UTF-8"));
+    assert!(refusal("a.csv", "prompt,Prompt\nA,B\n").contains("two of its columns are named `Prompt`"));
+    assert!(refusal("a.jsonl.zst", &zstd(&"\"A\"\n".repeat(9))[..12]).contains("cannot read"));
     assert!(refusal("a.jsonl", "").contains("it has no records"));
     assert!(refusal("a.jsonl.gz", &gzip(&"\"A\"\n".repeat(9))[..20]).contains("cannot read"));
 }

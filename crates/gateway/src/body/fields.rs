@@ -11,7 +11,7 @@ use crate::failure::Failure;
 pub(crate) struct Fields(Map<String, Value>);
 
 impl Fields {
-    pub(super) fn new(mut fields: Map<String, Value>) -> Self {
+    pub(crate) fn new(mut fields: Map<String, Value>) -> Self {
         fields.retain(|_, value| !value.is_null());
         Self(fields)
     }

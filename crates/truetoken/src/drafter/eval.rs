@@ -10,10 +10,7 @@ use std::{
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use truetoken_codec::{Codec, Family};
-use truetoken_dataset::{
-    Run,
-    prompts::{Mix, Selection},
-};
+use truetoken_dataset::{Run, prompts::Mix};
 use truetoken_drafter::eval::{Evaluation, Figures, Report, Settings};
 use truetoken_engine::{DrafterConfig, ModelConfig};
 use truetoken_turn::{Connector, Dialect, ModelFiles};
@@ -21,7 +18,7 @@ use truetoken_turn::{Connector, Dialect, ModelFiles};
 use super::{page::Page, status};
 use crate::{
     connect,
-    generate::{find_sources, warn_of_bad_rows, within},
+    generate::{FieldArgs, find_sources, warn_of_bad_rows, within},
     hub::{self, Need},
     progress::Progress,
     terminal::{count, counted, print_json, printable, share_or_dash, table},
@@ -72,9 +69,8 @@ pub(super) struct Args {
     #[arg(long, value_name = "N", help_heading = "Answers")]
     cap: Option<NonZeroUsize>,
 
-    /// The field, column or dotted path that holds the prompt, in the records that have it; repeatable
-    #[arg(long, value_name = "NAME", help_heading = "Answers")]
-    field: Vec<String>,
+    #[command(flatten)]
+    fields: FieldArgs,
 
     /// The most turns of one conversation [default: all]
     #[arg(long, value_name = "N", help_heading = "Answers")]
@@ -250,8 +246,7 @@ impl Args {
         for source in &mut sources {
             source.cap = self.cap();
         }
-        let mut selection = Selection::default();
-        selection.fields = self.field.clone();
+        let mut selection = self.fields.selection();
         selection.seed = self.seed;
         selection.limit = self.limit.map(NonZeroUsize::get);
         let prompts = tokio::task::block_in_place(|| Mix::read(&sources, &selection));

@@ -22,7 +22,7 @@ Examples:
   truetoken generate mlabonne/open-perfectblend --out run --limit 10000 --budget 150 \\
       --upstream https://openrouter.ai/api/v1 --model moonshotai/Kimi-K2.5 --dry-run")]
 pub(crate) struct Args {
-    /// Files (JSON Lines, JSON, Parquet, CSV or text, gzipped or not), folders, or hub datasets as OWNER/NAME[/PATH]
+    /// Files (JSON Lines, JSON, Parquet, CSV, text or agents' session logs), folders, or hub datasets as OWNER/NAME[/PATH]
     #[arg(required = true)]
     pub(super) prompts: Vec<PathBuf>,
 
@@ -82,9 +82,8 @@ struct SelectionArgs {
     #[arg(long, value_name = "[SOURCE=]N", value_parser = cap)]
     cap: Vec<Cap>,
 
-    /// The field, column or dotted path that holds the prompt, in the records that have it; repeatable
-    #[arg(long, value_name = "NAME")]
-    field: Vec<String>,
+    #[command(flatten)]
+    fields: FieldArgs,
 
     /// Take one of N disjoint parts of the prompts, counting from 0
     #[arg(long, value_name = "I/N", default_value_t)]
@@ -93,6 +92,33 @@ struct SelectionArgs {
     /// What a call must share with a recorded one to get its result
     #[arg(long, value_name = "WHAT", default_value = "arguments")]
     match_calls: MatchChoice,
+}
+
+/// The flags that say which fields make a prompt.
+#[derive(clap::Args)]
+pub(crate) struct FieldArgs {
+    /// The field, column or dotted path that holds the prompt, in the records that have it; repeatable
+    #[arg(long, value_name = "NAME", help_heading = "Prompts")]
+    field: Vec<String>,
+
+    /// Also send this field or dotted path, before the prompt; repeatable
+    #[arg(long, value_name = "NAME", help_heading = "Prompts")]
+    with_field: Vec<String>,
+
+    /// Read the records as if they lacked this field; repeatable
+    #[arg(long, value_name = "NAME", help_heading = "Prompts")]
+    ignore_field: Vec<String>,
+}
+
+impl FieldArgs {
+    /// A selection of all prompts, read from these fields.
+    pub(crate) fn selection(&self) -> Selection {
+        let mut selection = Selection::default();
+        selection.fields = self.field.clone();
+        selection.added_fields = self.with_field.clone();
+        selection.ignored_fields = self.ignore_field.clone();
+        selection
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -154,8 +180,7 @@ struct RoutingArgs {
 
 impl Args {
     pub(super) fn selection(&self) -> Selection {
-        let mut selection = Selection::default();
-        selection.fields = self.selection.field.clone();
+        let mut selection = self.selection.fields.selection();
         selection.limit = self.selection.limit.map(usize::from);
         selection.seed = self.sampling.seed.unwrap_or(0);
         selection.shard = self.selection.shard;

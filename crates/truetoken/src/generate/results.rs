@@ -28,6 +28,9 @@ pub(super) fn with_job<'a>(result: &'a impl Serialize, job: &'a Job) -> impl Ser
 
 pub(crate) fn warn_of_bad_rows(counts: &[SourceCount]) {
     for source in counts {
+        for note in &source.notes {
+            tracing::warn!("in {}, {}", printable(&source.source), printable(note));
+        }
         for problem in &source.problems {
             tracing::warn!("skipped {}", printable(problem));
         }

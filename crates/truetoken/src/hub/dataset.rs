@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
-use truetoken_dataset::prompts::is_prompt_file;
+use truetoken_dataset::prompts::{is_prompt_file, prompt_files, warn_of_left_out};
 use walkdir::WalkDir;
 
 use super::{
@@ -74,17 +74,19 @@ impl<'a> Dataset<'a> {
     /// The prompt files under the prefix. Without one, a dataset's test splits are left for testing.
     fn wanted(&self, mut names: Vec<String>) -> Result<Vec<String>> {
         let prefix = self.prefix.trim_end_matches('*');
-        names.retain(|name| {
-            name.starts_with(prefix) && stays_in_snapshot(name) && is_prompt_file(name.as_ref())
-        });
-        if prefix.is_empty() && names.iter().any(|name| is_training_split(name)) {
-            names.retain(|name| is_training_split(name));
+        names.retain(|name| name.starts_with(prefix) && stays_in_snapshot(name));
+        names.sort();
+        let mut files = prompt_files(&self.repository, names.into_iter().map(PathBuf::from).collect());
+        if prefix.is_empty() && files.iter().any(|file| is_training_split(file)) {
+            let others: Vec<_> = files.extract_if(.., |file| !is_training_split(file)).collect();
+            let reason =
+                format!("they are not its `train` files; to read one, give {}/PATH", self.repository.id);
+            warn_of_left_out(&self.repository, &others, &reason);
         }
         let under =
             if prefix.is_empty() { String::new() } else { format!(" whose path begins with {prefix}") };
-        ensure!(!names.is_empty(), "{} has no JSON, Parquet, CSV or text file{under}", self.repository);
-        names.sort();
-        Ok(names)
+        ensure!(!files.is_empty(), "{} has no file of a kind that is read{under}", self.repository);
+        Ok(files.iter().map(|file| file.to_string_lossy().into()).collect())
     }
 }
 
@@ -105,8 +107,8 @@ fn stays_in_snapshot(name: &str) -> bool {
     name.split('/').all(|step| !step.is_empty() && !step.starts_with('.'))
 }
 
-fn is_training_split(name: &str) -> bool {
-    name.split(|letter: char| !letter.is_alphabetic()).any(|word| word == "train")
+fn is_training_split(file: &Path) -> bool {
+    file.to_string_lossy().split(|letter: char| !letter.is_alphabetic()).any(|word| word == "train")
 }
 
 fn files_in(snapshot: &Path) -> Vec<String> {

@@ -94,6 +94,13 @@ pub(crate) fn repair(
     Ok(())
 }
 
+/// Places the late system text and the neighbouring user messages of a history in [`HistoryForm::Blocks`] as a turn
+/// does, for a caller that keeps the messages and not their form.
+pub fn fold_blocks(messages: &mut Vec<Message>) {
+    roles::fold_late_system_text(messages);
+    roles::join_neighbouring_users(messages);
+}
+
 /// The last message as the start of a turn, without the flags that said so.
 pub(crate) fn as_prefill(mut message: Message, family: Family) -> Message {
     message.extra.shift_remove("partial");

@@ -24,6 +24,24 @@ fn caps_are_general_or_named_and_rows_name_their_source() {
 }
 
 #[test]
+fn a_doubtful_column_is_settled_by_a_flag_and_what_is_left_out_is_named() {
+    let rig = Rig::new(Server::Vllm, 1);
+    fs::create_dir(rig.path("own")).unwrap();
+    fs::write(rig.path("own/tales.csv"), "prompt,story\nGo on.,Once upon a time\n").unwrap();
+    fs::write(rig.path("own/notices.yaml"), "- prompt: Hello\n").unwrap();
+    let dry_run =
+        |flags: &str| Ended::of(&mut rig.on_upstream(&format!("generate own --out run --dry-run {flags}")));
+
+    dry_run("").failed("send it with --with-field story, or leave it out with --ignore-field story");
+    dry_run("--ignore-field story --with-field storey").failed("check the spelling of --with-field");
+    let with = dry_run("--with-field story");
+    assert!(with.stdout.contains("Once upon a time") && with.stderr.contains("notices.yaml"), "{with:#?}");
+    let without = dry_run("--ignore-field story");
+    assert!(without.stdout.contains("Go on.") && !without.stdout.contains("Once"), "{without:#?}");
+    assert!(dry_run("--field prompt").stderr.contains("`story` is not sent"));
+}
+
+#[test]
 fn wrong_usage_exits_with_2_and_a_missing_file_with_1() {
     let rig = Rig::new(Server::Vllm, 1);
     for flags in ["--cap nope=1", "--shard 2/2", "--limit 0", "--temperature NaN", "--budget=-1", "--price 3"]
@@ -69,6 +87,7 @@ fn a_hub_dataset_gives_its_training_files_or_those_that_are_named() {
         selected(&dry_run("hf:toy/blend/data/test", "0").succeeded()),
         [("toy/blend/data/test.txt", 1)]
     );
+    assert!(dry_run("toy/blend", "0").stderr.contains("data/test-00000-of-00001.txt"));
     dry_run("toy/blend/other", "0").failed("whose path begins with other");
     dry_run("toy/missing", "0").failed("nor a dataset on the Hugging Face hub");
 }

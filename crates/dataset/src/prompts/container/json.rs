@@ -5,7 +5,8 @@ use std::io::{self, BufRead};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::file_format::{self, MAX_RECORD_BYTES, NOT_UTF8, Sink, TOO_LARGE};
+use super::{MAX_RECORD_BYTES, Sink, TOO_LARGE, text};
+use crate::prompts::log::is_claude_code_text;
 
 /// How the records of a JSON file lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,30 +40,38 @@ impl Shape {
     }
 }
 
-pub(super) fn read(text: impl BufRead, shape: Shape, sink: &mut Sink) -> io::Result<()> {
+pub(super) fn read(text: impl BufRead, shape: Shape, sink: &mut dyn Sink) -> io::Result<()> {
     if shape == Shape::Lines {
         // Lines that were cut from an array still have their commas.
-        return file_format::lines(text, &mut |number, line| {
-            sink(number, line.and_then(|line| parse(line.trim_end_matches(','))))
+        return text::lines(text, &mut |number, line| {
+            sink.record(number, line.and_then(|line| parse(line.trim_end_matches(','))))
         });
     }
     let mut splitter =
         Splitter { record_depth: usize::from(shape == Shape::Array), line: 1, ..Splitter::default() };
     for byte in text.bytes() {
         if splitter.push(byte?) {
-            sink(splitter.first_line, splitter.take())?;
+            sink.record(splitter.first_line, splitter.take())?;
         }
     }
     if !splitter.record.is_empty() {
-        sink(splitter.first_line, splitter.take())?;
+        sink.record(splitter.first_line, splitter.take())?;
     } else if splitter.depth > 0 {
-        sink(splitter.line, Err("the file ends before its closing `]`; it may have been cut short".into()))?;
+        sink.record(
+            splitter.line,
+            Err("the file ends before its closing `]`; it may have been cut short".into()),
+        )?;
     }
     Ok(())
 }
 
 fn parse(record: &str) -> Result<Value, String> {
-    serde_json::from_str(record).map_err(|error| {
+    let mut parsed = serde_json::from_str(record);
+    // Claude Code cuts a tool's output in the middle of an emoji, and losing that line would break its session.
+    if parsed.is_err() && is_claude_code_text(record) {
+        parsed = serde_json::from_slice(&truetoken_gateway::mend_surrogates(record));
+    }
+    parsed.map_err(|error| {
         // The error counts lines from the record's start, which would contradict the line that we report.
         let text = error.to_string();
         format!("it is not valid JSON: {}", text.split(" at line ").next().unwrap_or(&text))
@@ -124,11 +133,9 @@ impl Splitter {
     }
 
     fn take(&mut self) -> Result<Value, String> {
-        let value = match str::from_utf8(&self.record) {
-            _ if self.record.len() > MAX_RECORD_BYTES => Err(TOO_LARGE.into()),
-            Ok(record) => parse(record),
-            Err(_) => Err(NOT_UTF8.into()),
-        };
+        let is_too_large = self.record.len() > MAX_RECORD_BYTES;
+        let value =
+            if is_too_large { Err(TOO_LARGE.into()) } else { text::utf8(&self.record).and_then(parse) };
         self.record.clear();
         value
     }
