@@ -21,9 +21,11 @@ use truetoken_dataset::{
 };
 use truetoken_turn::{Connection, Connector, Endpoint, Error, ErrorKind, Replica, retry_while};
 
+#[cfg(feature = "trainer")]
+pub(crate) use self::args::FieldArgs;
 use self::progress::Reporter;
 pub(crate) use self::{
-    args::{Args, FieldArgs, within},
+    args::{Args, within},
     results::warn_of_bad_rows,
 };
 use crate::{
