@@ -14,6 +14,7 @@ mod recent;
 mod split;
 mod tiktoken;
 mod vocabulary;
+mod windows;
 
 use std::{
     fmt,
@@ -146,6 +147,12 @@ impl Tokenizer {
         self.encode_marked(text, Some(masked), cuts, cache)
     }
 
+    /// Whether the ids of `text` from the marker at `place` on are those of that part alone, and `text` is short
+    /// enough to have any.
+    pub(crate) fn encodes_alone(&self, text: &str, place: usize) -> bool {
+        text.len() <= MAX_TEXT_BYTES && self.cuts(text).last().is_none_or(|&cut| cut < place)
+    }
+
     fn cuts(&self, text: &str) -> Vec<usize> {
         if self.cuts_long_text { tiktoken::cuts(text) } else { Vec::new() }
     }
@@ -207,14 +214,22 @@ impl Encoder<'_> {
     }
 
     fn split_and_merge(&mut self, stretch: &str, opens_text: bool, ids: &mut Vec<u32>) {
-        let Tokenizer { splitter, bpe, vocabulary, .. } = self.tokenizer;
-        let merger = &mut self.merger;
-        splitter.split(stretch, opens_text, &mut |piece| match &mut self.recent {
-            Some(recent) => {
-                recent.append(piece.as_bytes(), ids, |ids| bpe.encode(piece, vocabulary, merger, ids))
+        self.tokenizer.splitter.split(stretch, opens_text, &mut |text, piece| {
+            let recent = self.recent.as_ref();
+            if !recent.is_some_and(|recent| recent.append(text.as_bytes(), piece.clone(), ids)) {
+                self.merge(text, piece, ids);
             }
-            None => bpe.encode(piece, vocabulary, merger, ids),
         });
+    }
+
+    #[inline(never)]
+    fn merge(&mut self, text: &str, piece: Range<usize>, ids: &mut Vec<u32>) {
+        let Tokenizer { bpe, vocabulary, .. } = self.tokenizer;
+        let start = ids.len();
+        bpe.encode(&text[piece.clone()], vocabulary, &mut self.merger, ids);
+        if let Some(recent) = &mut self.recent {
+            recent.keep(text.as_bytes(), piece, &ids[start..]);
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use regex_automata::{Anchored, Input, meta::Regex};
 use serde::Deserialize;
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
-use super::ascii::AsciiTable;
+use super::{ascii::AsciiTable, windows::WindowSplitter};
 
 /// The one use that split patterns have for look-ahead: a run of whitespace leaves its last character to
 /// the word after it.
@@ -41,16 +41,17 @@ pub(super) enum Matches {
 }
 
 impl Splitter {
-    pub(super) fn split(&self, text: &str, opens_text: bool, emit: &mut impl FnMut(&str)) {
+    /// Emits each piece as a range of the text that it stands in.
+    pub(super) fn split(&self, text: &str, opens_text: bool, emit: &mut impl FnMut(&str, Range<usize>)) {
         apply(&self.0, text, opens_text, emit);
     }
 }
 
-fn apply(steps: &[Step], text: &str, mut first: bool, emit: &mut impl FnMut(&str)) {
+fn apply(steps: &[Step], text: &str, mut first: bool, emit: &mut impl FnMut(&str, Range<usize>)) {
     if text.is_empty() {
         return;
     }
-    let Some((step, rest)) = steps.split_first() else { return emit(text) };
+    let Some((step, rest)) = steps.split_first() else { return emit(text, 0..text.len()) };
     let changed: Cow<'_, str> = match step {
         Step::Nfc if is_nfc_quick(text.chars()) == IsNormalized::Yes => text.into(),
         Step::Nfc => text.nfc().collect(),
@@ -59,10 +60,12 @@ fn apply(steps: &[Step], text: &str, mut first: bool, emit: &mut impl FnMut(&str
         Step::Prepend(prefix) => [prefix, text].concat().into(),
         Step::PrefixSpace { first_only } if text.starts_with(' ') || (*first_only && !first) => text.into(),
         Step::PrefixSpace { .. } => [" ", text].concat().into(),
-        Step::Split(pattern, matches) if rest.is_empty() => return pattern.split(text, *matches, emit),
+        Step::Split(pattern, matches) if rest.is_empty() => {
+            return pattern.split(text, *matches, |piece| emit(text, piece));
+        }
         Step::Split(pattern, matches) => {
             return pattern.split(text, *matches, |piece| {
-                apply(rest, piece, first, emit);
+                apply(rest, &text[piece], first, emit);
                 first = false;
             });
         }
@@ -74,6 +77,7 @@ fn apply(steps: &[Step], text: &str, mut first: bool, emit: &mut impl FnMut(&str
 pub(super) struct Pattern {
     regex: Regex,
     ascii: Option<Box<AsciiTable>>,
+    windows: Option<WindowSplitter>,
 }
 
 impl Pattern {
@@ -95,7 +99,8 @@ impl Pattern {
         // Unicode's letter classes make many states, and a cache that overflows is many times slower.
         let config = Regex::config().hybrid_cache_capacity(8 << 20);
         let regex = Regex::builder().configure(config).build_many(&alternatives).map_err(|_| unsupported)?;
-        Ok(Self { regex, ascii: AsciiTable::new(&alternatives, Self::LOOKS_AHEAD).map(Box::new) })
+        let ascii = AsciiTable::new(&alternatives, Self::LOOKS_AHEAD).map(Box::new);
+        Ok(Self { regex, ascii, windows: WindowSplitter::for_pattern(source) })
     }
 
     pub(super) fn literal(text: &str) -> Result<Self, String> {
@@ -122,7 +127,10 @@ impl Pattern {
     }
 
     /// Emits no empty piece.
-    fn split(&self, text: &str, matches: Matches, mut emit: impl FnMut(&str)) {
+    fn split(&self, text: &str, matches: Matches, mut emit: impl FnMut(Range<usize>)) {
+        if let Some(windows) = self.windows.filter(|_| matches!(matches, Matches::Isolated | Matches::Kept)) {
+            return self.split_by_windows(text, windows, emit);
+        }
         let mut done = 0;
         let mut from = 0;
         while from < text.len()
@@ -135,15 +143,37 @@ impl Pattern {
                 _ => (done..found.start, found.end),
             };
             if matches != Matches::Kept && !before.is_empty() {
-                emit(&text[before]);
+                emit(before);
             }
             if matches!(matches, Matches::Isolated | Matches::Kept) && !found.is_empty() {
-                emit(&text[found]);
+                emit(found);
             }
             done = end;
         }
         if matches != Matches::Kept && done < text.len() {
-            emit(&text[done..]);
+            emit(done..text.len());
+        }
+    }
+
+    /// These patterns match everywhere, so each piece starts where the last one ends.
+    fn split_by_windows(&self, text: &str, windows: WindowSplitter, mut emit: impl FnMut(Range<usize>)) {
+        let mut done = 0;
+        while done < text.len() {
+            let window = done;
+            let mut ends = windows.ends(&text.as_bytes()[window..]);
+            if ends == 0 {
+                done = match windows.chinese_length(&text[window..]) {
+                    Some(length) => window + length,
+                    None => self.find(text, window).map_or(text.len(), |found| found.end),
+                };
+                emit(window..done);
+            }
+            while ends != 0 {
+                let end = window + ends.trailing_zeros() as usize;
+                emit(done..end);
+                done = end;
+                ends &= ends - 1;
+            }
         }
     }
 }
@@ -155,8 +185,40 @@ mod tests {
         test_runner::{RngSeed, TestRunner},
     };
 
-    use super::Pattern;
-    use crate::tokenizer::{json::GPT2_PATTERN, tiktoken};
+    use super::{Matches, Pattern};
+    use crate::tokenizer::{
+        json::GPT2_PATTERN,
+        tiktoken,
+        windows::{CL100K_PATTERN, QWEN_PATTERN},
+    };
+
+    #[test]
+    fn windows_split_as_the_regex_does() {
+        let words = "[a-z]{1,5}|[A-Z]{1,3}|[0-9]{1,8}| {1,3}|[ \t\r\n\x0b\x0c]{1,4}|[(.'@`{/:\x1c\x7f]{1,2}";
+        let texts = [
+            format!("({words}){{0,90}}"),
+            format!("({words}|'[sSt]|'ll|'re|[éſ北\u{a0}\u{301}²]){{0,90}}"),
+            format!("({words}|[北京一\u{9fff}㐀々〇，。、：；？！（）“”《》 ]{{1,9}}){{0,30}}"),
+        ];
+        for source in [tiktoken::PATTERN, CL100K_PATTERN, QWEN_PATTERN] {
+            let pattern = Pattern::new(source).unwrap();
+            assert!(pattern.windows.unwrap().ends(&b"one two ".repeat(8)) != 0);
+            let agrees = |text: String| {
+                let mut done = 0;
+                pattern.split(&text, Matches::Isolated, |piece| {
+                    assert_eq!(Some(piece.clone()), pattern.search(&text, done), "{text:?}");
+                    done = piece.end;
+                });
+                prop_assert_eq!(done, text.len());
+                Ok(())
+            };
+            for texts in &texts {
+                let config =
+                    ProptestConfig { rng_seed: RngSeed::Fixed(7), ..ProptestConfig::with_cases(400) };
+                TestRunner::new(config).run(&texts.as_str(), agrees).unwrap();
+            }
+        }
+    }
 
     #[test]
     fn the_ascii_table_finds_what_the_regex_finds() {

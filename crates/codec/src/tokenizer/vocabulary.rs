@@ -27,31 +27,40 @@ struct Span {
 /// Most tokens fit in their key, so finding one touches no other memory.
 #[derive(Clone, Copy)]
 struct Entry {
-    key: u64,
-    length: u32,
-    id: u32,
+    head: u64,
+    tail: u32,
+    /// The id above the length's lowest byte.
+    id_and_length: u32,
 }
 
-/// With their length, this tells apart any two texts of up to eight bytes. It reads no byte in a loop.
-#[inline]
-pub(super) fn key(bytes: &[u8]) -> u64 {
-    if let Some(&first) = bytes.first_chunk() {
-        u64::from_le_bytes(first)
-    } else if let (Some(&first), Some(&last)) = (bytes.first_chunk(), bytes.last_chunk()) {
-        u64::from(u32::from_le_bytes(first)) << 32 | u64::from(u32::from_le_bytes(last))
-    } else if let (Some(&first), Some(&last)) = (bytes.first(), bytes.last()) {
-        u64::from(first) << 16 | u64::from(bytes[bytes.len() / 2]) << 8 | u64::from(last)
-    } else {
-        0
+impl Entry {
+    /// Four Chinese characters.
+    const KEY_BYTES: usize = 12;
+
+    /// Its key tells apart any two texts of up to [`Self::KEY_BYTES`]. Making it reads no byte in a loop.
+    #[inline(always)]
+    fn new(id: u32, bytes: &[u8]) -> Self {
+        let tail = bytes.last_chunk().copied().map_or(0, u32::from_le_bytes);
+        let head = if let Some(&first) = bytes.first_chunk() {
+            u64::from_le_bytes(first)
+        } else if let Some(&first) = bytes.first_chunk() {
+            u32::from_le_bytes(first).into()
+        } else if let (Some(&first), Some(&last)) = (bytes.first(), bytes.last()) {
+            u64::from(first) << 16 | u64::from(bytes[bytes.len() / 2]) << 8 | u64::from(last)
+        } else {
+            0
+        };
+        Self { head, tail, id_and_length: id << u8::BITS | bytes.len().min(u8::MAX.into()) as u32 }
     }
-}
 
-#[inline]
-fn hash(hasher: &RandomState, bytes: &[u8]) -> u64 {
-    if bytes.len() <= size_of::<u64>() {
-        hasher.hash_one((key(bytes), bytes.len()))
-    } else {
-        hasher.hash_one(bytes)
+    fn id(self) -> u32 {
+        self.id_and_length >> u8::BITS
+    }
+
+    /// All but the id.
+    #[inline(always)]
+    fn key(self) -> u128 {
+        u128::from(self.head) | u128::from(self.tail) << 64 | u128::from(self.id_and_length as u8) << 96
     }
 }
 
@@ -80,10 +89,9 @@ impl Vocabulary {
         if let &[first, second] = bytes {
             self.pairs[usize::from(first)][usize::from(second)].get_or_insert(id);
         }
-        let entry = Entry { key: key(bytes), length: bytes.len() as u32, id };
-        let stored = |id: u32| self.by_id[id as usize].map_or(&[][..], |span| span.of(&self.arena));
-        self.by_bytes
-            .insert_unique(hash(&self.hasher, bytes), entry, |entry| hash(&self.hasher, stored(entry.id)));
+        let entry = Entry::new(id, bytes);
+        let hash = |entry: &Entry| self.hasher.hash_one(entry.key());
+        self.by_bytes.insert_unique(hash(&entry), entry, hash);
         Ok(())
     }
 
@@ -105,19 +113,16 @@ impl Vocabulary {
         Some((*self.by_id.get(id as usize)?)?.of(&self.arena))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn id(&self, bytes: &[u8]) -> Option<u32> {
         if let &[first, second] = bytes {
             return self.pairs[usize::from(first)][usize::from(second)];
         }
-        let key = key(bytes);
-        let is_all_in_key = bytes.len() <= size_of::<u64>();
-        let entry = self.by_bytes.find(hash(&self.hasher, bytes), |entry| {
-            entry.key == key
-                && entry.length as usize == bytes.len()
-                && (is_all_in_key || self.bytes(entry.id) == Some(bytes))
+        let key = Entry::new(0, bytes).key();
+        let entry = self.by_bytes.find(self.hasher.hash_one(key), |entry| {
+            entry.key() == key && (bytes.len() <= Entry::KEY_BYTES || self.bytes(entry.id()) == Some(bytes))
         })?;
-        Some(entry.id)
+        Some(entry.id())
     }
 
     pub(super) fn len(&self) -> usize {
