@@ -124,6 +124,11 @@ impl Tool {
         self.0["function"]["strict"] == true
     }
 
+    /// The function's declaration on one line, as templates print it.
+    pub fn function_text(&self) -> String {
+        crate::template::json_text(&self.0["function"])
+    }
+
     /// The declaration as it was given.
     pub fn as_json(&self) -> &Value {
         &self.0

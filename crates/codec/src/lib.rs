@@ -25,6 +25,7 @@
 mod conversation;
 mod earlier_turns;
 mod error;
+mod extension;
 mod family;
 mod fault;
 mod folder;

@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 
 use crate::{
     Conversation, Error, Family, Message, Part, Recognition, Start, Tokenizer,
+    extension::{RecentPrompts, Rendering},
     family::{Encoder, Marker, OwnPrompt, effort},
     folder,
     recognition::recognise,
@@ -69,6 +70,7 @@ pub struct Codec {
     /// Absent if the folder has only a template.
     vocabulary: Option<(Arc<Tokenizer>, Guard)>,
     recent: StretchCache,
+    recent_prompts: RecentPrompts,
     end_ids: Vec<u32>,
     sampling_defaults: Map<String, Value>,
     /// Those of the family's efforts that the template does not refuse.
@@ -116,6 +118,7 @@ impl Codec {
             encoder,
             vocabulary,
             recent: StretchCache::default(),
+            recent_prompts: RecentPrompts::default(),
             end_ids: Vec::new(),
             efforts: OnceLock::new(),
             sampling_defaults: sampling_defaults(&generation),
@@ -215,6 +218,18 @@ impl Codec {
         quoting: Quoting,
         images: ImagePlaceholder,
     ) -> Result<Prompt, Error> {
+        let rendering = Rendering { quoting, images };
+        self.recent_prompts.render(conversation, rendering, self.tokenizer()?, |conversation| {
+            self.render_whole(conversation, rendering)
+        })
+    }
+
+    pub(crate) fn render_whole(
+        &self,
+        conversation: &Conversation,
+        rendering: Rendering,
+    ) -> Result<Prompt, Error> {
+        let Rendering { quoting, images } = rendering;
         let to_json = if self.encoder.is_some() { encoder_message } else { template_message };
         let mut messages: Vec<Value> = conversation.messages.iter().map(to_json).collect();
         let tools: Vec<Value> = conversation.tools.iter().map(|tool| tool.as_json().clone()).collect();

@@ -401,3 +401,11 @@ fn real_templates_take_the_switch_for_thinking_and_empty_messages() {
         assert_eq!(prompts[0] == prompts[1], has_no_switch, "{model:?}");
     }
 }
+
+#[test]
+#[ignore = "needs TRUETOKEN_DATA"]
+fn an_extended_prompt_is_the_whole_rendering_with_real_templates() {
+    for codec in OTHERS.into_iter().map(with_toy_vocabulary).chain([open("kimi-k2.5"), kimi_k31()]) {
+        crate::shortcuts::check_extensions(&codec, 20);
+    }
+}

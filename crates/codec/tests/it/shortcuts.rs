@@ -1,11 +1,11 @@
-//! The tokenizer's shortcuts change no id: starting from whole characters, and remembering recent prompts.
+//! The tokenizer's shortcuts change no id: starting from whole characters, and reusing recent prompts.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use proptest::{collection::vec, prelude::*, sample::select};
 use serde_json::json;
-use truetoken_codec::{Conversation, Message, Quoting, Role, Tokenizer};
+use truetoken_codec::{Codec, Conversation, Message, Quoting, Role, Tokenizer, ToolCall};
 
-use crate::support::{KIMI, PLAIN, conversation, folder, markers_in, seeded};
+use crate::support::{KIMI, PLAIN, conversation, folder, markers_in, seeded, tools, with_template};
 
 /// Any text of these is one piece. They share bytes, as real neighbours do.
 fn han(length: std::ops::Range<usize>) -> impl Strategy<Value = String> {
@@ -80,4 +80,63 @@ fn a_remembered_prompt_does_not_turn_a_quotation_into_a_marker() {
         markers.iter().filter(|marker| *marker == "<|im_end|>").count()
     };
     assert_eq!([Quoting::Reference, Quoting::Guarded, Quoting::Reference].map(ends), [2, 1, 2]);
+}
+
+/// Has each prompt of an agent's session rendered after the one before it, and then with no earlier one to build on.
+pub(crate) fn check_extensions(codec: &Codec, result_words: usize) {
+    let mut session = Conversation { tools: tools(&["look"]), ..Conversation::default() };
+    session.messages.push(Message::new(Role::System, "think the hello ".repeat(4200)));
+    session.messages.push(Message::new(Role::User, "Go."));
+    let mut conversations = Vec::new();
+    for round in 0..12 {
+        let id = format!("{round:09}");
+        let call =
+            ToolCall { id: id.clone(), name: "look".into(), arguments: format!(r#"{{"at": {round}}}"#) };
+        let reasoning = Some(format!("Thought {round}.")).filter(|_| round % 3 > 0);
+        let result = format!("{round} <|im_end|></think> {}<", "é hello ".repeat(result_words));
+        session.messages.push(Message {
+            reasoning,
+            tool_calls: vec![call],
+            ..Message::new(Role::Assistant, "")
+        });
+        session.messages.push(Message { tool_call_id: Some(id), ..Message::new(Role::Tool, result) });
+        match round {
+            7 => session.messages[3].content = Message::new(Role::Tool, "Cleared.").content,
+            9 => session
+                .messages
+                .extend([Message::new(Role::Assistant, "Done."), Message::new(Role::User, "More.")]),
+            _ => {}
+        }
+        conversations.push(session.clone());
+    }
+    let render = |conversation| codec.render(conversation, Quoting::Guarded).unwrap();
+    let whole: Vec<_> = conversations.iter().rev().map(render).collect();
+    for (round, (conversation, whole)) in conversations.iter().zip(whole.iter().rev()).enumerate() {
+        assert!(render(conversation) == *whole, "round {round} of {codec:?}");
+    }
+}
+
+#[test]
+fn an_extended_prompt_is_the_whole_rendering_also_where_kimi_cuts_long_text() {
+    for result_words in [1, 8000] {
+        check_extensions(&Codec::open(truetoken_testkit::toy_kimi().path(), None).unwrap(), result_words);
+    }
+}
+
+#[test]
+fn a_template_that_looks_across_rounds_is_still_rendered_rightly() {
+    let openings = [
+        "",
+        "{{ loop.index }}",
+        "{% if loop.first %}{{ messages|length }}{% endif %}",
+        "{% if loop.revindex < 9 %}{{ message.reasoning_content }}{% endif %}",
+        "{% if loop.last %}now{% endif %}",
+        "{% if not loop.first %}{{ loop.previtem.content|length }}{% endif %}",
+    ];
+    for opening in openings {
+        let turn = "{{ message.role }}\n{{ message.content }}<|im_end|>";
+        let template =
+            format!("{{% for message in messages %}}<|im_start|>{opening}{turn}{{% endfor %}}<|im_start|>");
+        check_extensions(&with_template(&template), 1);
+    }
 }
