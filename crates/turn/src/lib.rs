@@ -54,7 +54,7 @@ pub use pool::{
     choose_model, retry_while,
 };
 pub use record::{AttemptLog, Event, Extras, Finish, Output, Record, TokenOutput, TurnLog};
-pub use request::{Format, HistoryForm, Passthrough, Request, Sampling, Thinking, ToolChoice};
+pub use request::{Format, HistoryForm, LoadedTool, Passthrough, Request, Sampling, Thinking, ToolChoice};
 pub use route::{Fallback, Mode, Route};
 pub use server::{
     Capabilities, Dialect, DraftCounts, DraftSummary, HiddenStates, Hosting, PromptIds, ServedModel, Server,

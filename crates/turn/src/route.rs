@@ -88,6 +88,7 @@ pub(crate) enum TokenWay {
     Open {
         takes_images: bool,
         forwarded_fields: &'static [&'static str],
+        dropped_fields: &'static [&'static str],
     },
     /// Token mode is set up for another of the server's models.
     ForAnotherModel,
@@ -119,7 +120,11 @@ impl Ways {
                 {
                     takes_images = backend.takes_images().await?;
                 }
-                TokenWay::Open { takes_images, forwarded_fields: backend.forwarded_fields() }
+                TokenWay::Open {
+                    takes_images,
+                    forwarded_fields: backend.forwarded_fields(),
+                    dropped_fields: backend.dropped_fields(),
+                }
             }
             None if model.is_beside_token_mode() => TokenWay::ForAnotherModel,
             None => TokenWay::Absent,
@@ -182,7 +187,7 @@ pub(crate) fn ignored_fields<'a>(request: &'a Request, ways: &Ways, route: &Rout
 
 /// The first part of the request that only a server's chat API can honour.
 fn beyond_token_mode(request: &Request, ways: &Ways) -> Option<Fallback> {
-    let TokenWay::Open { takes_images, forwarded_fields } = ways.tokens else { return None };
+    let TokenWay::Open { takes_images, forwarded_fields, dropped_fields } = ways.tokens else { return None };
     for kind in
         attachments::kinds(&request.conversation.messages).filter(|&kind| ways.attachments.allows(kind))
     {
@@ -197,6 +202,11 @@ fn beyond_token_mode(request: &Request, ways: &Ways) -> Option<Fallback> {
     let may_call = request.tool_choice != ToolChoice::None && !ways.family.has_calls();
     if may_call && !request.conversation.declared_tools().is_empty() {
         return Some(Fallback::new("tools", "asks for calls from a model that has no known markup for them"));
+    }
+    let biased = (!request.sampling.logit_bias.is_empty()).then_some("logit_bias");
+    let mut given = request.passthrough.effects().map(|(name, _)| name).chain(biased);
+    if let Some(name) = given.find(|name| dropped_fields.contains(name)) {
+        return Some(Fallback::new(name, "is a parameter that the router drops from requests with ids"));
     }
     let mut changing =
         request.passthrough.effects().filter(|&(_, effect)| effect == FieldEffect::ChangesAnswer);
@@ -234,7 +244,11 @@ mod tests {
     fn both_ways() -> Ways {
         Ways {
             family: Family::of_model_name("Kimi-K2.5"),
-            tokens: TokenWay::Open { takes_images: false, forwarded_fields: &["priority"] },
+            tokens: TokenWay::Open {
+                takes_images: false,
+                forwarded_fields: &["priority"],
+                dropped_fields: &[],
+            },
             chat: ChatWay::Open { continues_turns: true },
             attachments: Takes { images: true, ..Takes::NOTHING },
             allows_notes: true,

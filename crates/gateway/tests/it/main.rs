@@ -2,7 +2,9 @@
 
 mod attachments;
 mod differential;
+mod dynamo;
 mod families;
+mod loaded_tools;
 mod models;
 mod resuming;
 mod rig;

@@ -74,3 +74,16 @@ async fn the_session_key_follows_the_clients_id_or_else_the_opening() {
     let hosted = Rig::new(Upstream::of(Server::OpenRouter).start(), ModeChoice::Chat).await;
     assert_eq!(session_key(&hosted, &["A"], Some("1")).await, None);
 }
+
+#[tokio::test]
+async fn a_field_that_the_router_would_drop_is_never_lost_without_a_word() {
+    for (owner, field, is_dropped) in [
+        ("self_hosted", json!({"logit_bias": {"5": 1}}), true),
+        ("self_hosted", json!({"cache_salt": "a"}), false),
+        ("local", json!({"cache_salt": "a"}), true),
+    ] {
+        let rig = Rig::new(behind(Server::Sglang, owner), ModeChoice::Auto).await;
+        let answer = rig.ask(&question(field)).await;
+        assert_eq!([answer.sent[0].is_chat(), answer.fallback().is_some()], [is_dropped; 2]);
+    }
+}

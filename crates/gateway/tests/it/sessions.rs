@@ -161,9 +161,43 @@ async fn a_marker_that_the_model_echoed_stays_one_only_if_it_cannot_open_a_messa
 }
 
 #[tokio::test]
-async fn a_call_keeps_the_id_that_its_result_names() {
+async fn a_call_keeps_its_own_id_if_that_is_well_formed() {
     let prompt = second_prompt(&[&calling(7, ODD_JSON)], |_| {}).await;
+    assert!(
+        prompt.contains(&calling(7, ODD_JSON)) && prompt.contains("Return of functions.glob:7"),
+        "{prompt}"
+    );
+
+    let prompt = second_prompt(&[&calling(7, ODD_JSON).replace("functions.", "")], |_| {}).await;
     assert_eq!(prompt.matches("functions.glob:0").count(), 2);
+}
+
+#[tokio::test]
+async fn an_answers_reasoning_is_restored_only_after_the_very_same_history() {
+    let model = toy_kimi();
+    let turn = "{{ m.role }}<|im_middle|>{{ '<think>' ~ m.reasoning_content ~ '</think>' if m.role == 'assistant' }}";
+    let template = format!(
+        "{{% for m in messages %}}<|im_{{{{ m.role }}}}|>{turn}{{{{ m.content }}}}<|im_end|>{{% endfor %}}\
+         <|im_assistant|>assistant<|im_middle|><think>{{# <|tool_calls_section_begin|> #}}"
+    );
+    fs::write(model.path().join("chat_template.jinja"), template).unwrap();
+    let rig = Rig::new(Upstream::of(Server::Vllm).model(model).start(), ModeChoice::Tokens).await;
+    let request = |texts: &[&str]| {
+        let roles = ["user", "assistant"].into_iter().cycle();
+        json!({"messages": roles.zip(texts).map(|(role, text)| json!({"role": role, "content": text})).collect::<Value>()})
+    };
+
+    let text = "I think the hello helps.</think>Hi.";
+    let first = rig.chat(&request(&["Go."]), [Reply::writes(text).spelled_out()]).await;
+    let second = rig.ask(&request(&["Go.", "Hi.", "More."])).await;
+    assert!(
+        second.sent[0].prompt_ids.starts_with(&stream_of(&rig, &first, text)),
+        "{}",
+        second.sent[0].prompt
+    );
+    for other in [["Stop.", "Hi.", "More."], ["Go.", "Hello.", "More."]] {
+        assert!(!rig.ask(&request(&other)).await.sent[0].prompt.contains("I think"));
+    }
 }
 
 /// As gpt-oss's does, so that the next end token is another message's.

@@ -67,7 +67,7 @@ impl Delivery {
             ..Message::new(Role::Assistant, self.sent.content)
         };
         if let Some(session) = &self.session {
-            session.remember(&message, &chosen.reasoning, &verdict.calls);
+            session.remember(self.turn.history_hash.clone(), &message, &chosen.reasoning, &verdict.calls);
             if let (Some(place), Output::Tokens(output), Ending::Stop) =
                 (self.place, &attempt.output, attempt.ending)
             {

@@ -7,6 +7,7 @@ use truetoken_codec::{Family, Message, Tool};
 use crate::{
     Error, Hosting, Mode, Model, Request, Session, ToolChoice,
     history::{self, Needs, attachments},
+    session::HistoryHash,
 };
 
 /// What every attempt at a turn is given.
@@ -22,6 +23,8 @@ pub(crate) struct Prepared {
     pub(crate) images: Arc<[String]>,
     /// The number of its session's caller.
     pub(crate) caller: Option<u64>,
+    /// What its session will find its answer by.
+    pub(crate) history_hash: Option<HistoryHash>,
 }
 
 impl Prepared {
@@ -34,7 +37,11 @@ impl Prepared {
         let prefill = if request.prefill { request.conversation.messages.pop() } else { None };
         let prefill = prefill.map(|message| history::as_prefill(message, model.family()));
         let needs = Needs::of(model, mode, request.history_form);
-        history::repair(&mut request.conversation, &needs, session, &mut request.repairs)?;
+        // A server's own parser knows only the tools at the top.
+        if let Some(place) = model.template.loaded_tool_place.filter(|_| mode == Mode::Tokens) {
+            history::declare_in_place(&mut request.conversation, &request.loaded_tools, place);
+        }
+        let history_hash = history::repair(&mut request.conversation, &needs, session, &mut request.repairs)?;
         write_thinking_variables(&mut request, model);
 
         let mut images = Vec::new();
@@ -47,13 +54,27 @@ impl Prepared {
             request.conversation.thinking = Some(false);
         }
         let caller = session.map(Session::caller);
-        Ok(Self { prefill, images: images.into(), caller, ..Self::as_given(request, model.family()) })
+        Ok(Self {
+            prefill,
+            images: images.into(),
+            caller,
+            history_hash,
+            ..Self::as_given(request, model.family())
+        })
     }
 
     /// The request with nothing repaired.
     pub(crate) fn as_given(request: Request, family: Family) -> Self {
         let tools = request.conversation.declared_tools();
-        Self { request, family, tools, prefill: None, images: Arc::default(), caller: None }
+        Self {
+            request,
+            family,
+            tools,
+            prefill: None,
+            images: Arc::default(),
+            caller: None,
+            history_hash: None,
+        }
     }
 
     /// Whether the model has tools, and may call them.

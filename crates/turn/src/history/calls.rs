@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use truetoken_codec::{FaultKind, Faults, Message, Part, Role};
+use truetoken_codec::{Family, FaultKind, Faults, Message, Part, Role};
 
 use super::Needs;
 use crate::{Mode, Session, session::is_our_call_id};
@@ -40,7 +40,7 @@ pub(super) fn repair_rounds(
             repairs.note(FaultKind::RequestRejected, "a call in the history had no result");
         }
         if needs.family.shows_call_ids() {
-            if round.rename_calls(needs, &mut earlier_calls) {
+            if round.rename_calls(needs, session, &mut earlier_calls) {
                 repairs.note(FaultKind::ToolId, "the history's call ids were not the model's own");
             }
         } else {
@@ -112,12 +112,16 @@ impl Round {
     }
 
     /// Gives the calls the ids that the family expects. Returns whether any had an id that was neither that nor ours.
-    fn rename_calls(&mut self, needs: &Needs, earlier_calls: &mut usize) -> bool {
+    fn rename_calls(&mut self, needs: &Needs, session: Option<&Session>, earlier_calls: &mut usize) -> bool {
+        let Some(turn) = &mut self.turn else { return false };
+        let session = session.filter(|_| needs.mode == Mode::Tokens);
+        let mut sampled_ids =
+            session.and_then(|session| sampled_ids(turn, needs.family, session)).into_iter().flatten();
         let mut had_foreign_id = false;
-        for call in self.turn.iter_mut().flat_map(|turn| &mut turn.tool_calls) {
+        for call in &mut turn.tool_calls {
             let id = needs.family.call_id(&call.name, *earlier_calls).unwrap_or_default();
             had_foreign_id |= call.id != id && !is_our_call_id(&call.id);
-            call.id = id;
+            call.id = sampled_ids.next().unwrap_or(id);
             *earlier_calls += 1;
         }
         had_foreign_id
@@ -149,6 +153,21 @@ impl Round {
         messages.extend(self.results.into_iter().map(|answer| answer.message));
         messages.extend(self.others);
     }
+}
+
+/// The ids that the model gave a turn's calls, if they are well formed and tell the calls apart. Their numbers may be
+/// off, but to mend those would change the session's stream.
+fn sampled_ids(turn: &Message, family: Family, session: &Session) -> Option<Vec<String>> {
+    let mut ids = Vec::new();
+    for call in &turn.tool_calls {
+        let id = session.upstream_id(call)?;
+        let number = id.rsplit(|character: char| !character.is_ascii_digit()).next()?.parse().ok()?;
+        if family.call_id(&call.name, number)? != id || ids.contains(&id) {
+            return None;
+        }
+        ids.push(id);
+    }
+    Some(ids)
 }
 
 /// For each result among `following`, the place of the call that it answers: by id first, and the rest in order.

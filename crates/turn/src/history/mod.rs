@@ -5,6 +5,7 @@
 
 pub(crate) mod attachments;
 mod calls;
+mod loaded_tools;
 mod roles;
 #[cfg(test)]
 mod tests;
@@ -13,7 +14,8 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use truetoken_codec::{Conversation, Family, FaultKind, Faults, Message, Role};
 
-use crate::{Error, HistoryForm, Hosting, Mode, Model, Session};
+pub(crate) use self::loaded_tools::{LoadedToolPlace, declare_in_place};
+use crate::{Error, HistoryForm, Hosting, Mode, Model, Session, session::HistoryHash};
 
 /// Some families spell a call's name in its id, and so again in each of its results.
 const MOST_NAME_BYTES: usize = 1024;
@@ -50,18 +52,21 @@ impl Needs {
                 // OpenAI's chat API has none there, so only a caller that wrote them so can know that the host does.
                 Mode::Chat => form == HistoryForm::Blocks,
             },
-            tools_at_the_top: knows_template && !template.shows_tools_in_messages,
+            // Only the chat API lets a caller declare them there.
+            tools_at_the_top: knows_template
+                && !template.shows_tools_in_messages
+                && form == HistoryForm::Chat,
         }
     }
 }
 
-/// Repairs `conversation`, and notes what that took.
+/// Repairs `conversation`, and notes what that took. In a session in token mode, gives what to remember an answer by.
 pub(crate) fn repair(
     conversation: &mut Conversation,
     needs: &Needs,
     session: Option<&Session>,
     repairs: &mut Faults,
-) -> Result<(), Error> {
+) -> Result<Option<HistoryHash>, Error> {
     check_names(&conversation.messages)?;
     if needs.tools_at_the_top {
         move_tools_to_the_top(conversation);
@@ -74,6 +79,9 @@ pub(crate) fn repair(
         repairs.note(FaultKind::ReasoningHistory, "the client had dropped reasoning");
     }
     drop_empty_turns(messages, repairs);
+    // This is no repair, since many templates drop it again. It keeps the stream of those that don't.
+    let hash =
+        session.filter(|_| needs.mode == Mode::Tokens).map(|session| session.restore_answers(messages));
 
     if needs.form == HistoryForm::Blocks {
         roles::fold_late_system_text(messages);
@@ -91,7 +99,7 @@ pub(crate) fn repair(
     if roles::add_missing_user_message(messages, needs) {
         repairs.note(FaultKind::RequestRejected, "the history had no user message");
     }
-    Ok(())
+    Ok(hash)
 }
 
 /// Places the late system text and the neighbouring user messages of a history in [`HistoryForm::Blocks`] as a turn

@@ -12,12 +12,12 @@ const NO_USER_MESSAGE: &str = "(Earlier messages are not shown.)";
 pub(super) fn fold_late_system_text(messages: &mut Vec<Message>) {
     let mut folded: Vec<Message> = Vec::with_capacity(messages.len());
     for message in messages.drain(..) {
-        let is_late = folded.last().is_some_and(|last| last.role != Role::System);
-        if message.role != Role::System || !is_late {
+        let is_late = folded.iter().any(|earlier| earlier.role != Role::System);
+        if message.role != Role::System || !is_late || message.extra.contains_key("tools") {
             folded.push(message);
             continue;
         }
-        let host = match folded.pop_if(|last| last.role != Role::Assistant) {
+        let host = match folded.pop_if(|last| matches!(last.role, Role::User | Role::Tool)) {
             Some(last) => folded.push_mut(last),
             None => folded.push_mut(Message::new(Role::User, "")),
         };

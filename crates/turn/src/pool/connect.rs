@@ -163,6 +163,9 @@ impl Connector {
             None => codec.insert(self.find_files(listed).await?.codec),
         };
         check_vocabulary(server, &listed.name, codec).await?;
+        if let Some(fault) = server.dialect.0.token_route_fault(&server.endpoint, &listed.name).await {
+            return Err(fault.into());
+        }
         // The server's own parsers may know the markup that we don't.
         if self.mode == ModeChoice::Tokens || codec.family() != Family::PLAIN {
             return Ok(());

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use truetoken_codec::{Codec, Conversation, ImagePlaceholder, Message, Part, Quoting, Role, ToolCall};
 
-use crate::history::attachments::image_placeholder;
+use crate::history::{LoadedToolPlace, attachments::image_placeholder};
 
 /// A name that no template has of its own.
 const PROBE_TOOL: &str = "qzx_probe";
@@ -17,6 +17,7 @@ pub(crate) struct TemplateTraits {
     pub(crate) shows_images: bool,
     pub(crate) shows_images_in_results: bool,
     pub(crate) shows_tools_in_messages: bool,
+    pub(crate) loaded_tool_place: Option<LoadedToolPlace>,
     pub(crate) reads_format: bool,
     pub(crate) reads_tool_choice: bool,
 }
@@ -35,12 +36,19 @@ impl TemplateTraits {
 
         let placeholder = image_markup(codec, &[], &user);
         let in_result = image_markup(codec, &[&user, &turn], &result);
+        let shows_tools_in_messages =
+            render(codec, &[&user, &declaration]).is_some_and(|text| text.contains(PROBE_TOOL));
+        let loaded_tool_place = if shows_tools_in_messages {
+            Some(LoadedToolPlace::SystemMessage)
+        } else {
+            codec.reads_variable("defer_loading").then_some(LoadedToolPlace::SearchResult)
+        };
         Self {
             needs_user_message: render(codec, &[&system, &turn, &result]).is_none(),
             shows_images: placeholder.is_some(),
             shows_images_in_results: placeholder.is_some() && in_result == placeholder,
-            shows_tools_in_messages: render(codec, &[&user, &declaration])
-                .is_some_and(|text| text.contains(PROBE_TOOL)),
+            shows_tools_in_messages,
+            loaded_tool_place,
             reads_format: codec.reads_variable("response_format"),
             reads_tool_choice: codec.reads_variable("tool_choice"),
         }

@@ -21,6 +21,8 @@ pub struct Request {
     pub session_key: Option<u64>,
     /// The history, the tools, the switch for thinking and the caller's own template variables.
     pub conversation: Conversation,
+    /// Those of the conversation's tools that one of its messages loaded.
+    pub loaded_tools: Vec<LoadedTool>,
     /// How the caller's API lays out a history.
     pub history_form: HistoryForm,
     /// Whether the last message is the start of the turn, which the model is to continue.
@@ -52,6 +54,15 @@ pub struct Request {
     /// Dropped with the request, such as its share of a memory budget. That can be after its turn is dropped, since
     /// rendering cannot be interrupted.
     pub memory_guard: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+/// A tool that the model was not offered from the start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LoadedTool {
+    /// Its name.
+    pub name: String,
+    /// The index of the message in or after which it was loaded.
+    pub message: usize,
 }
 
 /// How an API lays out a history.

@@ -160,7 +160,8 @@ impl ServedModel {
         let source = server.source.as_deref().or(text(&card["root"])).or(text(&card["hugging_face_id"]));
         let listed_context = positive(&card["max_model_len"])
             .or(positive(&card["meta"]["n_ctx"]))
-            .or(positive(&card["context_length"]));
+            .or(positive(&card["context_length"]))
+            .or(positive(&card["context_window"]));
         // A parser or an architecture is shared by models whose markup differs.
         let shown = server.family.map(|family| family.for_model_name(source.unwrap_or(name)));
         let families = [

@@ -4,7 +4,9 @@
 //! never which server it has.
 
 mod catalog;
+mod completions;
 mod drafts;
+mod dynamo;
 mod hidden_states;
 mod ik_llama_cpp;
 mod llama_cpp;
@@ -40,6 +42,7 @@ static SERVERS: &[&dyn ServerApi] = &[
     &vllm::Vllm,
     &sglang::Sglang,
     &sglang_router::SglangRouter,
+    &dynamo::Dynamo,
     &ik_llama_cpp::IkLlamaCpp,
     &llama_cpp::LlamaCpp,
     &openai::OpenAi,
@@ -69,6 +72,15 @@ pub(crate) trait ServerApi: Sync {
     /// Token mode for a model, if the server has [`Capabilities::token_ids`].
     fn backend(&self, _server: &Server, _model: &ServedModel) -> Option<Arc<dyn Backend>> {
         None
+    }
+
+    /// Why its token route cannot be used, where only trying it shows that. It is asked once for each connection.
+    fn token_route_fault<'a>(
+        &self,
+        _endpoint: &'a Endpoint,
+        _model: &'a str,
+    ) -> BoxFuture<'a, Option<&'static str>> {
+        Box::pin(ready(None))
     }
 
     /// What the server says of itself beyond the `cards` of its models.
@@ -154,6 +166,8 @@ pub(crate) struct Description {
     pub(crate) continues_raw_text: bool,
     /// Whether a request can, and must, bound the whitespace in constrained JSON.
     pub(crate) takes_whitespace_limit: bool,
+    /// See [`Backend::dropped_fields`].
+    pub(crate) dropped_fields: &'static [&'static str],
 }
 
 /// What a kind of server can do.

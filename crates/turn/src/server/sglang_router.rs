@@ -48,8 +48,12 @@ impl ServerApi for SglangRouter {
         cards: &'a [Value],
     ) -> BoxFuture<'a, Result<Description, Error>> {
         let of_worker = Sglang.describe(endpoint, cards);
-        // They drop `structural_tag` without a word.
-        Box::pin(async { Ok(Description { takes_whitespace_limit: false, ..of_worker.await? }) })
+        // They rebuild the request, without `structural_tag` and these. See `GenerateRequest` in their `protocols`.
+        let is_smg = cards.first().is_some_and(|card| card["owned_by"] == "self_hosted");
+        let dropped_fields: &[&str] = if is_smg { &["logit_bias"] } else { &["logit_bias", "cache_salt"] };
+        Box::pin(async move {
+            Ok(Description { takes_whitespace_limit: false, dropped_fields, ..of_worker.await? })
+        })
     }
 
     /// Their `/health` speaks only for the router.

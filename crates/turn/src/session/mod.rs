@@ -1,5 +1,6 @@
 //! What is remembered of a caller's turns, to put back what its history has lost.
 
+mod answers;
 mod sampled;
 
 use std::{
@@ -9,10 +10,13 @@ use std::{
 
 use lru::LruCache;
 use rand::distr::{Alphanumeric, SampleString};
-use truetoken_codec::{EarlierTurns, Message, ToolCall};
+use truetoken_codec::{EarlierTurns, Message, Role, ToolCall};
 
 use self::sampled::SampledTurns;
-pub(crate) use self::sampled::{Continuation, Position, PromptKey};
+pub(crate) use self::{
+    answers::HistoryHash,
+    sampled::{Continuation, Position, PromptKey},
+};
 
 /// What an entry costs beside its texts.
 const ENTRY_BYTES: usize = 256;
@@ -38,22 +42,27 @@ pub struct SessionStore {
     hasher: RandomState,
 }
 
-/// The turns that made calls, found again by a call's id.
 struct Entries {
-    calls: LruCache<Key, RememberedCall>,
+    turns: LruCache<Key, RememberedTurn>,
     bytes: usize,
 }
 
 #[derive(Hash, PartialEq, Eq)]
-struct Key {
-    caller: u64,
-    /// Without punctuation, which some clients strip.
-    call_id: String,
+enum Key {
+    /// The id has no punctuation, which some clients strip.
+    Call {
+        caller: u64,
+        id: String,
+    },
+    Answer {
+        caller: u64,
+        history: u64,
+    },
 }
 
 #[derive(Clone)]
-struct RememberedCall {
-    /// The id that the model or its server gave the call.
+struct RememberedTurn {
+    /// The id that the model or its server gave the call that it is found by, if any.
     upstream_id: Arc<str>,
     /// The reasoning that led to it.
     reasoning: Arc<str>,
@@ -61,7 +70,7 @@ struct RememberedCall {
     sent_reasoning: u64,
 }
 
-impl RememberedCall {
+impl RememberedTurn {
     fn bytes(&self) -> usize {
         ENTRY_BYTES + self.upstream_id.len() + self.reasoning.len()
     }
@@ -70,7 +79,7 @@ impl RememberedCall {
 impl SessionStore {
     /// A store for about this many bytes of reasoning, and this many of sampled ids.
     pub fn with_capacity(capacity: usize, id_capacity: usize) -> Arc<Self> {
-        let entries = Entries { calls: LruCache::unbounded(), bytes: 0 };
+        let entries = Entries { turns: LruCache::unbounded(), bytes: 0 };
         Arc::new(Self {
             sampled: SampledTurns::new(id_capacity),
             capacity,
@@ -107,31 +116,60 @@ impl Session {
         restored.map(|reasoning| reasoning.len()).sum::<usize>().min(self.store.capacity)
     }
 
-    /// Keeps a turn that was `sent`, with the `reasoning` and `calls` of the attempt behind it.
-    pub(crate) fn remember(&self, sent: &Message, reasoning: &str, calls: &[ToolCall]) {
-        if calls.is_empty() {
-            return;
-        }
-        let reasoning = Arc::<str>::from(reasoning);
-        let sent_reasoning = self.hash(sent.reasoning.as_deref().unwrap_or_default());
-        let mut entries = self.store.entries();
+    /// Keeps a turn that was `sent` after `history`, with the `reasoning` and `calls` of the attempt behind it.
+    pub(crate) fn remember(
+        &self,
+        history: Option<HistoryHash>,
+        sent: &Message,
+        reasoning: &str,
+        calls: &[ToolCall],
+    ) {
+        let turn = RememberedTurn {
+            upstream_id: Arc::default(),
+            reasoning: reasoning.into(),
+            sent_reasoning: self.hash(sent.reasoning.as_deref().unwrap_or_default()),
+        };
         // Under every id, because some clients keep only the calls that they ran.
         for (shown, call) in sent.tool_calls.iter().zip(calls) {
-            let remembered = RememberedCall {
-                upstream_id: call.id.as_str().into(),
-                reasoning: Arc::clone(&reasoning),
-                sent_reasoning,
-            };
-            entries.bytes += remembered.bytes();
-            if let Some(replaced) = entries.calls.put(self.key(shown), remembered) {
-                entries.bytes -= replaced.bytes();
-            }
+            self.keep(
+                self.key(shown),
+                RememberedTurn { upstream_id: call.id.as_str().into(), ..turn.clone() },
+            );
+        }
+        if let Some(mut history) = history.filter(|_| calls.is_empty() && !reasoning.is_empty()) {
+            history.add(sent);
+            self.keep(Key::Answer { caller: self.caller, history: history.finish() }, turn);
+        }
+    }
+
+    fn keep(&self, key: Key, turn: RememberedTurn) {
+        let mut entries = self.store.entries();
+        entries.bytes += turn.bytes();
+        if let Some(replaced) = entries.turns.put(key, turn) {
+            entries.bytes -= replaced.bytes();
         }
         while entries.bytes > self.store.capacity
-            && let Some((_, evicted)) = entries.calls.pop_lru()
+            && let Some((_, evicted)) = entries.turns.pop_lru()
         {
             entries.bytes -= evicted.bytes();
         }
+    }
+
+    /// Gives each answer the reasoning that led to it, and returns the hash of the whole history.
+    pub(crate) fn restore_answers(&self, history: &mut [Message]) -> HistoryHash {
+        let mut hash = HistoryHash(self.store.hasher.build_hasher());
+        for message in history {
+            hash.add(message);
+            if message.role != Role::Assistant || !message.tool_calls.is_empty() {
+                continue;
+            }
+            let remembered = self.find(&Key::Answer { caller: self.caller, history: hash.finish() });
+            if let Some(reasoning) = remembered.and_then(|remembered| self.reasoning_for(message, remembered))
+            {
+                message.reasoning = Some(reasoning.as_ref().into());
+            }
+        }
+        hash
     }
 
     /// Gives each turn the reasoning that led to its calls. Returns whether the caller had dropped any.
@@ -167,12 +205,15 @@ impl Session {
 
     /// The id that the model or its server gave a call that we delivered.
     pub(crate) fn upstream_id(&self, call: &ToolCall) -> Option<String> {
-        Some(self.find(call)?.upstream_id.as_ref().to_owned()).filter(|id| !id.is_empty())
+        Some(self.find(&self.key(call))?.upstream_id.as_ref().to_owned()).filter(|id| !id.is_empty())
+    }
+
+    fn own_reasoning(&self, turn: &Message) -> Option<Arc<str>> {
+        self.reasoning_for(turn, turn.tool_calls.iter().find_map(|call| self.find(&self.key(call)))?)
     }
 
     /// The reasoning that belongs in a turn, if it has none or has a failed attempt's. A caller's own text stays.
-    fn own_reasoning(&self, turn: &Message) -> Option<Arc<str>> {
-        let remembered = turn.tool_calls.iter().find_map(|call| self.find(call))?;
+    fn reasoning_for(&self, turn: &Message, remembered: RememberedTurn) -> Option<Arc<str>> {
         let given = turn.reasoning.as_deref().unwrap_or_default();
         if remembered.reasoning.is_empty() || given.trim() == remembered.reasoning.trim() {
             return None;
@@ -181,12 +222,12 @@ impl Session {
             .then_some(remembered.reasoning)
     }
 
-    fn find(&self, call: &ToolCall) -> Option<RememberedCall> {
-        self.store.entries().calls.get(&self.key(call)).cloned()
+    fn find(&self, key: &Key) -> Option<RememberedTurn> {
+        self.store.entries().turns.get(key).cloned()
     }
 
     fn key(&self, call: &ToolCall) -> Key {
-        Key { caller: self.caller, call_id: call.id.chars().filter(char::is_ascii_alphanumeric).collect() }
+        Key::Call { caller: self.caller, id: call.id.chars().filter(char::is_ascii_alphanumeric).collect() }
     }
 
     fn hash(&self, reasoning: &str) -> u64 {

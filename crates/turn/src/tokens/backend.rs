@@ -24,6 +24,11 @@ pub trait Backend: Send + Sync {
         &[]
     }
 
+    /// The fields of a request that change the answer or keep callers apart, and that would be lost on the way.
+    fn dropped_fields(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     /// Whether a job may have images. It is asked only once a request has one.
     fn takes_images(&self) -> BoxFuture<'_, Result<bool, Error>> {
         Box::pin(ready(Ok(false)))

@@ -46,6 +46,10 @@ impl History {
         self.messages.push(result);
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.messages.len()
+    }
+
     /// The messages, of which the request's field `name` must have given at least one.
     pub(crate) fn finish(self, name: &str) -> Result<Vec<Message>, Failure> {
         if self.messages.is_empty() {

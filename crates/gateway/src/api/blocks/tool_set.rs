@@ -5,8 +5,9 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 use truetoken_codec::{Faults, Tool};
-use truetoken_turn::{Request, ToolChoice};
+use truetoken_turn::{LoadedTool, Request, ToolChoice};
 
+use super::History;
 use crate::{
     api::{hosted, options::MAX_TOOLS},
     body::Fields,
@@ -58,6 +59,10 @@ pub(crate) struct ToolSet {
     tools: Vec<Declaration>,
     index_by_name: HashMap<String, usize>,
     shows_deferred: bool,
+    /// The indexes of the tools that have come into view since the last [`Self::note_loading`].
+    newly_shown: Vec<usize>,
+    /// For each such tool's index, that of the message that loaded it.
+    loaded_by: HashMap<usize, usize>,
     /// The hosted tools that are left out, by whether they reach the web.
     has_web_tool: bool,
     has_other_hosted_tool: bool,
@@ -80,18 +85,29 @@ impl ToolSet {
 
     /// Adds a tool, in place of any with its name.
     pub(crate) fn declare(&mut self, tool: Declaration) {
-        if let Some(&index) = self.index_by_name.get(&tool.name) {
-            self.tools[index] = tool;
+        let name = tool.name.clone();
+        let is_shown = !tool.is_deferred;
+        if let Some(&index) = self.index_by_name.get(&name) {
+            self.tools[index] = Declaration { is_deferred: self.tools[index].is_deferred, ..tool };
         } else {
-            self.index_by_name.insert(tool.name.clone(), self.tools.len());
-            self.tools.push(tool);
+            self.index_by_name.insert(name.clone(), self.tools.len());
+            self.tools.push(Declaration { is_deferred: true, ..tool });
         }
+        self.set_shown(&name, is_shown);
     }
 
     pub(crate) fn set_shown(&mut self, name: &str, is_shown: bool) {
-        if let Some(&index) = self.index_by_name.get(name) {
-            self.tools[index].is_deferred = !is_shown;
+        let Some(&index) = self.index_by_name.get(name) else { return };
+        if is_shown && self.tools[index].is_deferred {
+            self.newly_shown.push(index);
         }
+        self.tools[index].is_deferred = !is_shown;
+    }
+
+    /// Notes that the tools which have come into view did so at the end of `history`.
+    pub(crate) fn note_loading(&mut self, history: &History) {
+        let message = history.len().saturating_sub(1);
+        self.loaded_by.extend(self.newly_shown.drain(..).map(|tool| (tool, message)));
     }
 
     /// Hides every tool but these, whether deferred or not.
@@ -123,6 +139,12 @@ impl ToolSet {
                 return Err(Failure::invalid("tool_choice", "must name one of the client's own `tools`"));
             }
             self.set_shown(name, true);
+        }
+        for (index, message) in self.loaded_by {
+            let tool = &self.tools[index];
+            if !self.shows_deferred && !tool.is_deferred {
+                request.loaded_tools.push(LoadedTool { name: tool.name.clone(), message });
+            }
         }
         let shown = self.tools.into_iter().filter(|tool| self.shows_deferred || !tool.is_deferred);
         request.conversation.tools = shown.filter_map(Declaration::into_tool).collect();

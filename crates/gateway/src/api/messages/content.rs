@@ -31,6 +31,7 @@ impl ContentReader {
     pub(super) fn read(fields: &mut Fields) -> Result<Self, Failure> {
         let mut reader = Self::default();
         fields.read_each("tools", MAX_TOOLS, |tool| reader.read_tool(tool).map(drop))?;
+        reader.tools.note_loading(&reader.history);
         read_blocks(fields, "system", |kind, block| reader.read_block(Role::System, kind, block))?;
 
         let messages =
@@ -78,7 +79,9 @@ impl ContentReader {
             if is_cleared && kind == "text" {
                 return Ok(());
             }
-            self.read_block(role, kind, block)
+            self.read_block(role, kind, block)?;
+            self.tools.note_loading(&self.history);
+            Ok(())
         })
     }
 

@@ -38,6 +38,7 @@ impl InputReader {
     pub(super) fn read(fields: &mut Fields) -> Result<Self, Failure> {
         let mut reader = Self::default();
         reader.tools.read_declared(fields)?;
+        reader.tools.note_loading(&reader.history);
         if let Some(instructions) = fields.take_string("instructions")? {
             reader.history.add_part(Role::System, Part::text(instructions));
         }
@@ -45,9 +46,11 @@ impl InputReader {
             Some(Value::String(text)) => {
                 reader.history.add_part(Role::User, Part::text(std::mem::take(text)))
             }
-            Some(Value::Array(_)) => {
-                fields.read_each("input", MAX_MESSAGES, |item| reader.read_item(item))?
-            }
+            Some(Value::Array(_)) => fields.read_each("input", MAX_MESSAGES, |item| {
+                reader.read_item(item)?;
+                reader.tools.note_loading(&reader.history);
+                Ok(())
+            })?,
             Some(_) => return Err(Failure::invalid("input", "must be a string or a list of items")),
             None => {}
         }

@@ -8,7 +8,7 @@ use truetoken_turn::{Request, ToolChoice};
 
 use crate::{
     api::{
-        blocks::{Declaration, ToolSet, unserved_type},
+        blocks::{Declaration, History, ToolSet, unserved_type},
         options::MAX_TOOLS,
     },
     body::Fields,
@@ -79,6 +79,10 @@ impl ToolReader {
         let mut scope = Scope { is_loaded: true, ..Scope::default() };
         self.read_list(fields, &mut scope)?;
         Ok(scope.names)
+    }
+
+    pub(super) fn note_loading(&mut self, history: &History) {
+        self.tool_set.note_loading(history);
     }
 
     fn read_list(&mut self, fields: &mut Fields, scope: &mut Scope) -> Result<(), Failure> {

@@ -134,6 +134,7 @@ fn describe(model: &Value, server: &Value) -> Description {
     Description {
         version,
         no_token_mode: None,
+        dropped_fields: &[],
         warning: outdated.map(|version| {
             format!(
                 "SGLang {version} is older than {OLDEST_SUPPORTED}, the oldest that is supported. Upgrade it"

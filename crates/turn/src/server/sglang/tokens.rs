@@ -131,6 +131,10 @@ impl Backend for SglangBackend {
         GENERATE.generate(&self.endpoint, job, settings, Reader::default())
     }
 
+    fn dropped_fields(&self) -> &'static [&'static str] {
+        self.server.dropped_fields
+    }
+
     fn forwarded_fields(&self) -> &'static [&'static str] {
         &FORWARDED
     }

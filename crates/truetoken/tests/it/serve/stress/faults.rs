@@ -33,9 +33,12 @@ fn under_seeded_faults_each_turn_is_right_or_a_clear_error() {
             Rig::in_mode(mode, Upstream::of(server).without_record().start(), &["--stall-timeout", "0.5"]);
         eventually("the gateway has connected", || rig.health() == 200);
         let first = (seed << 32) + place * each;
-        let tally =
+        let mut tally =
             block_on(traffic::run(rig.gateway.url(), &rig.upstream, stream::iter(first..first + each), 4));
         await_turns(&rig, 0);
+        let resumes = rig.metric("truetoken_resumes_total", &[]) as usize;
+        assert_eq!(resumes > 0, mode == Mode::Tokens, "{server:?}");
+        tally.insert("resumed", resumes);
         assert!(!rig.gateway.log().contains("panicked"));
         tally
     };
