@@ -1,72 +1,101 @@
-//! Reads a response's body, in batches when we are behind.
+//! Reads a response's body in batches.
 //!
 //! hyper hands over one HTTP chunk, which is one token, each time that its connection's task runs. Passing on each
-//! alone would cost a write to the client for each, just when there is no time for it.
+//! alone would cost a write to the client for each, just when we are behind.
 
-use std::{future::poll_fn, pin::Pin, task::Poll, time::Duration};
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    task::Poll,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use reqwest::Response;
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::{
+    sync::mpsc,
+    task::AbortHandle,
+    time::{Instant, Sleep, sleep},
+};
 
 use super::failure;
 use crate::Error;
 
 const BATCH_BYTES: usize = 16 << 10;
-/// No model samples a token so quickly, so a chunk that comes sooner was already waiting.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
 
-/// It reads only when asked, so a slow reader slows the upstream. Dropping it hangs up.
+/// It reads at most two batches ahead, so a slow reader still slows the upstream. Dropping it hangs up.
 pub(super) struct Feed {
-    response: Response,
-    /// The longest silence.
-    patience: Duration,
-    /// One timer, set again only when it rings, costs less than one for each chunk.
-    alarm: Pin<Box<Sleep>>,
-    /// How the body ended, once the batch before that has been gathered.
-    ending: Option<Result<(), Error>>,
+    batches: mpsc::Receiver<Result<Bytes, Error>>,
+    reader: AbortHandle,
 }
 
 impl Feed {
+    /// `patience` is the longest silence.
     pub(super) fn new(response: Response, patience: Duration) -> Self {
-        Self { response, patience, alarm: Box::pin(sleep(patience)), ending: None }
+        let (sender, batches) = mpsc::channel(1);
+        let reader = tokio::spawn(async move {
+            if let Err(error) = read(response, patience, &sender).await {
+                _ = sender.send(Err(error)).await;
+            }
+        });
+        Self { batches, reader: reader.abort_handle() }
     }
 
     /// What has arrived, or `None` at the end.
     pub(super) async fn next(&mut self) -> Result<Option<Bytes>, Error> {
-        if let Some(ending) = &self.ending {
-            return ending.clone().map(|()| None);
-        }
-        let waiting_since = Instant::now();
-        let Some(first) = self.wait_for_chunk(waiting_since).await? else { return Ok(None) };
-        // Looking for more wakes another thread, which would double the cost of a stream that we keep up with.
-        if waiting_since.elapsed() >= SHORTEST_PAUSE {
-            return Ok(Some(first));
-        }
+        self.batches.recv().await.transpose()
+    }
+}
 
-        let mut batch = Vec::from(first);
-        while batch.len() < BATCH_BYTES && self.ending.is_none() {
-            let_others_run().await;
-            match self.response.chunk().now_or_never() {
-                Some(Ok(Some(chunk))) => batch.extend_from_slice(&chunk),
-                Some(Ok(None)) => self.ending = Some(Ok(())),
-                Some(Err(_)) => self.ending = Some(Err(Error::broke_off())),
-                None => break,
+impl Drop for Feed {
+    fn drop(&mut self) {
+        self.reader.abort();
+    }
+}
+
+async fn read(
+    mut response: Response,
+    patience: Duration,
+    batches: &mpsc::Sender<Result<Bytes, Error>>,
+) -> Result<(), Error> {
+    let mut alarm = pin!(sleep(patience));
+    loop {
+        let mut next = Some(wait_for_chunk(&mut response, alarm.as_mut(), patience).await?);
+        let mut batch = Vec::new();
+        while let Some(Ok(Some(chunk))) = &next {
+            batch.extend_from_slice(chunk);
+            next = None;
+            if batch.len() < BATCH_BYTES {
+                let_others_run().await;
+                next = response.chunk().now_or_never();
             }
         }
-        Ok(Some(batch.into()))
+        if !batch.is_empty() {
+            _ = batches.send(Ok(batch.into())).await;
+        }
+        match next {
+            None => {}
+            Some(Ok(_)) => return Ok(()),
+            Some(Err(_)) => return Err(Error::broke_off()),
+        }
     }
+}
 
-    async fn wait_for_chunk(&mut self, waiting_since: Instant) -> Result<Option<Bytes>, Error> {
-        loop {
-            tokio::select! {
-                biased;
-                chunk = self.response.chunk() => return chunk.map_err(|_| Error::broke_off()),
-                () = &mut self.alarm => {
-                    let left = self.patience.checked_sub(waiting_since.elapsed());
-                    self.alarm.set(sleep(left.ok_or_else(|| failure::stalled(self.patience))?));
-                }
+/// Fails if the response stalls. One `alarm`, set again only when it rings, costs less than a timer for each chunk.
+async fn wait_for_chunk(
+    response: &mut Response,
+    mut alarm: Pin<&mut Sleep>,
+    patience: Duration,
+) -> Result<reqwest::Result<Option<Bytes>>, Error> {
+    let waiting_since = Instant::now();
+    loop {
+        tokio::select! {
+            biased;
+            chunk = response.chunk() => return Ok(chunk),
+            () = &mut alarm => {
+                let left = patience.checked_sub(waiting_since.elapsed());
+                alarm.set(sleep(left.ok_or_else(|| failure::stalled(patience))?));
             }
         }
     }
