@@ -2,6 +2,7 @@
 
 mod slot;
 mod store;
+mod turn;
 
 use std::{
     mem,
@@ -9,22 +10,24 @@ use std::{
     sync::{
         Arc, Mutex,
         atomic::{AtomicU64, Ordering},
-        mpsc::{self, Receiver, SyncSender},
+        mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
     },
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
-use truetoken_codec::{Message, Role};
-use truetoken_turn::Record;
-use xxhash_rust::xxh3::Xxh3;
-
-pub use self::slot::ModelSlot;
-use self::{slot::ExpectedModel, store::Store};
-use crate::{Model, Row, recording::Label, row::nests_too_deep};
+use self::{
+    slot::ExpectedModel,
+    store::Store,
+    turn::{Outcome, QueuedTurn},
+};
+pub use self::{slot::ModelSlot, turn::LiveTurn};
 
 const SOURCE: &str = "capture";
 /// How many turns may wait for the disk. Past that they are dropped, since a client must never wait for it.
 const BACKLOG: usize = 512;
+/// How often an idle writer looks for lines to sync.
+const IDLE_TICK: Duration = Duration::from_secs(1);
 
 /// A folder that takes the turns of a gateway. Only its owner can read its files.
 #[derive(Debug)]
@@ -39,20 +42,22 @@ pub struct Capture {
 enum Task {
     /// Open the run before the first turn, so that trouble shows in the log at once.
     Open(Arc<ExpectedModel>),
-    Write(Arc<ExpectedModel>, Box<Record>),
+    Write(Arc<ExpectedModel>, Box<QueuedTurn>),
     Finish,
 }
 
 impl Capture {
     /// Will start a run in `folder`, or continue the one that is there, once it has a model.
-    pub fn start(folder: PathBuf) -> Self {
+    ///
+    /// Turns that would take the folder's rows and failures past `max_disk` bytes are not recorded.
+    pub fn start(folder: PathBuf, max_disk: Option<u64>) -> Self {
         let (queue, tasks) = mpsc::sync_channel(BACKLOG);
         let unrecorded = Arc::new(Unrecorded::default());
         let shared = Arc::clone(&unrecorded);
         // Without the thread, every turn counts as unrecorded.
         let writer = thread::Builder::new()
             .name(SOURCE.into())
-            .spawn(move || work(&tasks, Store::new(folder), &shared));
+            .spawn(move || work(&tasks, Store::new(folder, max_disk), &shared));
         let no_model = ExpectedModel::default();
         no_model.stop_waiting();
         Self { queue, writer: writer.ok(), model: Mutex::new(no_model.into()), unrecorded }
@@ -68,13 +73,13 @@ impl Capture {
     }
 
     /// Queues a turn, and returns at once whatever the disk does.
-    pub fn record(&self, record: &Record) {
-        if self.queue.try_send(Task::Write(self.current_model(), record.clone().into())).is_err() {
+    pub fn record(&self, turn: LiveTurn<'_>) {
+        if self.queue.try_send(Task::Write(self.current_model(), Box::new(turn.into()))).is_err() {
             self.unrecorded.count("too many turns wait for the disk, or for the model's files");
         }
     }
 
-    /// How many turns were given to [`Capture::record`], and will never be rows.
+    /// How many turns were given to [`Capture::record`], and will never be stored.
     pub fn unrecorded_turns(&self) -> u64 {
         self.unrecorded.0.load(Ordering::Relaxed)
     }
@@ -100,58 +105,36 @@ impl Drop for Capture {
 }
 
 fn work(tasks: &Receiver<Task>, mut store: Store, unrecorded: &Unrecorded) {
-    for task in tasks {
-        match task {
-            Task::Open(model) => {
+    loop {
+        match tasks.recv_timeout(IDLE_TICK) {
+            Ok(Task::Open(model)) => {
                 if let Ok(model) = model.wait()
                     && let Err(error) = store.open(&model)
                 {
                     tracing::warn!("serving without capture for now: {error}");
                 }
             }
-            Task::Write(model, record) => {
-                if let Err(reason) = write(&mut store, &model, *record) {
+            Ok(Task::Write(model, turn)) => {
+                if let Err(reason) = write(&mut store, &model, *turn) {
                     unrecorded.count(&reason);
                 }
             }
-            Task::Finish => break,
+            Err(RecvTimeoutError::Timeout) => {}
+            Ok(Task::Finish) | Err(RecvTimeoutError::Disconnected) => break,
         }
+        store.sync_if_due();
     }
-    store.close();
+    store.sync();
 }
 
-/// The reason for a failure is safe to log: it holds none of the turn's text.
-fn write(store: &mut Store, model: &ExpectedModel, record: Record) -> Result<(), String> {
+/// The reason for an error is safe to log: it holds none of the turn's text.
+fn write(store: &mut Store, model: &ExpectedModel, turn: QueuedTurn) -> Result<(), String> {
     let model = model.wait()?;
-    let row = row_of(&model, record)?;
-    store.append(&model, &row).map_err(|error| error.to_string())
-}
-
-fn row_of(model: &Model, record: Record) -> Result<Row, &'static str> {
-    if record.model != model.name {
-        return Err("another model than the run's wrote it");
-    }
-    if record.conversation.messages.iter().any(Message::has_media) {
-        return Err("it has an image or other attachment, whose ids only the server knows");
-    }
-    let label = label_of(&record.conversation.messages);
-    let row = model.row(record, label).map_err(|_| "the model's template or tokenizer does not accept it")?;
-    if row.tools.iter().chain(&row.messages).chain(row.options.values()).any(nests_too_deep) {
-        return Err("its JSON nests too deep to be read back");
-    }
-    Ok(row)
-}
-
-fn label_of(messages: &[Message]) -> Label {
-    // Clients send no id for a conversation, but each of its requests opens alike.
-    let mut opening = Xxh3::new();
-    for message in messages.iter().take_while(|message| message.role != Role::Assistant) {
-        opening.update(message.text().as_bytes());
-    }
-    let conversation = format!("{:016x}", opening.digest());
-    let turn = messages.iter().filter(|message| message.role == Role::Assistant).count();
-    let id = format!("{conversation}-{turn}-{:016x}", rand::random::<u64>());
-    Label { id, conversation, turn, source: SOURCE.into() }
+    let written = match turn.outcome {
+        Outcome::Delivered(record) => store.append_row(&model, turn.stamp.row(&model, *record)?),
+        Outcome::Failed(error, asked) => store.append_failure(&model, turn.stamp.failure(*error, &asked)?),
+    };
+    written.map_err(|error| error.to_string())
 }
 
 /// Counts the turns that were not recorded, and logs ever fewer of them.

@@ -5,8 +5,10 @@
 //! the model hub, or how a drafter learns.
 
 mod capture;
+mod counts;
 mod error;
 pub mod export;
+mod failure;
 mod folder;
 pub mod generate;
 pub mod inspect;
@@ -15,8 +17,9 @@ pub mod prompts;
 mod recording;
 mod row;
 
-pub use capture::{Capture, ModelSlot};
+pub use capture::{Capture, LiveTurn, ModelSlot};
 pub use error::Error;
+pub use failure::Failure;
 pub use folder::{Manifest, Run};
 pub use recording::Model;
 pub use row::{CountDifference, Defect, Origin, Row, Usage};

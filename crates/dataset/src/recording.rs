@@ -5,7 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use truetoken_codec::{Circumstances, Codec, Family, Fault, FaultKind, Message, Quoting, Start};
+use serde_json::{Map, Value};
+use truetoken_codec::{
+    Circumstances, Codec, Conversation, Family, Fault, FaultKind, Message, Quoting, Start,
+};
 use truetoken_turn::{self as turn, Finish, Record};
 
 use crate::{CountDifference, Defect, Error, Manifest, Origin, Row, Usage, output::Output};
@@ -45,8 +48,10 @@ struct Ids {
 
 impl Ids {
     fn difference_from(&self, usage: Usage) -> CountDifference {
+        let prompt = (self.prompt.len() as i64).saturating_sub_unsigned(usage.prompt_tokens);
         CountDifference {
-            prompt: (self.prompt.len() as i64).saturating_sub_unsigned(usage.prompt_tokens),
+            // No prompt is empty, so 0 means that it was not counted.
+            prompt: if usage.prompt_tokens == 0 { 0 } else { prompt },
             completion: (self.output.len() as i64).saturating_sub_unsigned(usage.completion_tokens),
         }
     }
@@ -65,6 +70,12 @@ impl Model {
         Ok(Self { name: name.into(), codec, manifest })
     }
 
+    /// This model, which other servers know by `names`. A run takes it under any name that it has had.
+    pub fn with_aliases(mut self, names: impl IntoIterator<Item = String>) -> Self {
+        self.manifest.add_aliases(names);
+        self
+    }
+
     pub(crate) fn row(&self, record: Record, label: Label) -> Result<Row, truetoken_codec::Error> {
         let finish_reason = if record.stop_string.is_some() { "stop_string" } else { record.finish.name() };
         let stopped =
@@ -80,10 +91,6 @@ impl Model {
         let defects = self.defects(&record, &ids, &output, difference, stopped);
 
         let Record { conversation, extras, usage: charge, .. } = record;
-        let mut options = conversation.variables;
-        if let Some(thinking) = conversation.thinking {
-            options.insert("thinking".into(), thinking.into());
-        }
         let messages = conversation.messages.iter().chain([&output.message]);
         let mut loss_mask = vec![0; ids.prompt.len()];
         loss_mask.extend(ids.chosen.into_iter().map(u8::from));
@@ -92,12 +99,15 @@ impl Model {
             conversation: label.conversation,
             turn: label.turn,
             source: label.source,
+            request_id: None,
+            time: None,
+            caller: None,
             input_ids: [ids.prompt, ids.output].concat(),
             loss_mask,
             origin: ids.origin,
             messages: messages.map(|message| message.to_json().into()).collect(),
             tools: conversation.tools.iter().map(|tool| tool.as_json().clone()).collect(),
-            options,
+            options: options_of(&conversation),
             finish_reason: finish_reason.into(),
             reasoning_tokens: output.reasoning_tokens,
             usage,
@@ -105,6 +115,7 @@ impl Model {
             provider: extras.reply.get("provider").and_then(|name| name.as_str()).map(str::to_owned),
             cost: charge.and_then(|charge| charge.cost()),
             defects,
+            extends: None,
         })
     }
 
@@ -180,6 +191,15 @@ impl Model {
             record.conversation.thinking.unwrap_or_else(|| family.thinks_by_default(&record.model));
         start == Start::Reasoning || (is_asked && family != Family::PLAIN)
     }
+}
+
+/// The conversation's template variables, as a run stores them.
+pub(crate) fn options_of(conversation: &Conversation) -> Map<String, Value> {
+    let mut options = conversation.variables.clone();
+    if let Some(thinking) = conversation.thinking {
+        options.insert("thinking".into(), thinking.into());
+    }
+    options
 }
 
 /// The server's counts, where they describe the output that the row holds.

@@ -1,8 +1,12 @@
 //! One assistant turn, as the run folder stores it.
 
+use std::mem;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use truetoken_codec::{Conversation, Message, Tool};
+
+use crate::folder::{Content, Extensible, Extension};
 
 /// One assistant turn: the ids that a trainer reads, and what a person needs to judge them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,13 +20,25 @@ pub struct Row {
     pub turn: usize,
     /// The prompt file that it came from, or `capture`.
     pub source: String,
+    /// For a captured turn, the id that its client and the gateway's log know it by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<String>,
+    /// When a captured turn ended, in UTC and RFC 3339's form.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time: Option<String>,
+    /// The name of the key that a captured turn's client presented.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub caller: Option<String>,
     /// The prompt, then the output, unshifted.
+    #[serde(default)]
     pub input_ids: Vec<u32>,
     /// As long as `input_ids`: 1 on each token that the model chose, else 0.
+    #[serde(default)]
     pub loss_mask: Vec<u8>,
     /// Where the output's ids come from.
     pub origin: Origin,
     /// The conversation in the chat API's form, ending with this turn.
+    #[serde(default)]
     pub messages: Vec<Value>,
     /// The tools on offer.
     #[serde(default)]
@@ -47,12 +63,37 @@ pub struct Row {
     /// What is wrong with the turn. Reaching the token limit is no defect.
     #[serde(default)]
     pub defects: Vec<Defect>,
+    /// Present only between parsing a line and making it whole.
+    #[serde(default, skip_serializing)]
+    pub(crate) extends: Option<Box<Extension>>,
+}
+
+impl Extensible for Row {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn swap_content(&mut self, content: &mut Content) {
+        mem::swap(&mut self.input_ids, &mut content.input_ids);
+        mem::swap(&mut self.loss_mask, &mut content.loss_mask);
+        mem::swap(&mut self.messages, &mut content.messages);
+        mem::swap(&mut self.tools, &mut content.tools);
+    }
+
+    fn take_extension(&mut self) -> Option<Box<Extension>> {
+        self.extends.take()
+    }
 }
 
 impl Row {
     /// Whether something other than the model ended the turn: as a rule, the token limit.
     pub fn is_cut(&self) -> bool {
-        !matches!(self.finish_reason.as_str(), "stop" | "tool_calls")
+        is_cut(&self.finish_reason)
+    }
+
+    /// Whether it has a defect beside any in its counts.
+    pub(crate) fn is_broken(&self) -> bool {
+        self.defects.iter().any(|defect| !defect.is_miscount())
     }
 
     /// How many tokens the model chose.
@@ -78,7 +119,9 @@ impl Row {
 
     /// Why no trainer could use the ids and the mask, whatever the vocabulary.
     pub(crate) fn malformation(&self) -> Option<&'static str> {
-        if self.input_ids.len() != self.loss_mask.len() {
+        if self.input_ids.is_empty() {
+            Some("it has no `input_ids`")
+        } else if self.input_ids.len() != self.loss_mask.len() {
             Some("`input_ids` and `loss_mask` differ in length")
         } else if self.loss_mask.iter().any(|&bit| bit > 1) {
             Some("`loss_mask` holds more than 0 and 1")
@@ -86,6 +129,10 @@ impl Row {
             None
         }
     }
+}
+
+pub(crate) fn is_cut(finish_reason: &str) -> bool {
+    !matches!(finish_reason, "stop" | "tool_calls")
 }
 
 /// Where an output's ids come from.
@@ -132,10 +179,19 @@ pub struct CountDifference {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Defect {
-    /// The name of a [`FaultKind`](truetoken_codec::FaultKind), perhaps of a later release.
+    /// The name of a [`FaultKind`](truetoken_codec::FaultKind), perhaps of a later release; or [`Defect::MISCOUNTED`].
     pub kind: String,
     /// What exactly happened.
     pub detail: String,
+}
+
+impl Defect {
+    /// The kind for rebuilt ids that are more or fewer than their provider counted.
+    pub const MISCOUNTED: &str = "miscounted";
+
+    pub(crate) fn is_miscount(&self) -> bool {
+        self.kind == Self::MISCOUNTED
+    }
 }
 
 /// Whether a row that held this value could not be read back, since JSON readers stop at 128 levels.

@@ -34,8 +34,15 @@ struct Planned<A: Api> {
     reply_options: A::ReplyOptions,
 }
 
+#[derive(PartialEq, Eq)]
+enum Purpose {
+    Answer,
+    CountTokens,
+}
+
 async fn plan<A: Api>(
     gateway: &Arc<Gateway>,
+    purpose: Purpose,
     headers: &HeaderMap,
     body: Body,
 ) -> Result<Planned<A>, Failure> {
@@ -58,6 +65,9 @@ async fn plan<A: Api>(
     let model =
         models::find(&gateway.models, request.model.as_deref()).map_err(|failure| tracker.refuse(failure))?;
     tracker.note_model(model);
+    if purpose == Purpose::Answer {
+        tracker.note_conversation(&request.conversation);
+    }
     if let Some(naming) = &gateway.models[model].naming {
         request.model = Some(naming.upstream_name.clone());
     }
@@ -96,7 +106,7 @@ pub(crate) async fn answer<A: Api>(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let outcome = match plan::<A>(&gateway, &headers, body).await {
+    let outcome = match plan::<A>(&gateway, Purpose::Answer, &headers, body).await {
         Ok(planned) => run(&gateway, planned).await,
         Err(failure) => Err(failure),
     };
@@ -109,7 +119,8 @@ pub(crate) async fn count_tokens<A: CountsTokens>(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let Planned { mut tracker, driver, plan, session, .. } = match plan::<A>(&gateway, &headers, body).await {
+    let planned = plan::<A>(&gateway, Purpose::CountTokens, &headers, body).await;
+    let Planned { mut tracker, driver, plan, session, .. } = match planned {
         Ok(planned) => planned,
         Err(failure) => return refuse::<A>(failure),
     };

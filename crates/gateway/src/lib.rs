@@ -39,7 +39,7 @@ use self::{
 };
 pub use self::{
     keys::{Key, Keys},
-    models::{Naming, Observer, Served},
+    models::{EndedTurn, Naming, Observer, Served},
     observe::OutsideCounter,
     pass_through::PassRoute,
     recorded::{RecordedApi, mend_surrogates, read_recorded},

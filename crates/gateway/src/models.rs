@@ -1,12 +1,26 @@
 //! The models on the gateway's port, and which of them a request's name stands for.
 
 use axum::http::StatusCode;
-use truetoken_turn::{Driver, Record};
+use truetoken_codec::Conversation;
+use truetoken_turn::{Driver, Error, Record};
 
 use crate::failure::Failure;
 
-/// Sees each turn that is delivered. It is called on the turn's own task, so it must not block.
-pub type Observer = Box<dyn Fn(&Record) + Send + Sync>;
+/// Sees each turn that is delivered or fails. It is called on the turn's own task, so it must not block.
+pub type Observer = Box<dyn Fn(EndedTurn<'_>) + Send + Sync>;
+
+/// What an [`Observer`] is told.
+#[non_exhaustive]
+pub struct EndedTurn<'a> {
+    /// The id that its client and the log know it by.
+    pub request_id: &'a str,
+    /// The name of the key that its client presented, if that has one.
+    pub key_name: Option<&'a str>,
+    /// The conversation as its client sent it.
+    pub conversation: Conversation,
+    /// The turn that was delivered, or why none was.
+    pub outcome: Result<&'a Record, &'a Error>,
+}
 
 /// One upstream, as clients reach it.
 #[non_exhaustive]
@@ -15,7 +29,7 @@ pub struct Served {
     pub driver: Driver,
     /// How clients ask for it. Without that, it takes every request, and its driver reads the request's name.
     pub naming: Option<Naming>,
-    /// Told of every delivered turn.
+    /// Told of every turn that ends, unless its client cancelled it.
     pub observer: Option<Observer>,
 }
 

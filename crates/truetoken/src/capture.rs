@@ -12,7 +12,7 @@ use tokio::{
     task::AbortHandle,
     time::{sleep, timeout},
 };
-use truetoken_dataset::{Capture, Model, ModelSlot};
+use truetoken_dataset::{Capture, LiveTurn, Model, ModelSlot};
 use truetoken_gateway::Observer;
 
 /// How long a connection waits for the model's files. After that it serves, and its turns wait for them instead.
@@ -30,14 +30,21 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    pub(crate) fn new(folder: Option<PathBuf>) -> Self {
-        let capture = folder.map(|folder| Arc::new(Capture::start(folder)));
+    pub(crate) fn new(folder: Option<PathBuf>, max_disk: Option<u64>) -> Self {
+        let capture = folder.map(|folder| Arc::new(Capture::start(folder, max_disk)));
         Self { capture, search: Arc::default() }
     }
 
     pub(crate) fn observer(&self) -> Option<Observer> {
         let capture = self.capture.clone()?;
-        Some(Box::new(move |record| capture.record(record)))
+        Some(Box::new(move |turn| {
+            capture.record(LiveTurn {
+                request_id: turn.request_id,
+                caller: turn.key_name,
+                conversation: turn.conversation,
+                outcome: turn.outcome,
+            });
+        }))
     }
 
     /// How many turns were served and not recorded, for any reason.

@@ -99,6 +99,10 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give a positive number of seconds, such as 30 or 0.5")
 }
 
+pub(crate) fn seconds_or_none(text: &str) -> Result<Duration, &'static str> {
+    if text == "0" { Ok(Duration::ZERO) } else { seconds(text) }
+}
+
 pub(crate) fn draft_tokens() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=Options::MAX_DRAFT_TOKENS as u64)
 }

@@ -71,7 +71,7 @@ pub(crate) struct Args {
     #[arg(long, help_heading = "Filters")]
     origin: Option<OriginChoice>,
 
-    /// Leave out the rebuilt rows whose output is further than this from the provider's count
+    /// Keep the rebuilt rows whose prompt and output are at most this far from the provider's counts, and no others
     #[arg(long, value_name = "TOKENS", help_heading = "Filters")]
     max_count_difference: Option<u64>,
 }

@@ -26,14 +26,19 @@ const BAR_WIDTH: usize = 40;
 Examples:
   truetoken inspect run
   truetoken inspect run --json
-  truetoken inspect run --row 3f2a")]
+  truetoken inspect run --row 3f2a
+  truetoken inspect run --failure REQUEST_ID")]
 pub(crate) struct Args {
     /// The run folder
     run: PathBuf,
 
-    /// Show the row with this id, or the first whose id begins so, token by token
+    /// Show the row with this id or request id, or the first whose id begins so, token by token
     #[arg(long, value_name = "ID")]
     row: Option<String>,
+
+    /// Print the captured failure with this request id as JSON, with its messages and tools
+    #[arg(long, value_name = "ID", conflicts_with = "row")]
+    failure: Option<String>,
 
     /// The Hugging Face id or folder of the model's tokenizer, if it has moved since the run
     #[arg(long)]
@@ -49,6 +54,9 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let run = Run::open(&args.run)?;
+    if let Some(id) = &args.failure {
+        return print_json(&inspect::find_failure(&run, id)?);
+    }
     let codec = open_codec(&run, &args).await;
     if let Some(id) = &args.row {
         let row = inspect::find(&run, id)?;
@@ -100,6 +108,11 @@ fn print_summary(out: &mut impl Write, run: &Run, summary: &Summary) -> io::Resu
         writeln!(out)?;
         let lines = total.defects.iter().map(|(kind, rows)| [kind.clone(), count(*rows)]);
         terminal::table(out, ["defect", "rows"], lines)?;
+    }
+    if !summary.failures.is_empty() {
+        writeln!(out)?;
+        let lines = summary.failures.iter().map(|(kind, turns)| [kind.clone(), count(*turns)]);
+        terminal::table(out, ["failure", "times"], lines)?;
     }
     terminal::provider_table(out, &summary.providers)?;
 

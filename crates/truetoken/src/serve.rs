@@ -20,7 +20,7 @@ use truetoken_turn::{FlushReasoning, Policy};
 use self::{config::Entry, lifecycle::Lifecycle, upstream::UpstreamArgs};
 use crate::{
     capture::Recorder,
-    connect::seconds,
+    connect::{seconds, seconds_or_none},
     environment,
     logging::{self, LogFormat},
 };
@@ -123,14 +123,10 @@ fn size(text: &str) -> Result<usize, &'static str> {
         .ok_or("give a size of at least 1MB, such as 2GiB")
 }
 
-fn seconds_or_none(text: &str) -> Result<Duration, &'static str> {
-    if text == "0" { Ok(Duration::ZERO) } else { seconds(text) }
-}
-
 /// Gives the exit status.
 pub(crate) async fn run(args: Args) -> Result<u8> {
     let entries = args.entries()?;
-    let recorders: Vec<_> = entries.iter().map(|entry| Recorder::new(entry.args.capture.clone())).collect();
+    let recorders: Vec<_> = entries.iter().map(|entry| entry.args.recorder()).collect();
     let has_unsaved_work = entries.iter().any(|entry| entry.args.capture.is_some());
     let settings = args.settings(recorders.clone())?;
 

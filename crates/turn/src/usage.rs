@@ -89,9 +89,17 @@ impl Usage {
         self.details.get("completion_tokens_details")?["reasoning_tokens"].as_u64()
     }
 
-    /// The charge, if the provider gives one.
+    /// All that the turn cost in US dollars, if the provider says.
+    ///
+    /// Under OpenRouter's bring-your-own-key, `cost` is only its fee, and the provider bills the rest. Other replies
+    /// may repeat `cost` as the provider's part. The example in its "Usage Accounting" page has no `is_byok`.
     pub fn cost(&self) -> Option<f64> {
-        self.details.get("cost")?.as_f64()
+        let charge = self.details.get("cost").and_then(Value::as_f64);
+        let breakdown = self.details.get("cost_details").unwrap_or(&Value::Null);
+        let Some(providers_part) = breakdown["upstream_inference_cost"].as_f64() else { return charge };
+        let fee = charge.unwrap_or(0.0);
+        let is_byok = self.details.get("is_byok").and_then(Value::as_bool).unwrap_or(providers_part > fee);
+        if is_byok { Some(fee + providers_part) } else { charge }
     }
 
     /// The chat API's form.

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use self::{output::Output, plan::Plan};
-use crate::{Error, Origin, Row, Run};
+use crate::{Defect, Error, Origin, Row, Run, counts::Comparison};
 
 /// The length past which a trainer cuts a row unless told otherwise, and the setting that tells it.
 struct TrainerLimit {
@@ -39,7 +39,7 @@ pub struct Options {
     pub max_length: Option<usize>,
     /// Keep only rows of this origin.
     pub origin: Option<Origin>,
-    /// The furthest that a rebuilt output may be from the server's count of it.
+    /// Keep a rebuilt row if its prompt and output are each at most this far from the provider's counts, and no other.
     pub max_count_difference: Option<u64>,
     /// Keep every turn as a row of its own, even where the next turn's row begins with it.
     pub keep_turns_apart: bool,
@@ -84,9 +84,10 @@ pub struct Written {
 impl Options {
     fn reason_to_drop(&self, row: &Row) -> Option<&'static str> {
         let length = row.input_ids.len();
-        let difference = row.count_difference.map_or(0, |difference| difference.completion.unsigned_abs());
-        if !row.defects.is_empty() && !self.keep_defective {
+        if row.is_broken() && !self.keep_defective {
             Some("defective")
+        } else if self.drops_for_counts(row) {
+            Some(Defect::MISCOUNTED)
         } else if !row.loss_mask.contains(&1) {
             Some("without output")
         } else if row.is_cut() && self.drop_cut {
@@ -97,10 +98,15 @@ impl Options {
             Some("too long")
         } else if self.origin.is_some_and(|origin| origin != row.origin) {
             Some("of another origin")
-        } else if self.max_count_difference.is_some_and(|max| difference > max) {
-            Some("miscounted")
         } else {
             None
+        }
+    }
+
+    fn drops_for_counts(&self, row: &Row) -> bool {
+        match self.max_count_difference {
+            Some(max) => Comparison::of(row).is_some_and(|comparison| comparison.distance() > max),
+            None => !self.keep_defective && row.defects.iter().any(Defect::is_miscount),
         }
     }
 }
@@ -164,7 +170,7 @@ fn compare_runs(runs: &[Run], out: &Path) -> Result<Vec<String>, Error> {
             return Err(Error::Refused(format!(
                 "{both} have different tokenizers; export them to separate files"
             )));
-        } else if !this.model.eq_ignore_ascii_case(&first.model) {
+        } else if !this.has_model_of(first) {
             warnings.push(format!("{both} come from different models, {} and {}", first.model, this.model));
         } else if this.template_sha256 != first.template_sha256 {
             warnings.push(format!("{both} were rendered with different chat templates"));

@@ -1,14 +1,14 @@
 //! Decides which rows are written, which are merged, and which are held out.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     ops::Range,
 };
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_64, xxh3_64_with_seed};
 
 use super::{Options, Report};
-use crate::{Error, Row, Run, folder::Place};
+use crate::{Defect, Error, Row, Run, folder::Place};
 
 /// The rows to write, in the order in which they were read. Those merged into a later one are `None`.
 pub(super) struct Plan {
@@ -35,6 +35,8 @@ struct PrefixKey {
     /// The length of its ids, in bytes.
     length: usize,
     ids_hash: u64,
+    /// Its index in the plan. Sessions that open alike may have equal rows.
+    entry: usize,
 }
 
 /// A plan while the rows are read.
@@ -46,7 +48,7 @@ struct Planner {
     /// How many different rows have had each id, by its hash.
     rows_by_id: HashMap<u64, u32>,
     /// The entries that no later row has taken in yet.
-    unmerged: BTreeMap<PrefixKey, usize>,
+    unmerged: BTreeSet<PrefixKey>,
 }
 
 impl Plan {
@@ -63,8 +65,11 @@ impl Plan {
         }
         let entries = planner.entries;
         if entries.is_empty() {
-            let dropped: String =
+            let mut dropped: String =
                 report.dropped.iter().map(|(reason, count)| format!(", {count} {reason}")).collect();
+            if report.dropped.contains_key(Defect::MISCOUNTED) {
+                dropped += "; --max-count-difference keeps rows that are only near their provider's counts";
+            }
             return Err(Error::Refused(format!("no row is left to export: {} read{dropped}", report.read)));
         }
         report.merged = entries.iter().filter(|entry| entry.is_none()).count();
@@ -116,8 +121,8 @@ impl Planner {
             if let Some(earlier) = self.take_longest_prefix(conversation, &bytes) {
                 generated.extend(earlier.generated);
             }
-            self.unmerged
-                .insert(PrefixKey { conversation, length: bytes.len(), ids_hash }, self.entries.len());
+            let entry = self.entries.len();
+            self.unmerged.insert(PrefixKey { conversation, length: bytes.len(), ids_hash, entry });
         }
         let samples = self.rows_by_id.entry(id_hash).or_default();
         let opening = opening(row, options.seed);
@@ -126,22 +131,24 @@ impl Planner {
         Ok(())
     }
 
-    /// Removes the longest row of this conversation whose ids begin the ids in `bytes`. Each byte is hashed once.
+    /// Removes the longest row of this conversation whose ids begin the ids in `bytes`.
+    ///
+    /// Each byte is hashed once, and each length is tried once: a health check gives one conversation countless rows.
     fn take_longest_prefix(&mut self, conversation: u64, bytes: &[u8]) -> Option<Entry> {
-        let shortest = PrefixKey { conversation, length: 0, ids_hash: 0 };
-        let too_long = PrefixKey { length: bytes.len(), ..shortest };
+        let first_of_length = |length| PrefixKey { conversation, length, ids_hash: 0, entry: 0 };
+        let too_long = first_of_length(bytes.len());
         let mut hasher = Xxh3::new();
         let mut hashed = 0;
         let mut longest = None;
-        for (key, _) in self.unmerged.range(shortest..too_long) {
-            hasher.update(&bytes[hashed..key.length]);
-            hashed = key.length;
-            if hasher.digest() == key.ids_hash {
-                longest = Some(*key);
-            }
+        while let Some(next) = self.unmerged.range(first_of_length(hashed + 1)..too_long).next() {
+            hasher.update(&bytes[hashed..next.length]);
+            hashed = next.length;
+            let first = PrefixKey { ids_hash: hasher.digest(), ..first_of_length(hashed) };
+            let last = PrefixKey { entry: usize::MAX, ..first };
+            longest = self.unmerged.range(first..=last).next().copied().or(longest);
         }
-        let index = self.unmerged.remove(&longest?)?;
-        self.entries[index].take()
+        let key = self.unmerged.take(&longest?)?;
+        self.entries[key.entry].take()
     }
 }
 

@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use truetoken_codec::Codec;
 
-use crate::Error;
+use crate::{Error, generate::HistorySource};
 
 pub(super) const NAME: &str = "manifest.json";
-const FORMAT_VERSION: u64 = 1;
+/// Every line of version 1 is also one of version 2, so only the manifest changes when such a run is continued.
+const FORMAT_VERSION: u64 = 2;
 
 /// A run's `manifest.json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +24,9 @@ pub struct Manifest {
     pub format_version: u64,
     /// The name of the model that wrote the rows.
     pub model: String,
+    /// Its names on the other servers that have written for the run.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub aliases: Vec<String>,
     /// The hub id or folder that its tokenizer and template came from.
     pub model_files: String,
     /// The family whose markup it writes.
@@ -33,6 +37,9 @@ pub struct Manifest {
     pub template_sha256: String,
     /// The settings of every request. Captured traffic has none, as each client chose its own.
     pub sampling: Option<Map<String, Value>>,
+    /// Whose earlier turns the model is shown, where the default does not hold.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub history: Option<HistorySource>,
     /// The names of the prompt files.
     pub sources: Vec<String>,
 }
@@ -45,11 +52,13 @@ impl Manifest {
         Ok(Self {
             format_version: FORMAT_VERSION,
             model: model.into(),
+            aliases: Vec::new(),
             model_files: model_files.into(),
             family: codec.family().name().into(),
             tokenizer_sha256: tokenizer.unwrap_or_default().into(),
             template_sha256: template.into(),
             sampling: None,
+            history: None,
             sources: Vec::new(),
         })
     }
@@ -69,7 +78,27 @@ impl Manifest {
         self.sampling.is_none()
     }
 
-    /// This manifest with the sources of the run in `folder`, unless their rows must not be mixed.
+    pub(crate) fn add_aliases(&mut self, names: impl IntoIterator<Item = String>) {
+        for name in names {
+            if !self.is_called(&name) {
+                self.aliases.push(name);
+            }
+        }
+    }
+
+    fn names(&self) -> impl Iterator<Item = &String> {
+        [&self.model].into_iter().chain(&self.aliases)
+    }
+
+    fn is_called(&self, name: &str) -> bool {
+        self.names().any(|known| known.eq_ignore_ascii_case(name))
+    }
+
+    pub(crate) fn has_model_of(&self, other: &Self) -> bool {
+        other.names().any(|name| self.is_called(name))
+    }
+
+    /// This manifest with the sources, names and history of the run in `folder`, unless their rows must not be mixed.
     pub(crate) fn continuing(mut self, folder: &Path) -> Result<Self, Error> {
         let Some(found) = Self::read(folder)? else { return Ok(self) };
         // A run that failed from its first request has nothing to protect, and its settings may be the cause.
@@ -83,13 +112,15 @@ impl Manifest {
                 "{folder} cannot be continued, as {difference}; use its settings, or another folder"
             )));
         }
+        self.history = self.history.or(found.history);
+        self.add_aliases(found.names().cloned());
         self.sources.retain(|source| !found.sources.contains(source));
         self.sources.splice(..0, found.sources);
         Ok(self)
     }
 
     fn difference_from(&self, wanted: &Self) -> Option<String> {
-        if !self.model.eq_ignore_ascii_case(&wanted.model) {
+        if !self.has_model_of(wanted) {
             return Some(format!("its model is {}, not {}", self.model, wanted.model));
         } else if self.tokenizer_sha256 != wanted.tokenizer_sha256 {
             return Some(format!("its model's tokenizer is not that of {}", wanted.model_files));
@@ -136,7 +167,13 @@ impl Manifest {
                 format!("it has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade");
             return Err(Error::read(&path, reason));
         }
-        serde_json::from_value(json).map(Some).map_err(|error| not_a_manifest(&path, &error))
+        let mut manifest: Self =
+            serde_json::from_value(json).map_err(|error| not_a_manifest(&path, &error))?;
+        // The only history that version 1 had.
+        if manifest.format_version == 1 && !manifest.is_captured() {
+            manifest.history = Some(HistorySource::Own);
+        }
+        Ok(Some(manifest))
     }
 }
 

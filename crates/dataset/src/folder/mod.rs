@@ -2,8 +2,10 @@
 //!
 //! The newline commits a row. Readers take no lock and ignore a torn tail, so they may run beside a writer.
 
+mod extension;
 mod lines;
 mod manifest;
+mod resolver;
 mod writer;
 
 use std::{
@@ -11,18 +13,25 @@ use std::{
     io,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
+    sync::{Mutex, OnceLock, PoisonError},
 };
 
+pub(crate) use extension::{Content, Extensible, Extension, RecentLines};
 pub(crate) use lines::{Lines, Place};
 pub use manifest::Manifest;
+use resolver::Resolver;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
-pub(crate) use writer::Writer;
+pub(crate) use writer::{SYNC_INTERVAL, Writer};
 
-use crate::{Error, Row};
+use crate::{
+    Error, Failure, Origin, Row,
+    counts::{CountFields, CountOffsets},
+};
 
 const ROWS: &str = "rows";
 const FAILURES: &str = "failures";
+const CONTINUATION_PREFIX: &str = "capture-";
 
 /// A run folder, open for reading.
 ///
@@ -38,6 +47,8 @@ pub struct Run {
     path: PathBuf,
     manifest: Manifest,
     files: Vec<PathBuf>,
+    resolver: Mutex<Resolver>,
+    count_offsets: OnceLock<CountOffsets>,
 }
 
 impl Run {
@@ -55,7 +66,13 @@ impl Run {
             let reason = "it has no manifest.json; name a folder that `generate` or `serve --capture` wrote";
             return Err(Error::read(path, reason));
         };
-        Ok(Self { path: path.into(), manifest, files: list(&path.join(ROWS))? })
+        Ok(Self {
+            path: path.into(),
+            manifest,
+            files: list(&path.join(ROWS))?,
+            resolver: Mutex::default(),
+            count_offsets: OnceLock::new(),
+        })
     }
 
     /// The folder.
@@ -69,17 +86,61 @@ impl Run {
     }
 
     /// Every row, as a stream: file by file, in the order written. A damaged line is an error, and the rest follow.
+    ///
+    /// Each is whole, however it is stored, and its counts are judged on the evidence of the whole run.
     pub fn rows(&self) -> impl Iterator<Item = Result<Row, Error>> + '_ {
         self.placed_rows().map(|placed| placed.map(|(_, row)| row))
     }
 
     pub(crate) fn placed_rows(&self) -> impl Iterator<Item = Result<(Place, Row), Error>> + '_ {
-        Lines::new(&self.files, Row::malformation)
+        Lines::new(&self.files).map(|line| {
+            let (place, row) = line?;
+            Ok((place, self.complete(place, row)?))
+        })
+    }
+
+    /// The row that was parsed at `place`, as readers get it.
+    fn complete(&self, place: Place, mut row: Row) -> Result<Row, Error> {
+        self.resolver.lock().unwrap_or_else(PoisonError::into_inner).make_whole(
+            &self.files,
+            place,
+            &mut row,
+        )?;
+        if let Some(reason) = row.malformation() {
+            return Err(place.damaged(&self.files, reason));
+        }
+        if row.origin == Origin::Rebuilt {
+            self.count_offsets().judge(&mut row);
+        }
+        Ok(row)
+    }
+
+    /// What all of its rows show of how their providers count.
+    pub(crate) fn count_offsets(&self) -> &CountOffsets {
+        self.count_offsets.get_or_init(|| {
+            let mut offsets = CountOffsets::default();
+            for comparison in self.skim::<CountFields>().flatten().filter_map(|(_, row)| row.compare()) {
+                offsets.observe(&comparison);
+            }
+            offsets
+        })
+    }
+
+    /// The last failure that `is_wanted`, whole. `is_wanted` must not look at its messages or tools.
+    pub(crate) fn last_failure(
+        &self,
+        is_wanted: impl Fn(&Failure) -> bool,
+    ) -> Result<Option<Failure>, Error> {
+        let files = self.failure_files()?;
+        let wanted = Lines::new(&files).flatten().filter(|(_, failure)| is_wanted(failure));
+        let Some((place, mut failure)) = wanted.last() else { return Ok(None) };
+        Resolver::default().make_whole(&files, place, &mut failure)?;
+        Ok(Some(failure))
     }
 
     /// Only the fields that `T` names, which is several times as fast as whole rows.
     pub(crate) fn skim<T: DeserializeOwned>(&self) -> Lines<'_, T> {
-        Lines::new(&self.files, |_| None)
+        Lines::new(&self.files)
     }
 
     pub(crate) fn failure_files(&self) -> Result<Vec<PathBuf>, Error> {
@@ -87,7 +148,7 @@ impl Run {
     }
 
     pub(crate) fn row_at(&self, place: Place) -> Result<Row, Error> {
-        lines::read_at(&self.files, place)
+        self.complete(place, lines::read_at(&self.files, place)?)
     }
 
     /// Whether a file at `path` would be taken for rows of this run.
@@ -104,7 +165,23 @@ impl Run {
 
 /// The run of this number, from 2, in which a capture goes on when the one in `folder` cannot take its rows.
 pub(crate) fn continuation(folder: &Path, number: usize) -> PathBuf {
-    folder.join(format!("capture-{number}"))
+    folder.join(format!("{CONTINUATION_PREFIX}{number}"))
+}
+
+/// The bytes of the rows and failures in `folder`, and in each [`continuation`] of it.
+pub(crate) fn size_with_continuations(folder: &Path) -> Result<u64, Error> {
+    let mut runs = vec![folder.to_owned()];
+    for entry in folder.read_dir().map_err(|error| Error::read(folder, error))?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with(CONTINUATION_PREFIX) && entry.path().is_dir() {
+            runs.push(entry.path());
+        }
+    }
+    let mut size = 0;
+    for run in runs {
+        let files = [list(&run.join(ROWS))?, list(&run.join(FAILURES))?].concat();
+        size += files.iter().flat_map(|file| file.metadata()).map(|metadata| metadata.len()).sum::<u64>();
+    }
+    Ok(size)
 }
 
 /// The JSON Lines files of a folder, by name.

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{DirBuilder, File, Permissions, TryLockError},
-    io::{self, Write},
+    io,
     os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     thread,
@@ -11,9 +11,11 @@ use std::{
 
 use serde::Serialize;
 
-use super::{FAILURES, Manifest, ROWS, Run, file_options, list};
+use super::{Extensible, FAILURES, Manifest, ROWS, RecentLines, Run, extension::Encoded, file_options, list};
 use crate::{Error, prompts::Shard};
 
+/// How long a line may wait for [`Writer::sync`], and so be lost to a power cut.
+pub(crate) const SYNC_INTERVAL: Duration = Duration::from_secs(5);
 /// Held for a moment while a writer starts, since the shards of a job array all do so at once.
 const START_LOCK: &str = ".lock";
 const CAPTURE_LOCK_TRIES: u32 = 20;
@@ -39,6 +41,16 @@ impl Writer {
         let rows = Log::open_in(&folder.join(ROWS), &name, is_private)?;
         let failures = Log::open_in(&folder.join(FAILURES), &name, is_private)?;
         Ok((Self { rows, failures }, Run::read(folder)?))
+    }
+
+    /// Whether its files are where and as it left them. Someone who frees a full disk may move, delete or empty them.
+    pub(crate) fn is_in_place(&self) -> bool {
+        self.rows.is_in_place() && self.failures.is_in_place()
+    }
+
+    pub(crate) fn sync(&self) -> Result<(), Error> {
+        self.rows.sync()?;
+        self.failures.sync()
     }
 }
 
@@ -94,7 +106,6 @@ pub(crate) struct Log {
     file: File,
     /// The length of the lines that were written whole.
     committed: u64,
-    line: Vec<u8>,
 }
 
 impl Log {
@@ -113,37 +124,43 @@ impl Log {
         }
         let committed = committed_length(&file)?;
         file.set_len(committed)?;
-        Ok(Self { path: path.into(), file, committed, line: Vec::new() })
+        Ok(Self { path: path.into(), file, committed })
+    }
+
+    /// Appends `value` whole.
+    pub(crate) fn append(&mut self, value: &impl Serialize) -> Result<(), Error> {
+        let mut line = serde_json::to_vec(value).map_err(|cause| self.error(cause))?;
+        line.push(b'\n');
+        self.append_line(&line)
+    }
+
+    /// The line for `item`, which may extend one of this file's `recent` lines.
+    pub(crate) fn encode(&self, item: impl Extensible, recent: &RecentLines) -> Result<Encoded, Error> {
+        recent.encode(item).map_err(|cause| self.error(cause))
     }
 
     /// Hands the line to the system before it returns, so that only a power cut can lose it.
-    pub(crate) fn append(&mut self, value: &impl Serialize) -> Result<(), Error> {
-        self.write(value).map_err(|cause| {
+    pub(crate) fn append_line(&mut self, line: &[u8]) -> Result<(), Error> {
+        if let Err(cause) = self.file.write_all_at(line, self.committed) {
             // If this fails too, what is left has no newline, and the next line or writer replaces it.
             _ = self.file.set_len(self.committed);
-            Error::Write { path: self.path.clone(), cause }
-        })
-    }
-
-    /// Whether its path still leads to it. Someone who frees a full disk may move or delete the run.
-    pub(crate) fn is_in_place(&self) -> bool {
-        match (self.path.metadata(), self.file.metadata()) {
-            (Ok(found), Ok(ours)) => found.dev() == ours.dev() && found.ino() == ours.ino(),
-            _ => false,
+            return Err(self.error(cause));
         }
-    }
-
-    pub(crate) fn sync(&self) -> Result<(), Error> {
-        self.file.sync_data().map_err(Error::writing(&self.path))
-    }
-
-    fn write(&mut self, value: &impl Serialize) -> io::Result<()> {
-        self.line.clear();
-        serde_json::to_writer(&mut self.line, value)?;
-        writeln!(self.line)?;
-        self.file.write_all_at(&self.line, self.committed)?;
-        self.committed += self.line.len() as u64;
+        self.committed += line.len() as u64;
         Ok(())
+    }
+
+    fn is_in_place(&self) -> bool {
+        let (Ok(found), Ok(ours)) = (self.path.metadata(), self.file.metadata()) else { return false };
+        found.dev() == ours.dev() && found.ino() == ours.ino() && ours.len() == self.committed
+    }
+
+    fn sync(&self) -> Result<(), Error> {
+        self.file.sync_data().map_err(|cause| self.error(cause))
+    }
+
+    fn error(&self, cause: impl Into<io::Error>) -> Error {
+        Error::Write { path: self.path.clone(), cause: cause.into() }
     }
 }
 

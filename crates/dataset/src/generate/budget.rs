@@ -16,7 +16,7 @@ pub(super) struct Budget {
 }
 
 /// Whether another request may be sent.
-#[derive(PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Admission {
     Go,
     /// Not until the requests in flight have shown what they cost.
@@ -65,8 +65,7 @@ impl Budget {
         self.turns_charged += 1;
     }
 
-    /// Whether there is a limit, and no reply has yet said what counts against it.
-    pub(super) fn lacks_costs(&self) -> bool {
-        self.limit.is_some() && self.turns_charged == 0
+    pub(super) fn has_limit(&self) -> bool {
+        self.limit.is_some()
     }
 }

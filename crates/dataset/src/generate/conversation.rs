@@ -1,17 +1,20 @@
-//! Follows one script, with the model's own turns in the place of the recorded ones.
+//! Follows one script, and has the model write each of its assistant turns anew.
 
 use serde_json::Value;
 use truetoken_codec::{Conversation, Message, Role, ToolCall};
 use truetoken_turn::Affinity;
 
-use super::{CallMatch, Session, history::History, request::Turn};
+use super::{CallMatch, HistorySource, Session, history::History, request::Turn};
 use crate::{
     Error, Row,
-    prompts::{Cue, Pick, Prompt, RecordedCall},
+    folder::RecentLines,
+    prompts::{Cue, Pick, Prompt, RecordedCall, Script},
 };
 
 const OTHER_CALLS: &str = "its calls were not the recorded ones";
 const NO_ANSWER: &str = "a turn had no answer to go on from";
+/// Rows that repeat less are stored whole, which any program can read.
+const MIN_EXTENDED_TOKENS: usize = 4096;
 
 impl Session<'_> {
     pub(super) async fn converse(&self, pick: &Pick, history: &History) {
@@ -25,25 +28,43 @@ impl Session<'_> {
         let cues = &prompt.script.cues;
         let mut last_row = history.last_row(pick).map(|place| self.run.row_at(place)).transpose()?;
         let mut affinity = Affinity::default();
-        for (number, cue) in cues.iter().enumerate().skip(history.turns_done(pick)) {
+        let mut earlier_rows = RecentLines::extending_from(MIN_EXTENDED_TOKENS);
+        for number in history.turns_done(pick)..cues.len() {
             let conversation = match &last_row {
                 None => Ok(prompt.opening()),
-                Some(row) => append_cue(conversation_of(row)?, cue, self.job.settings.call_match),
+                Some(row) => self.go_on_from(conversation_of(row)?, &prompt.script, number),
             };
             let conversation = match conversation {
-                Ok(conversation) => self.job.template.with_thinking(conversation),
+                Ok(conversation) => conversation,
                 Err(reason) => {
                     self.end_early(reason, cues.len() - number);
                     break;
                 }
             };
             let turn = Turn { prompt: &prompt, number, conversation };
-            last_row = self.generate(turn, &mut affinity).await?;
+            last_row = self.generate(turn, &mut affinity, &mut earlier_rows).await?;
             if last_row.is_none() {
                 break;
             }
         }
         Ok(())
+    }
+
+    /// The prompt of turn `number`, given the conversation that ends with the model's last turn.
+    fn go_on_from(
+        &self,
+        mut conversation: Conversation,
+        script: &Script,
+        number: usize,
+    ) -> Result<Conversation, &'static str> {
+        if self.run.manifest().history.unwrap_or_default() == HistorySource::Recorded
+            && let Some(recorded) = script.recorded_messages_before(number)
+        {
+            conversation.messages.pop();
+            conversation.messages.extend(recorded);
+            return Ok(conversation);
+        }
+        append_cue(conversation, &script.cues[number], self.job.settings.call_match)
     }
 
     fn end_early(&self, reason: &'static str, turns_left: usize) {

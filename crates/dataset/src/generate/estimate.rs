@@ -1,12 +1,12 @@
 //! What a job would take, found without sending anything.
 
 use serde::Serialize;
-use truetoken_codec::{Message, Quoting, Role};
+use truetoken_codec::{Message, Quoting, Role, Tokenizer};
 
-use super::{Job, Price, history::History};
+use super::{HistorySource, Job, Price, history::History};
 use crate::{Error, prompts::Script};
 
-/// An upper bound on the tokens that a template writes around one message.
+/// An upper bound on the tokens that a template writes around one message, or one call.
 const FRAME_TOKENS: u64 = 32;
 
 /// The most that a job can still take, if no request fails.
@@ -17,7 +17,7 @@ pub struct Estimate {
     pub rows_done: usize,
     /// The turns that are left, if no conversation ends early.
     pub requests: usize,
-    /// Their prompts' tokens, if every earlier turn is as long as it may be.
+    /// Their prompts' tokens, if every earlier turn of the model's own is as long as it may be.
     pub max_prompt_tokens: u64,
     /// Their outputs' tokens, if each reaches the limit.
     pub max_completion_tokens: u64,
@@ -32,12 +32,12 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    pub(super) fn of(job: &Job, history: &History) -> Result<Self, Error> {
+    pub(super) fn of(job: &Job, history: &History, source: HistorySource) -> Result<Self, Error> {
         let mut estimate = Self { price: job.template.price, ..Self::default() };
         for pick in &job.mix.picks {
             let done = history.turns_done(pick);
             estimate.rows_done += done;
-            match estimate.add(job, &job.mix.prompt(pick)?.script, done) {
+            match estimate.add(job, &job.mix.prompt(pick)?.script, done, source) {
                 Ok(()) => {}
                 Err(error) if error.is_callers_fault() => estimate.rejected += 1,
                 Err(error) => return Err(error.into()),
@@ -49,7 +49,13 @@ impl Estimate {
     }
 
     /// Adds the turns of `script` after the first `done`. Only its opening is rendered, so the work is linear.
-    fn add(&mut self, job: &Job, script: &Script, done: usize) -> Result<(), truetoken_codec::Error> {
+    fn add(
+        &mut self,
+        job: &Job,
+        script: &Script,
+        done: usize,
+        source: HistorySource,
+    ) -> Result<(), truetoken_codec::Error> {
         let codec = &job.model.codec;
         let max_tokens = job.template.max_tokens as u64;
         let opening = codec.render(&job.template.with_thinking(script.opening()), Quoting::Guarded)?;
@@ -57,11 +63,15 @@ impl Estimate {
         let mut prompt_tokens = opening.ids.len() as u64;
         for (turn, cue) in script.cues.iter().enumerate() {
             if turn > 0 {
-                prompt_tokens = prompt_tokens.saturating_add(max_tokens).saturating_add(FRAME_TOKENS);
+                let recorded =
+                    script.recorded_messages_before(turn).filter(|_| source == HistorySource::Recorded);
+                if recorded.is_none() {
+                    prompt_tokens = prompt_tokens.saturating_add(max_tokens).saturating_add(FRAME_TOKENS);
+                }
                 let results = cue.results.iter().map(|call| Message::new(Role::Tool, &call.result));
-                for message in results.chain(cue.said()) {
-                    let text = codec.tokenizer()?.encode_text(&message.text())?;
-                    prompt_tokens = prompt_tokens.saturating_add(text.len() as u64 + FRAME_TOKENS);
+                for message in recorded.unwrap_or_else(|| results.chain(cue.said()).collect()) {
+                    prompt_tokens =
+                        prompt_tokens.saturating_add(max_tokens_of(&message, codec.tokenizer()?)?);
                 }
             }
             if turn >= done {
@@ -72,4 +82,16 @@ impl Estimate {
         }
         Ok(())
     }
+}
+
+/// The most that a message adds to a prompt.
+fn max_tokens_of(message: &Message, tokenizer: &Tokenizer) -> Result<u64, truetoken_codec::Error> {
+    let mut text = message.text();
+    text.extend(message.reasoning.as_deref());
+    for call in &message.tool_calls {
+        // Some templates name the tool again in its result.
+        text.extend([call.name.as_str(), &call.name, &call.arguments]);
+    }
+    let frames = 1 + message.tool_calls.len() as u64;
+    Ok(tokenizer.encode_text(&text)?.len() as u64 + frames * FRAME_TOKENS)
 }

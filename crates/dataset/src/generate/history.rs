@@ -2,25 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use crate::{
     Error, Run,
     folder::{Lines, Place},
     prompts::{Pick, Shard},
 };
-
-/// A line of `failures/*.jsonl`: a turn that was given up, or a reply that was paid for and thrown away.
-#[derive(Serialize)]
-pub(super) struct Failure<'a> {
-    pub(super) conversation: &'a str,
-    pub(super) turn: usize,
-    pub(super) source: &'a str,
-    pub(super) kind: &'a str,
-    pub(super) message: &'a str,
-    pub(super) provider: Option<&'a str>,
-    pub(super) cost: Option<f64>,
-}
 
 /// The fields that rows and failures share.
 #[derive(Deserialize)]
@@ -58,7 +46,7 @@ impl History {
                 progress.last_row = place;
             }
         }
-        for line in Lines::<Entry>::new(&run.failure_files()?, |_| None) {
+        for line in Lines::<Entry>::new(&run.failure_files()?) {
             let (_, failure) = line?;
             if let Some(id) = history.charge(&failure, shard) {
                 history.failed.insert(id);

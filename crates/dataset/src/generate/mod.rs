@@ -12,55 +12,57 @@ mod report;
 mod request;
 mod retry;
 mod settings;
+mod upstreams;
 
 use std::{
+    collections::HashMap,
     path::Path,
     pin::pin,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard, PoisonError, atomic::AtomicUsize},
     time::{Duration, Instant},
 };
 
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use serde_json::{Map, Value};
 use tokio::{sync::Notify, time};
-use truetoken_turn::{Connection, Driver, Policy, Pool, Replica};
 
-use self::{budget::Budget, history::History, providers::ReasoningLosses, settings::RequestTemplate};
+use self::{
+    budget::Budget, history::History, providers::ReasoningLosses, settings::RequestTemplate,
+    upstreams::Upstreams,
+};
 pub use self::{
     estimate::Estimate,
     report::{Failures, Report, Stop},
-    settings::{CallMatch, Price, Routing, Settings},
+    settings::{CallMatch, HistorySource, Price, Routing, Settings},
+    upstreams::Upstream,
 };
-use crate::{Error, Manifest, Model, Run, folder::Writer, prompts::Mix};
+use crate::{
+    Error, Manifest, Model, Run,
+    counts::{Comparison, CountOffsets},
+    folder::{SYNC_INTERVAL, Writer},
+    prompts::Mix,
+};
 
 /// How often the caller hears of progress.
 const TICK: Duration = Duration::from_millis(250);
-/// The most work that a power cut can lose.
-const SYNC_INTERVAL: Duration = Duration::from_secs(5);
-
-/// The servers of one model.
-pub struct Replicas {
-    /// All of them, whether or not they are up yet.
-    pub all: Vec<Replica>,
-    /// The connection to one that is.
-    pub connected: Arc<Connection>,
-}
 
 /// A mix of prompts, ready to be sent to a model.
 pub struct Job {
     mix: Mix,
     model: Model,
     /// Absent in a job that can only be estimated.
-    driver: Option<Driver>,
+    upstreams: Option<Upstreams>,
     settings: Settings,
+    /// What holds for every server, with the price of one that charges.
     template: RequestTemplate,
 }
 
 /// A job while it runs. Its conversations share one task, so its lock is never contended.
 struct Session<'a> {
     job: &'a Job,
-    driver: &'a Driver,
+    upstreams: &'a Upstreams,
     run: Run,
+    paid_in_flight: AtomicUsize,
     state: Mutex<State>,
     /// Wakes the conversations that wait for room at a replica, or in the budget.
     room: Notify,
@@ -72,6 +74,9 @@ struct State {
     writer: Writer,
     budget: Budget,
     reasoning_losses: ReasoningLosses,
+    count_offsets: CountOffsets,
+    /// The new rows that are sound unless they are miscounted, which later rows may show them not to be.
+    compared_rows: HashMap<Comparison, usize>,
     report: Report,
     /// How many turns have failed for good since the last row.
     failures_in_a_row: usize,
@@ -79,20 +84,27 @@ struct State {
     outages_in_a_row: usize,
 }
 
+impl State {
+    /// The report, with the counts of its rows judged on all the evidence so far.
+    fn current_report(&mut self) -> &Report {
+        let compared = self.compared_rows.iter();
+        let miscounted = compared.filter(|(comparison, _)| self.count_offsets.is_miscounted(comparison));
+        let miscounted = miscounted.map(|(_, rows)| rows).sum();
+        self.report.defective = self.report.defective - self.report.miscounted + miscounted;
+        self.report.miscounted = miscounted;
+        &self.report
+    }
+}
+
 impl Job {
-    /// A job without replicas can only be estimated.
-    pub fn new(
-        mix: Mix,
-        model: Model,
-        replicas: Option<Replicas>,
-        settings: Settings,
-    ) -> Result<Self, Error> {
-        let connection = replicas.as_ref().map(|replicas| replicas.connected.as_ref());
-        let template = RequestTemplate::new(&settings, &model, connection)?;
-        let pool = replicas.map(|replicas| Pool::new(replicas.all, settings.concurrency.get()));
-        // A row is what the model wrote, so no turn is mended.
-        let driver = pool.map(|pool| Driver::new(pool, Policy::without_recovery()));
-        Ok(Self { mix, model, driver, settings, template })
+    /// A job can only be estimated unless one of its `upstreams` is up.
+    pub fn new(mix: Mix, model: Model, upstreams: Vec<Upstream>, settings: Settings) -> Result<Self, Error> {
+        let upstreams = Upstreams::new(upstreams, &settings, &model)?;
+        let template = match &upstreams {
+            Some(upstreams) => upstreams.costliest_template().clone(),
+            None => RequestTemplate::new(&settings, &model, None)?,
+        };
+        Ok(Self { mix, model, upstreams, settings, template })
     }
 
     /// The prompts.
@@ -111,16 +123,16 @@ impl Job {
         let mut manifest = self.manifest();
         // Only a server could say what it calls the model.
         if let Some(run) = &run
-            && self.driver.is_none()
+            && self.upstreams.is_none()
         {
             manifest.model.clone_from(&run.manifest().model);
         }
-        manifest.continuing(folder)?;
+        let history_source = manifest.continuing(folder)?.history.unwrap_or_default();
         let history = match run {
             Some(run) => History::read(&run, self.mix.shard)?,
             None => History::default(),
         };
-        Estimate::of(self, &history)
+        Estimate::of(self, &history, history_source)
     }
 
     /// Writes the rows that `folder` lacks, and shows `on_progress` the progress a few times a second.
@@ -132,7 +144,7 @@ impl Job {
         folder: &Path,
         on_progress: impl FnMut(&Report) -> Option<Duration>,
     ) -> Result<Report, Error> {
-        let Some(driver) = &self.driver else {
+        let Some(upstreams) = &self.upstreams else {
             return Err(Error::Refused("there is no server to generate with".into()));
         };
         let (writer, run) = Writer::open(folder, self.manifest(), self.mix.shard)?;
@@ -141,14 +153,17 @@ impl Job {
             writer,
             budget: Budget::new(self, &history),
             reasoning_losses: ReasoningLosses::default(),
+            count_offsets: run.count_offsets().clone(),
+            compared_rows: HashMap::new(),
             report: Report::starting(&self.mix, &history),
             failures_in_a_row: 0,
             outages_in_a_row: 0,
         };
         let session = Session {
             job: self,
-            driver,
+            upstreams,
             run,
+            paid_in_flight: AtomicUsize::new(0),
             state: state.into(),
             room: Notify::new(),
             stopping: Notify::new(),
@@ -165,6 +180,7 @@ impl Job {
     fn manifest(&self) -> Manifest {
         Manifest {
             sampling: Some(self.sampling().clone()),
+            history: self.settings.history,
             sources: self.mix.counts().iter().map(|count| count.source.clone()).collect(),
             ..self.model.manifest.clone()
         }
@@ -176,13 +192,15 @@ impl Session<'_> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Drives `conversations` until they end or a grace period does. Meanwhile syncs the rows and reports progress.
+    /// Drives `conversations` until they end or a grace period does. Meanwhile syncs the rows, reports progress and
+    /// takes up the servers that come late.
     async fn supervise(
         &self,
         conversations: impl Future<Output = ()>,
         mut on_progress: impl FnMut(&Report) -> Option<Duration>,
     ) {
         let mut conversations = pin!(conversations);
+        let mut late_servers = pin!(self.take_up_late_servers().then(|()| std::future::pending::<()>()));
         let mut ticks = time::interval(TICK);
         ticks.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
         let mut synced_at = Instant::now();
@@ -191,13 +209,14 @@ impl Session<'_> {
             tokio::select! {
                 biased;
                 _ = ticks.tick() => {}
+                () = &mut late_servers => {}
                 () = &mut conversations => return,
             }
             if synced_at.elapsed() >= SYNC_INTERVAL {
                 self.sync();
                 synced_at = Instant::now();
             }
-            let grace = on_progress(&self.state().report);
+            let grace = on_progress(self.state().current_report());
             if let Some(grace) = grace {
                 self.stop(Stop::Interrupted);
                 if interrupted_at.get_or_insert_with(Instant::now).elapsed() >= grace {
@@ -209,7 +228,7 @@ impl Session<'_> {
 
     fn finish(&self) -> Report {
         self.sync();
-        let mut report = self.state().report.clone();
+        let mut report = self.state().current_report().clone();
         // The last requests in flight may have been all that was left.
         let is_complete = report.rows == report.expected_rows;
         if is_complete && !matches!(report.stop, Some(Stop::Failed(_))) {
@@ -230,7 +249,7 @@ impl Session<'_> {
     }
 
     fn sync(&self) {
-        let synced = self.state().writer.rows.sync();
+        let synced = self.state().writer.sync();
         if let Err(error) = synced {
             self.stop(error.into());
         }

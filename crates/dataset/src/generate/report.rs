@@ -25,6 +25,10 @@ pub struct Report {
     pub truncated: usize,
     /// Those of them with a defect.
     pub defective: usize,
+    /// Those among them whose only defect is that their ids are more or fewer than the provider counted.
+    pub miscounted: usize,
+    /// Whether the budget is spent, so that only the user's own servers are asked.
+    pub is_budget_spent: bool,
     /// US dollars spent in all invocations, replies that were thrown away included.
     pub cost: Option<f64>,
     /// How many conversations could not be followed to their end, by reason.

@@ -1,5 +1,7 @@
 //! Asks for one turn until it is a row, or is given up.
 
+use std::sync::atomic::Ordering;
+
 use truetoken_codec::Conversation;
 use truetoken_turn::{self as turn, Affinity, Lease, Record, Request};
 
@@ -7,9 +9,13 @@ use super::{
     Session, Stop,
     budget::Admission,
     retry::{Next, Retries},
+    settings::RequestTemplate,
 };
 use crate::{
-    Error, Row, Usage, inspect,
+    Error, Row, Usage,
+    counts::Comparison,
+    folder::RecentLines,
+    inspect,
     prompts::Prompt,
     recording::{Label, REASONING_LOST},
 };
@@ -33,10 +39,14 @@ impl Turn<'_> {
 pub(super) struct Slot<'a> {
     session: &'a Session<'a>,
     lease: Lease,
+    template: &'a RequestTemplate,
+    /// Whether its request counts against the budget.
+    is_paid: bool,
 }
 
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
+        self.session.paid_in_flight.fetch_sub(self.is_paid.into(), Ordering::Relaxed);
         // Those who wait share this task, so they run only once the lease is gone too.
         self.session.room.notify_waiters();
     }
@@ -48,6 +58,7 @@ impl Session<'_> {
         &self,
         turn: Turn<'_>,
         affinity: &mut Affinity,
+        earlier_rows: &mut RecentLines,
     ) -> Result<Option<Row>, Error> {
         let job = self.job;
         let mut retries = Retries::new(self, &turn);
@@ -55,21 +66,23 @@ impl Session<'_> {
             let avoided = retries.providers_to_avoid();
             // A reply that was thrown away must not be sampled again, so each loss changes the seed.
             let sample = format!("{} {}", turn.label().id, retries.losses());
-            let request = job.template.request(&turn.conversation, &sample, &avoided);
+            let request = slot.template.request(&turn.conversation, &sample, &avoided);
             let reply = self.complete(request, &slot).await;
             *affinity = Affinity::Avoid(slot.lease.index());
             let next = match reply.and_then(|record| Ok(job.model.row(record, turn.label())?)) {
                 Ok(mut row) => {
-                    self.charge(&mut row);
+                    self.charge(&mut row, &slot);
                     if !lacks_reasoning(&row) {
                         *affinity = Affinity::Prefer(slot.lease.index());
-                        self.store(&row)?;
+                        self.store(&mut row, earlier_rows)?;
                         return Ok(Some(row));
                     }
                     retries.on_lost_reasoning(&row)?
                 }
                 // OpenRouter answers 404 when the request's routing leaves it no provider.
-                Err(error) if error.status == Some(404) && !avoided.is_empty() => {
+                Err(error)
+                    if error.status == Some(404) && slot.template.is_routed() && !avoided.is_empty() =>
+                {
                     retries.on_no_provider(&error)?
                 }
                 Err(error) => retries.on_error(&error, slot).await?,
@@ -82,55 +95,76 @@ impl Session<'_> {
     }
 
     async fn complete(&self, request: Request, slot: &Slot<'_>) -> Result<Record, turn::Error> {
-        let plan = self.driver.plan_on(slot.lease.clone(), request).await?;
-        self.driver.run(plan, None).into_record().await
+        let driver = &self.upstreams.driver;
+        let plan = driver.plan_on(slot.lease.clone(), request).await?;
+        driver.run(plan, None).into_record().await
     }
 
-    /// Waits for room at a replica and in the budget. `None` if the job is stopping.
+    /// Waits for room at a server, and in the budget if that server charges. `None` if the job is stopping.
     async fn acquire_slot(&self, affinity: Affinity) -> Option<Slot<'_>> {
         loop {
             let room = self.room.notified();
-            let admission = {
-                let state = &mut *self.state();
-                if state.report.stop.is_some() {
+            if self.is_stopping() {
+                return None;
+            }
+            let admission = self.state().budget.admit(self.paid_in_flight.load(Ordering::Relaxed));
+            if admission == Admission::Spent {
+                self.state().report.is_budget_spent = true;
+                if !self.upstreams.has_free_server() {
+                    self.stop(Stop::Budget);
                     return None;
                 }
-                let admission = state.budget.admit(self.driver.pool().leased());
-                if admission == Admission::Go
-                    && let Some(lease) = self.driver.pool().lease(affinity)
-                {
-                    return Some(Slot { session: self, lease });
-                }
-                admission
-            };
-            if admission == Admission::Spent {
-                self.stop(Stop::Budget);
+            }
+            if let Some(slot) = self.take_slot(affinity, admission) {
+                return Some(slot);
             }
             room.await;
         }
     }
 
+    fn take_slot(&self, affinity: Affinity, admission: Admission) -> Option<Slot<'_>> {
+        let upstreams = self.upstreams;
+        let lease = upstreams.driver.pool().lease(affinity, |index| {
+            upstreams.template(index).is_some() && (admission == Admission::Go || upstreams.is_free(index))
+        })?;
+        let template = upstreams.template(lease.index())?;
+        let is_paid = !upstreams.is_free(lease.index());
+        self.paid_in_flight.fetch_add(is_paid.into(), Ordering::Relaxed);
+        Some(Slot { session: self, lease, template, is_paid })
+    }
+
     /// Counts a reply against the budget, whether or not it becomes a row.
-    fn charge(&self, row: &mut Row) {
+    fn charge(&self, row: &mut Row, slot: &Slot<'_>) {
+        if !slot.is_paid {
+            return;
+        }
         if row.cost.is_none()
-            && let Some(price) = self.job.template.price
+            && let Some(price) = slot.template.price
         {
             let usage = billed_usage(row);
             row.cost = Some(price.of(usage.prompt_tokens, usage.completion_tokens));
         }
+        let gives_costs = self.upstreams.note_charge(slot.lease.index(), row.cost.is_some());
         let mut state = self.state();
         if let Some(cost) = row.cost {
             state.budget.charge(cost);
             state.report.cost = state.budget.spent;
-        } else if state.budget.lacks_costs() {
+        } else if state.budget.has_limit() && !gives_costs {
             drop(state);
             self.stop(Stop::Failed("the upstream reports no cost, so --budget needs --price".into()));
         }
     }
 
-    fn store(&self, row: &Row) -> Result<(), Error> {
+    fn store(&self, row: &mut Row, earlier_rows: &mut RecentLines) -> Result<(), Error> {
         let state = &mut *self.state();
-        state.writer.rows.append(row)?;
+        state.count_offsets.admit(row);
+        let encoded = state.writer.rows.encode(row.clone(), earlier_rows)?;
+        state.writer.rows.append_line(&encoded.line)?;
+        earlier_rows.remember(encoded);
+
+        if let Some(comparison) = Comparison::of(row).filter(|_| !row.is_broken()) {
+            *state.compared_rows.entry(comparison).or_default() += 1;
+        }
         state.reasoning_losses.count_kept(&row.provider);
         state.failures_in_a_row = 0;
         state.outages_in_a_row = 0;
@@ -139,7 +173,7 @@ impl Session<'_> {
         report.new_rows += 1;
         report.generated_tokens += row.generated_tokens();
         report.truncated += usize::from(row.is_cut());
-        report.defective += usize::from(!row.defects.is_empty());
+        report.defective += usize::from(row.is_broken());
         inspect::compare_counts(&mut report.providers, row);
         Ok(())
     }

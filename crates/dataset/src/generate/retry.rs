@@ -6,10 +6,9 @@ use truetoken_turn::{self as turn, ErrorKind};
 
 use super::{
     Session, Stop,
-    history::Failure,
     request::{Slot, Turn},
 };
-use crate::{Error, Row, recording::REASONING_LOST};
+use crate::{Error, Failure, Row, recording::REASONING_LOST};
 
 /// The first waits after one request broke, and after the server as a whole turned it away. Each doubles.
 const REQUEST_BACKOFF: Duration = Duration::from_millis(50);
@@ -55,7 +54,7 @@ pub(super) struct Retries<'a> {
 
 impl<'a> Retries<'a> {
     pub(super) fn new(session: &'a Session<'a>, turn: &'a Turn<'a>) -> Self {
-        let may_have_others = session.job.template.can_reroute();
+        let may_have_others = session.upstreams.can_reroute();
         Self {
             session,
             turn,
@@ -92,7 +91,7 @@ impl<'a> Retries<'a> {
 
         // A router that answers with a provider which it was told to ignore has no other.
         let was_excluded = provider.as_ref().is_some_and(|name| self.excluded.contains(name));
-        let is_replaceable = provider.is_some() && self.session.job.template.can_reroute();
+        let is_replaceable = provider.is_some() && self.session.upstreams.can_reroute();
         if was_excluded || (keeps_losing && !is_replaceable) {
             self.session.stop(no_provider_keeps_reasoning(provider.as_deref().unwrap_or("the upstream")));
             return Ok(Next::GiveUp);
@@ -209,13 +208,14 @@ impl<'a> Retries<'a> {
     fn log(&self, kind: &str, message: &str, reply: Option<&Row>) -> Result<(), Error> {
         let label = self.turn.label();
         self.session.state().writer.failures.append(&Failure {
-            conversation: &label.conversation,
+            conversation: label.conversation,
             turn: label.turn,
-            source: &label.source,
-            kind,
-            message,
-            provider: reply.and_then(|row| row.provider.as_deref()),
+            source: label.source,
+            kind: kind.into(),
+            message: message.into(),
+            provider: reply.and_then(|row| row.provider.clone()),
             cost: reply.and_then(|row| row.cost),
+            ..Failure::default()
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroUsize, str::FromStr};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use truetoken_codec::{Conversation, Message, Quoting, Role, Start};
 use truetoken_turn::{Connection, Hosting, Request, Sampling, ToolChoice};
@@ -26,7 +26,9 @@ pub struct Settings {
     pub thinking: Option<bool>,
     /// Each turn's own seed follows from this one and the turn's id. Without it, a server is sent none.
     pub seed: Option<u64>,
-    /// When a recorded tool result may answer the model's call.
+    /// Whose earlier turns the model is shown. `None` keeps the run's choice, or else takes the default.
+    pub history: Option<HistorySource>,
+    /// When a recorded tool result may answer a call of the model's own.
     pub call_match: CallMatch,
     /// The most requests in flight, over all replicas.
     pub concurrency: NonZeroUsize,
@@ -47,6 +49,7 @@ impl Default for Settings {
             max_tokens: None,
             thinking: None,
             seed: None,
+            history: None,
             call_match: CallMatch::default(),
             concurrency: const { NonZeroUsize::new(128).unwrap() },
             retries: 8,
@@ -55,6 +58,18 @@ impl Default for Settings {
             routing: Routing::default(),
         }
     }
+}
+
+/// Whose earlier turns stand in the prompt of a conversation's next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum HistorySource {
+    /// The dataset's, where it has them. Every turn then gives a row, whatever the model wrote before.
+    #[default]
+    Recorded,
+    /// The model's. A conversation ends where its calls are not the recorded ones, as no result fits them.
+    Own,
 }
 
 /// What a model's call must share with a recorded one to get its result.
@@ -140,7 +155,8 @@ impl Routing {
     }
 }
 
-/// What all requests of a job share.
+/// What all of a job's requests to one server share.
+#[derive(Clone)]
 pub(super) struct RequestTemplate {
     sampling: Sampling,
     thinking: Option<bool>,
@@ -148,6 +164,7 @@ pub(super) struct RequestTemplate {
     seed: Option<u64>,
     /// Present if the server is OpenRouter.
     routing: Option<Routing>,
+    pub(super) hosting: Hosting,
     pub(super) max_tokens: usize,
     /// The best that is known of what tokens cost before any are bought.
     pub(super) price: Option<Price>,
@@ -164,11 +181,6 @@ impl RequestTemplate {
         let codec = &model.codec;
         let server = connection.and_then(Connection::server);
         let is_router = server.is_some_and(|server| server.capabilities().routes_providers);
-        if connection.is_some() && !is_router && settings.routing != Routing::default() {
-            return Err(Error::Refused(
-                "only OpenRouter routes between providers; leave out the routing flags".into(),
-            ));
-        }
         let given = &settings.sampling;
         if let Some(server) = server
             && server.capabilities().fixed_sampling
@@ -190,10 +202,12 @@ impl RequestTemplate {
         recorded.insert("thinking".into(), thinks.into());
         recorded.insert("seed".into(), settings.seed.unwrap_or(0).into());
 
-        let is_hosted = server.is_some_and(|server| server.capabilities().hosting != Hosting::Own);
-        let listed_price = server.and_then(|server| Price::listed(&server.model(&model.name)?.card));
+        let hosting = server.map_or(Hosting::Own, |server| server.capabilities().hosting);
+        let served = connection.and_then(Connection::model);
+        let listed_price = served.and_then(|served| Price::listed(&served.listed().card));
+        let max_price = settings.routing.max_price.filter(|_| is_router || connection.is_none());
         Ok(Self {
-            sampling: if is_hosted { without_neutral_extensions(filled) } else { filled },
+            sampling: if hosting == Hosting::Own { filled } else { without_neutral_extensions(filled) },
             // Some of a router's providers think only when asked.
             thinking: settings.thinking.or((is_router && thinks).then_some(true)),
             // With no markup to read, calls stay the text that the model wrote, and token mode can be used.
@@ -202,10 +216,15 @@ impl RequestTemplate {
             // chunked prefill. The embedded engine has no such cost.
             seed: settings.seed.or(server.is_none().then_some(0)),
             routing: is_router.then(|| settings.routing.clone()),
+            hosting,
             max_tokens,
-            price: settings.price.or(settings.routing.max_price).or(listed_price),
+            price: settings.price.or(max_price).or(listed_price),
             recorded,
         })
+    }
+
+    pub(super) fn is_routed(&self) -> bool {
+        self.routing.is_some()
     }
 
     /// Whether another provider could be asked in the place of one.
@@ -228,7 +247,7 @@ impl RequestTemplate {
         avoided_providers: &[String],
     ) -> Request {
         let mut request = Request::default();
-        request.conversation = conversation.clone();
+        request.conversation = self.with_thinking(conversation.clone());
         request.max_tokens = Some(self.max_tokens);
         request.tool_choice = self.tool_choice.clone();
         request.sampling = self.sampling.clone();

@@ -4,12 +4,12 @@ mod verify;
 
 use std::collections::{BTreeMap, HashSet};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use truetoken_codec::Codec;
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::verify::Verifier;
-use crate::{Error, Origin, Row, Run};
+use crate::{Error, Failure, Origin, Row, Run, folder::Lines};
 
 /// How many problems are described. All are counted.
 const DESCRIBED_PROBLEMS: usize = 100;
@@ -27,6 +27,8 @@ pub struct Summary {
     pub sources: BTreeMap<String, Totals>,
     /// How well rebuilt ids agree with each provider's counts.
     pub providers: Providers,
+    /// How many lines of `failures/` have each kind.
+    pub failures: BTreeMap<String, usize>,
     /// Whether the rows were checked against the model's files, and not only for their form.
     pub verified: bool,
     /// The lines that failed a check.
@@ -163,15 +165,38 @@ pub fn summarize(run: &Run, codec: Option<&Codec>) -> Result<Summary, Error> {
             summary.add_problem(format!("row {}: {reason}", row.id));
         }
     }
+    summary.failures = count_failures(run)?;
     Ok(summary)
 }
 
-/// The row with this id, or else the first whose id begins so.
+fn count_failures(run: &Run) -> Result<BTreeMap<String, usize>, Error> {
+    #[derive(Deserialize)]
+    struct Kind {
+        kind: String,
+    }
+    let mut counts = BTreeMap::new();
+    for (_, failure) in Lines::<Kind>::new(&run.failure_files()?).flatten() {
+        *counts.entry(failure.kind).or_default() += 1;
+    }
+    Ok(counts)
+}
+
+/// The last failure with this id or request id.
+pub fn find_failure(run: &Run, id: &str) -> Result<Failure, Error> {
+    let failure =
+        run.last_failure(|failure| failure.id == id || failure.request_id.as_deref() == Some(id))?;
+    failure.ok_or_else(|| {
+        let run = run.path().display();
+        Error::Refused(format!("{run} has no failure `{id}`; give a `request_id` from {run}/failures"))
+    })
+}
+
+/// The row with this id or request id, or else the first whose id begins so.
 pub fn find(run: &Run, id: &str) -> Result<Row, Error> {
     let mut closest = None;
     for row in run.rows() {
         match row {
-            Ok(row) if row.id == id => return Ok(row),
+            Ok(row) if row.id == id || row.request_id.as_deref() == Some(id) => return Ok(row),
             Ok(row) if closest.is_none() && row.id.starts_with(id) => closest = Some(row),
             Ok(_) | Err(Error::Damaged { .. }) => {}
             Err(error) => return Err(error),

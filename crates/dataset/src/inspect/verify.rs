@@ -35,7 +35,7 @@ impl<'a> Verifier<'a> {
             return Err(format!("its mask is 1 at token {first_chosen}, inside the prompt"));
         }
         // A defective row already says what is wrong with its output.
-        if !row.defects.is_empty() {
+        if row.is_broken() {
             return Ok(());
         }
 

@@ -15,7 +15,7 @@ use std::{
 
 use serde::Serialize;
 use truetoken_codec::Conversation;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     Source,
@@ -235,12 +235,16 @@ impl SourceCount {
 
     /// Keeps a recording's notes, and makes a script of the rest.
     fn script_of(&mut self, recording: Recording) -> Result<Script, String> {
-        for note in recording.notes {
+        const SHORTENED: &str =
+            "some conversations end early, at an empty message or at calls whose results do not fit them";
+        let script = Script::new(recording.entries, recording.tools);
+        let is_shortened = script.as_ref().is_ok_and(|script| script.is_shortened);
+        for note in recording.notes.into_iter().chain(is_shortened.then(|| SHORTENED.into())) {
             if self.notes.len() < DESCRIBED_BAD_ROWS && !self.notes.contains(&note) {
                 self.notes.push(note);
             }
         }
-        Script::new(recording.entries, recording.tools)
+        script
     }
 }
 
@@ -288,8 +292,7 @@ impl Reader<'_> {
 
     /// Spools a script if it is new and among its source's lowest so far.
     fn offer(&mut self, script: &Script, sample: &mut SourceSample) -> io::Result<()> {
-        let json = serde_json::to_vec(script)?;
-        let id = xxh3_64(&json);
+        let id = script.id()?;
         if !self.seen.insert(id) {
             sample.count.duplicates += 1;
             return Ok(());
@@ -301,6 +304,7 @@ impl Reader<'_> {
             }
             sample.lowest.pop();
         }
+        let json = serde_json::to_vec(script)?;
         let length = json.len() as u32;
         let turns = script.cues.len() as u32;
         sample.lowest.push(Pick { rank, id, offset: self.spooled, length, turns, source: sample.index });

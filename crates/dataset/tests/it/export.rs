@@ -71,14 +71,19 @@ fn filters_leave_out_what_they_name() {
     ];
     let kept =
         |adjust: fn(&mut Options)| ids(&exported(&[&rows], adjust).unwrap().1[0]).join(" ").replace("-0", "");
-    assert_eq!(kept(|_| {}), "sound cut rebuilt");
+    assert_eq!(kept(|_| {}), "sound cut");
     assert_eq!(kept(|options| options.keep_defective = true), "sound defective cut rebuilt");
-    assert_eq!(kept(|options| options.drop_cut = true), "sound rebuilt");
+    assert_eq!(kept(|options| options.drop_cut = true), "sound");
     assert_eq!(kept(|options| (options.min_length, options.max_length) = (3, Some(3))), "sound");
-    assert_eq!(kept(|options| options.origin = Some(Origin::Rebuilt)), "rebuilt");
+    assert_eq!(kept(|options| options.max_count_difference = Some(2)), "sound cut rebuilt");
+    let all_rebuilt = |options: &mut Options| {
+        options.keep_defective = true;
+        options.origin = Some(Origin::Rebuilt);
+    };
+    assert_eq!(kept(all_rebuilt), "rebuilt");
     assert_eq!(kept(|options| options.max_count_difference = Some(1)), "sound cut");
     let error = exported(&[&rows], |options| options.min_length = 9).unwrap_err().to_string();
-    assert_eq!(error, "no row is left to export: 4 read, 1 defective, 3 too short");
+    assert!(error.starts_with("no row is left to export: 4 read, 1 defective, 1 miscounted, 2 too short"));
 }
 
 #[test]

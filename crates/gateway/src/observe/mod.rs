@@ -9,13 +9,13 @@ use std::{sync::Arc, time::Instant};
 
 use axum::http::HeaderMap;
 use tokio::sync::OwnedSemaphorePermit;
-use truetoken_codec::Fault;
+use truetoken_codec::{Conversation, Fault};
 use truetoken_turn::{Error, ErrorKind, Mode, Plan, Record, Route, TokenCounts, TurnLog};
 
 use self::metrics::ModelMetrics;
 pub use self::metrics::OutsideCounter;
 pub(crate) use self::{metrics::Metrics, turn::ObservedTurn};
-use crate::{Gateway, MAX_TURNS, Served, access, failure::Failure, request_id};
+use crate::{EndedTurn, Gateway, MAX_TURNS, Served, access, failure::Failure, request_id};
 
 /// The outcome of a request that has no other when it is dropped.
 const CANCELLED: &str = "cancelled";
@@ -30,6 +30,8 @@ pub(crate) struct RequestTracker {
     api: &'static str,
     /// Its place among the gateway's models, once that is known.
     model: Option<usize>,
+    /// What was asked, if the model has an observer to tell.
+    conversation: Option<Conversation>,
     mode: Option<Mode>,
     outcome: &'static str,
     attempts: usize,
@@ -65,6 +67,7 @@ impl RequestTracker {
             key_name: access::key_name(gateway, headers),
             api,
             model: None,
+            conversation: None,
             mode: None,
             outcome: CANCELLED,
             attempts: 0,
@@ -83,6 +86,22 @@ impl RequestTracker {
 
     pub(crate) fn note_model(&mut self, model: usize) {
         self.model = Some(model);
+    }
+
+    /// Keeps a copy for the model's observer, since a turn that fails leaves no record.
+    pub(crate) fn note_conversation(&mut self, conversation: &Conversation) {
+        if self.served().is_some_and(|served| served.observer.is_some()) {
+            self.conversation = Some(conversation.clone());
+        }
+    }
+
+    fn tell_observer(&mut self, outcome: Result<&Record, &Error>) {
+        if let Some(conversation) = self.conversation.take()
+            && let Some(observer) = self.served().and_then(|served| served.observer.as_ref())
+        {
+            let key_name = self.key_name.as_deref();
+            observer(EndedTurn { request_id: &self.request_id, key_name, conversation, outcome });
+        }
     }
 
     fn served(&self) -> Option<&Served> {
@@ -155,9 +174,7 @@ impl RequestTracker {
     }
 
     fn note_delivered(&mut self, record: &Record) {
-        if let Some(observer) = self.served().and_then(|served| served.observer.as_ref()) {
-            observer(record);
-        }
+        self.tell_observer(Ok(record));
         self.outcome = record.finish.name();
         let elapsed = self.began.elapsed();
         self.metrics().count_turn(record, elapsed, self.key_name.as_deref());
@@ -196,6 +213,7 @@ impl RequestTracker {
 
     /// Notes that the driver gave no turn, and returns what the client is told.
     pub(crate) fn fail(&mut self, error: Error) -> Failure {
+        self.tell_observer(Err(&error));
         self.outcome = match error.kind {
             ErrorKind::Refused | ErrorKind::ContextOverflow => REFUSED,
             _ => "error",

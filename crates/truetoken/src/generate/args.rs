@@ -1,20 +1,24 @@
 //! The flags of `generate`.
 
-use std::{num::NonZeroUsize, ops::RangeBounds, path::PathBuf};
+use std::{num::NonZeroUsize, ops::RangeBounds, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail};
 use clap::{ValueEnum, builder::BoolishValueParser, error::ErrorKind as Usage};
 use truetoken_dataset::{
-    generate::{CallMatch, Price, Settings},
+    generate::{CallMatch, HistorySource, Price, Settings},
     prompts::{Selection, Shard, Source},
 };
 
-use crate::{connect::ModelArgs, terminal::printable};
+use crate::{
+    connect::{ModelArgs, seconds_or_none},
+    terminal::printable,
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
 Environment:
-  TRUETOKEN_UPSTREAM_KEY  The upstream's key
+  TRUETOKEN_UPSTREAM_KEY    The upstreams' key; beside OpenRouter or Moonshot, that service's alone
+  TRUETOKEN_UPSTREAM_KEY_N  The key of the Nth --upstream, counting from 1
 
 Examples:
   truetoken generate examples/prompts.jsonl --out run
@@ -30,9 +34,14 @@ pub(crate) struct Args {
     #[arg(long, value_name = "RUN")]
     pub(super) out: PathBuf,
 
-    /// The model server; repeat it for replicas. Without one, the embedded engine runs the model
+    /// The model server; repeat it for replicas, or to add OpenRouter. Without one, the embedded engine runs the model
     #[arg(long, value_name = "URL", value_delimiter = ',')]
     pub(super) upstream: Vec<String>,
+
+    /// How long to wait for a server if none is up at the start; without a value, half an hour
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds_or_none)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1800")]
+    pub(super) wait: Duration,
 
     /// Show the counts, one rendered prompt, the settings and a cost ceiling, and generate nothing
     #[arg(long)]
@@ -48,7 +57,7 @@ pub(crate) struct Args {
 
     /// How often a failed request is sent again
     #[arg(long, value_name = "N", default_value_t = Settings::default().retries)]
-    pub(super) retries: u32,
+    retries: u32,
 
     /// Stop before the run has cost more than this in all. Each shard gets an equal part
     #[arg(long, value_name = "USD", value_parser = within(0.0..f64::INFINITY, "dollars, such as 25 or 0.5"))]
@@ -89,9 +98,21 @@ struct SelectionArgs {
     #[arg(long, value_name = "I/N", default_value_t)]
     shard: Shard,
 
-    /// What a call must share with a recorded one to get its result
-    #[arg(long, value_name = "WHAT", default_value = "arguments")]
-    match_calls: MatchChoice,
+    /// Whose earlier turns the model is shown in a conversation [default: recorded, or as the run was begun]
+    #[arg(long, value_name = "WHOSE")]
+    history: Option<HistoryChoice>,
+
+    /// What a call must share with a recorded one to get its result; implies --history own [default: arguments]
+    #[arg(long, value_name = "WHAT")]
+    match_calls: Option<MatchChoice>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum HistoryChoice {
+    /// The dataset's, so that every turn gives a row
+    Recorded,
+    /// Its own, as long as it makes the recorded calls
+    Own,
 }
 
 /// The flags that say which fields make a prompt.
@@ -195,9 +216,14 @@ impl Args {
         settings.max_tokens = self.sampling.max_tokens;
         settings.thinking = self.sampling.thinking;
         settings.seed = self.sampling.seed;
+        settings.history = match self.selection.history {
+            Some(HistoryChoice::Recorded) => Some(HistorySource::Recorded),
+            Some(HistoryChoice::Own) => Some(HistorySource::Own),
+            None => self.selection.match_calls.map(|_| HistorySource::Own),
+        };
         settings.call_match = match self.selection.match_calls {
-            MatchChoice::Arguments => CallMatch::Arguments,
-            MatchChoice::Name => CallMatch::Name,
+            None | Some(MatchChoice::Arguments) => CallMatch::Arguments,
+            Some(MatchChoice::Name) => CallMatch::Name,
         };
         settings.concurrency = self.concurrency;
         settings.retries = self.retries;

@@ -7,11 +7,16 @@ use crate::{
     terminal::{count, counted, dollars, printable},
 };
 
+/// From this many new rows on, a provider's constant offset has shown, and cannot explain their miscounts.
+const ROWS_TO_JUDGE: usize = 32;
+
 #[derive(Default)]
 pub(super) struct Reporter {
     /// From the job's first report on.
     progress: Option<Progress>,
     exclusions_shown: usize,
+    has_warned_of_counts: bool,
+    has_warned_of_budget: bool,
 }
 
 impl Reporter {
@@ -21,6 +26,20 @@ impl Reporter {
             self.warn(&format!("{provider} keeps losing the model's reasoning, and is excluded"));
         }
         self.exclusions_shown = report.excluded_providers.len();
+        if !self.has_warned_of_counts
+            && report.new_rows >= ROWS_TO_JUDGE
+            && report.miscounted > report.new_rows / 2
+        {
+            self.has_warned_of_counts = true;
+            self.warn(
+                "most rows differ from their provider's token counts, and will not be trained on; \
+                 `truetoken inspect` shows which provider's",
+            );
+        }
+        if !self.has_warned_of_budget && report.is_budget_spent && report.stop.is_none() {
+            self.has_warned_of_budget = true;
+            self.warn("the budget is spent; going on with your own servers alone");
+        }
 
         let progress = self.progress.get_or_insert_with(|| announce(report));
         progress.set_total(report.expected_rows as u64);
@@ -55,6 +74,9 @@ fn status(report: &Report, progress: &Progress) -> String {
     }
     if let Some(cost) = report.cost {
         parts.push(dollars(cost));
+    }
+    if report.defective > 0 {
+        parts.push(format!("{} defective", count(report.defective)));
     }
     let failed: usize = report.failures.values().map(|failures| failures.count).sum();
     if failed > 0 {

@@ -109,6 +109,10 @@ pub(super) fn print_report(out: &mut impl Write, report: &Report, run: &Path) ->
         count(report.truncated),
         count(report.defective)
     )?;
+    if report.miscounted > 0 {
+        let rows = counted(report.miscounted, "row");
+        writeln!(out, "Defective for differing from the provider's token counts: {rows}")?;
+    }
     if let Some(cost) = report.cost {
         writeln!(out, "Cost of the run: {}", dollars(cost))?;
     }

@@ -31,6 +31,9 @@ pub(super) fn print(out: &mut impl Write, row: &Row, tokenizer: &Tokenizer) -> i
         row.origin.name().into(),
         format!("finish {}", row.finish_reason),
     ];
+    facts.extend(row.time.clone());
+    facts.extend(row.request_id.as_ref().map(|id| format!("request {id}")));
+    facts.extend(row.caller.as_ref().map(|name| format!("caller {name}")));
     facts.extend(row.provider.clone());
     facts.extend(row.cost.map(dollars));
     if let Some(difference) = row.count_difference {

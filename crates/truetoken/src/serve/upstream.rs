@@ -20,6 +20,10 @@ pub(super) struct UpstreamArgs {
     #[arg(long, value_name = "RUN")]
     pub(super) capture: Option<PathBuf>,
 
+    /// Record no turn that would take the capture's rows and failures past this size, such as 50GB
+    #[arg(long, value_name = "SIZE", requires = "capture", value_parser = max_disk)]
+    capture_max_disk: Option<u64>,
+
     #[command(flatten)]
     pub(super) model: ModelArgs,
 
@@ -27,7 +31,19 @@ pub(super) struct UpstreamArgs {
     defaults: DefaultArgs,
 }
 
+fn max_disk(text: &str) -> Result<u64, &'static str> {
+    // A bare number is bytes, which nobody means.
+    parse_size::parse_size(text)
+        .ok()
+        .filter(|&bytes| bytes >= 10_000)
+        .ok_or("give a size with its unit, such as 50GB")
+}
+
 impl UpstreamArgs {
+    pub(super) fn recorder(&self) -> Recorder {
+        Recorder::new(self.capture.clone(), self.capture_max_disk)
+    }
+
     /// Fetches the model's files, or loads it into the embedded engine where there is no `endpoint`.
     pub(super) async fn start(
         &self,

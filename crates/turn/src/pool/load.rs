@@ -53,13 +53,10 @@ impl Loads {
         }
     }
 
-    pub(super) fn taken(&self) -> usize {
-        self.replicas.iter().map(|load| load.taken).sum()
-    }
-
     /// Takes a place at the best replica that has one.
-    pub(super) fn take(&mut self, affinity: Affinity) -> Option<usize> {
-        let with_room = (0..self.replicas.len()).filter(|&index| self.replicas[index].has_room());
+    pub(super) fn take(&mut self, affinity: Affinity, is_allowed: impl Fn(usize) -> bool) -> Option<usize> {
+        let allowed = (0..self.replicas.len()).filter(|&index| is_allowed(index));
+        let with_room = allowed.filter(|&index| self.replicas[index].has_room());
         let index = with_room.min_by_key(|&index| self.rank(index, affinity))?;
         self.replicas[index].taken += 1;
         Some(index)

@@ -45,9 +45,9 @@ impl Pool {
         Self(Arc::new(Shared { replicas: replicas.into_iter().map(Arc::new).collect(), loads }))
     }
 
-    /// A place at the best replica that has one.
-    pub fn lease(&self, affinity: Affinity) -> Option<Lease> {
-        let index = self.loads().take(affinity)?;
+    /// A place at the best replica that has one, among those whose index `is_allowed`.
+    pub fn lease(&self, affinity: Affinity, is_allowed: impl Fn(usize) -> bool) -> Option<Lease> {
+        let index = self.loads().take(affinity, is_allowed)?;
         Some(self.lease_of(index))
     }
 
@@ -74,11 +74,6 @@ impl Pool {
     /// Takes note that a request failed which was sent without a [`Lease`]'s turn, such as one that is passed through.
     pub fn observe_failure(&self, error: &Error) {
         self.lease_any(Affinity::None).observe(Some(error));
-    }
-
-    /// The number of places that are taken.
-    pub fn leased(&self) -> usize {
-        self.loads().taken()
     }
 
     /// Whether any replica answered when it was last asked.

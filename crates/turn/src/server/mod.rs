@@ -241,6 +241,11 @@ pub enum Hosting {
 pub struct Dialect(pub(crate) &'static dyn ServerApi);
 
 impl Dialect {
+    /// The kind that a server's host name alone shows, before it is asked anything.
+    pub fn of_host(host: &str) -> Self {
+        Self::recognise(&Signs { host, software: "", card: &Value::Null })
+    }
+
     /// Any OpenAI-compatible server that is of no other kind.
     pub const GENERIC: Self = Self(&openai::OpenAi);
 

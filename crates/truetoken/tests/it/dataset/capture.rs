@@ -15,11 +15,19 @@ fn chat(gateway: &Gateway, mut body: Value) {
     if body["messages"].is_null() {
         body["messages"] = json!([{"role": "user", "content": "A secret"}]);
     }
+    let (_, reply) = post(gateway, &body, "any");
+    assert!(reply["error"].is_null(), "{reply}");
+}
+
+/// The request's id, and the reply if that is JSON.
+pub(super) fn post(gateway: &Gateway, body: &Value, key: &str) -> (String, Value) {
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let client = reqwest::Client::builder().no_proxy().build().unwrap();
-        let request = client.post(format!("{}/v1/chat/completions", gateway.url())).json(&body);
-        request.send().await.unwrap().error_for_status().unwrap().text().await.unwrap();
-    });
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+        let request = client.post(format!("{}/v1/chat/completions", gateway.url())).bearer_auth(key);
+        let response = request.json(body).send().await.unwrap();
+        let id = response.headers()["x-request-id"].to_str().unwrap().to_owned();
+        (id, serde_json::from_str(&response.text().await.unwrap()).unwrap_or_default())
+    })
 }
 
 fn captured(rig: &Rig, count: usize) -> Value {
@@ -128,11 +136,11 @@ fn nothing_is_captured_unless_asked() {
 }
 
 #[track_caller]
-fn await_log(gateway: &Gateway, words: &str) {
+pub(super) fn await_log(gateway: &Gateway, words: &str) {
     eventually(words, || gateway.log().contains(words));
 }
 
-fn stop(gateway: &mut Gateway) {
+pub(super) fn stop(gateway: &mut Gateway) {
     gateway.terminate();
     eventually("the gateway exits", || gateway.exit_code() == Some(0));
 }

@@ -35,12 +35,12 @@ fn chat_mode_rebuilds_the_same_ids_from_every_dialect() {
     for server in Server::WITH_CHAT.into_iter().chain([Server::VllmWithoutParsers]) {
         let rig = Rig::new(server, 0);
         rig.prompts([json!({"prompt": "Weather?", "tools": weather_tool()})]);
-        rig.upstream.replies([Reply::writes(&text)]);
+        rig.upstream.replies([Reply::writes(&text).prompted_with(rig.prompt_tokens())]);
         rig.generate("--mode chat").succeeded();
         let row = &rig.rows()[0];
         assert_eq!(masked(row, 1), rig.upstream.encode(&format!("{text}<|im_end|>")), "{server:?}");
         assert_eq!((&row["origin"], &row["finish_reason"]), (&json!("rebuilt"), &json!("tool_calls")));
-        assert_eq!((&row["count_difference"]["completion"], defects(row)), (&json!(0), vec![]), "{server:?}");
+        assert_eq!((&row["count_difference"], defects(row)), (&Value::Null, vec![]), "{server:?}");
         rig.assert_rows(1);
     }
 }

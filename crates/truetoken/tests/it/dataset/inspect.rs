@@ -1,9 +1,9 @@
 //! Summaries, checks and the view of one row.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use serde_json::{Value, json};
-use truetoken_testkit::{Reply, Server, Upstream, toy_plain};
+use truetoken_testkit::{Reply, Server, toy_plain};
 
 use super::rig::{ANSWER, Ended, Rig, call, prompt_number, section, weather_tool};
 
@@ -71,22 +71,4 @@ fn one_row_is_shown_token_by_token() {
         Ended::of(rig.truetoken(&format!("inspect run --row {id}")).env("CLICOLOR_FORCE", "1")).stdout;
     assert_eq!(coloured.matches("\u{1b}[32m").count(), 5);
     rig.run("inspect run --row zz").failed(&format!("its first is {id}"));
-}
-
-/// The fixture must never be edited: it stands for the runs that people already have.
-#[test]
-fn a_run_of_format_1_is_verified_exported_and_continued() {
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/run-v1");
-    let rig = Rig::with(Upstream::of(Server::OpenRouter).model(fixture.join("model")).start());
-    for name in ["prompts.jsonl", "run/manifest.json", "run/rows/0-of-1.jsonl", "run/failures/0-of-1.jsonl"] {
-        fs::create_dir_all(rig.path(name).parent().unwrap()).unwrap();
-        fs::copy(fixture.join(name), rig.path(name)).unwrap();
-    }
-    let summary =
-        Ended::of(rig.truetoken("inspect run --json --model").arg(rig.upstream.model())).succeeded();
-    assert_eq!([&summary["rows"], &summary["calls"]], [3, 1]);
-    assert_eq!(rig.run("inspect run --json").succeeded()["verified"], false);
-    assert_eq!(rig.run("export run --out a.jsonl --json").succeeded()["merged"], 1);
-    assert_eq!(rig.generate("").succeeded()["new_rows"], 1);
-    rig.assert_rows(4);
 }

@@ -45,7 +45,7 @@ fn a_dry_run_needs_no_server() {
     let rig = Rig::with(Upstream::of(Server::Sglang).absent());
     rig.prompts([json!("Hello")]);
     assert_eq!(rig.generate("--dry-run").succeeded()["requests"], 1);
-    rig.generate("").failed("cannot reach the upstream");
+    rig.generate("--wait=0").failed("cannot reach the upstream");
 }
 
 #[test]
@@ -61,6 +61,25 @@ fn the_budget_covers_every_sitting_and_is_not_passed() {
         );
         assert_eq!(rig.upstream.requests().len(), rows);
         rig.assert_rows(rows);
+    }
+}
+
+#[test]
+fn the_budget_counts_what_a_provider_bills_to_the_users_own_key() {
+    let cases = [
+        (json!({"cost": 0.05, "is_byok": true}), 1.05),
+        (json!({"cost": 0, "is_byok": true}), 1.0),
+        (json!({"cost": 0.05}), 1.05),
+        (json!({"cost": 1.0, "is_byok": false}), 1.0),
+        (json!({"cost": 1.0}), 1.0),
+    ];
+    for (mut usage, cost) in cases {
+        usage["cost_details"] = json!({"upstream_inference_cost": 1.0});
+        let choice = json!({"message": {"reasoning": "Hm", "content": "Yes"}, "finish_reason": "stop"});
+        let rig = Rig::new(Server::OpenRouter, 20);
+        rig.upstream.replies([Reply::json(200, &json!({"choices": [choice], "usage": usage}))]);
+        let report = rig.generate("--budget 2.5 --concurrency 1").succeeded();
+        assert_eq!([&report["rows"], &report["cost"]], [2.0, 2.0 * cost], "{usage}");
     }
 }
 

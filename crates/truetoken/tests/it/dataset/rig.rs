@@ -9,6 +9,7 @@ use std::{
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use truetoken_dataset::Run;
 use truetoken_testkit::{Reply, Request, Server, Upstream};
 
 pub(super) const ANSWER: &str = "Easy.</think>Done";
@@ -115,8 +116,15 @@ impl Rig {
         lines.filter(|line| line.ends_with(b"\n")).map(|line| serde_json::from_slice(line).unwrap()).collect()
     }
 
+    /// The run's rows as readers get them, if there is a run yet.
     pub(super) fn rows(&self) -> Vec<Value> {
-        self.lines("run/rows")
+        let Ok(run) = Run::open(&self.path("run")) else { return Vec::new() };
+        run.rows().map(|row| json!(row.unwrap())).collect()
+    }
+
+    /// The length of all first prompts together.
+    pub(super) fn prompt_tokens(&self) -> usize {
+        self.generate("--dry-run").succeeded()["max_prompt_tokens"].as_u64().unwrap() as usize
     }
 
     /// Asserts that the run has this many rows, each once, and that `inspect` finds them sound.
@@ -143,9 +151,9 @@ pub(super) fn prompt_number(request: &Request) -> usize {
     digits.parse().unwrap()
 }
 
-/// A whole chat reply with exactly this message, as OpenRouter sends it.
+/// A whole chat reply with exactly this message, as OpenRouter sends it, but without a count of the prompt.
 pub(super) fn routed(provider: &str, message: Value, finish: &str, tokens: usize) -> Reply {
-    let usage = json!({"prompt_tokens": 9, "completion_tokens": tokens, "cost": 0.25});
+    let usage = json!({"completion_tokens": tokens, "cost": 0.25});
     let choice = json!({"index": 0, "message": message, "finish_reason": finish});
     Reply::json(200, &json!({"id": "gen-1", "provider": provider, "choices": [choice], "usage": usage}))
 }
