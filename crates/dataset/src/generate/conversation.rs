@@ -4,7 +4,11 @@ use serde_json::Value;
 use truetoken_codec::{Conversation, Message, Role, ToolCall};
 use truetoken_turn::Affinity;
 
-use super::{CallMatch, HistorySource, Session, history::History, request::Turn};
+use super::{
+    CallMatch, HistorySource, Session,
+    history::History,
+    request::{MIN_EXTENDED_TOKENS, Turn},
+};
 use crate::{
     Error, Row,
     folder::RecentLines,
@@ -13,8 +17,6 @@ use crate::{
 
 const OTHER_CALLS: &str = "its calls were not the recorded ones";
 const NO_ANSWER: &str = "a turn had no answer to go on from";
-/// Rows that repeat less are stored whole, which any program can read.
-const MIN_EXTENDED_TOKENS: usize = 4096;
 
 impl Session<'_> {
     pub(super) async fn converse(&self, pick: &Pick, history: &History) {

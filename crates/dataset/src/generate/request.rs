@@ -20,6 +20,9 @@ use crate::{
     recording::{Label, REASONING_LOST},
 };
 
+/// Rows that repeat less of an earlier one are stored whole, which any program can read.
+pub(super) const MIN_EXTENDED_TOKENS: usize = 4096;
+
 /// A turn to generate.
 pub(super) struct Turn<'a> {
     pub(super) prompt: &'a Prompt,
@@ -158,9 +161,13 @@ impl Session<'_> {
     fn store(&self, row: &mut Row, earlier_rows: &mut RecentLines) -> Result<(), Error> {
         let state = &mut *self.state();
         state.count_offsets.admit(row);
-        let encoded = state.writer.rows.encode(row.clone(), earlier_rows)?;
-        state.writer.rows.append_line(&encoded.line)?;
-        earlier_rows.remember(encoded);
+        if row.input_ids.len() < MIN_EXTENDED_TOKENS {
+            state.writer.rows.append(row)?;
+        } else {
+            let encoded = state.writer.rows.encode(row.clone(), earlier_rows)?;
+            state.writer.rows.append_line(&encoded.line)?;
+            earlier_rows.remember(encoded);
+        }
 
         if let Some(comparison) = Comparison::of(row).filter(|_| !row.is_broken()) {
             *state.compared_rows.entry(comparison).or_default() += 1;
