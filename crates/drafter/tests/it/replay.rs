@@ -46,7 +46,8 @@ fn patchwork() -> Vec<(u32, Vec<u32>, usize)> {
 }
 
 /// The passes were counted by running the servers' own code on these rows: vLLM's Triton kernels in Triton's
-/// interpreter, its older proposer as plain Python, and SGLang's C++ trie.
+/// interpreter, its older proposer as plain Python, and SGLang's C++ trie. Only the count for suffixes with eight
+/// drafts is the replay's own.
 #[test]
 fn each_method_takes_as_many_passes_as_its_server_does() {
     let world = World::new(1);
