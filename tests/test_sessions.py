@@ -94,7 +94,9 @@ def recomputed_tokens(sdk, rounds):
         # The last token of an output is never computed.
         again += max(0, seen - 1 - (details.cached_tokens if details else 0))
         seen = reply.usage.total_tokens
-        turn = reply.choices[0].message.model_dump(include={"role", "reasoning_content", "tool_calls"})
+        turn = reply.choices[0].message.model_dump(
+            include={"role", "reasoning_content", "content", "tool_calls"}
+        )
         messages.append(turn)
         for call in turn["tool_calls"]:
             arguments = json.loads(call["function"]["arguments"])
