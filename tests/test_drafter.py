@@ -3,8 +3,10 @@
 import json
 import random
 import shlex
+import shutil
 import signal
 import subprocess
+import time
 
 import pytest
 from conftest import TRUETOKEN
@@ -103,6 +105,23 @@ def test_a_replay_predicts_what_the_engine_then_measures(truetoken, work, traine
     measured = truetoken("drafter", "eval", work / "drafter", held_out, "--timed", "0")
     assert replayed["tokens_per_pass"] == pytest.approx(measured["tokens_per_pass"], rel=0.05)
     assert set(replayed["segments"]) == {"reasoning", "content", "tool_calls"}
+
+
+def test_a_killed_extraction_keeps_what_it_committed(truetoken, standin, work, trained):
+    run = shutil.copytree(work / "run", work / "killed", ignore=shutil.ignore_patterns("hidden_states"))
+
+    def states(folder):
+        return {path.name: path.read_bytes() for path in folder.glob("hidden_states/*.safetensors")}
+
+    with subprocess.Popen([TRUETOKEN, "drafter", "extract", run, "--model", standin]) as extraction:
+        while extraction.poll() is None and len(states(run)) < 20:
+            time.sleep(0.005)
+        extraction.kill()
+    committed, whole = states(run), states(work / "run")
+    assert 20 <= len(committed) < len(whole)
+    assert truetoken("drafter", "extract", run)["new_rows"] <= len(whole) - len(committed)
+    assert committed.items() <= states(run).items()
+    truetoken("drafter", "train", run, "--out", work / "after-kill", "--epochs", "1")
 
 
 def test_a_signal_saves_and_the_same_command_finishes_with_launch_lines(standin, work):

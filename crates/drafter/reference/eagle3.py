@@ -12,6 +12,7 @@ A case is a folder with `target/`, `drafter/` and `batch.safetensors`.
 import json
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ STEPS = 3
 LEARNING_RATE = 0.01
 Tensors = dict[str, Tensor]
 Config = dict[str, Any]
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass
@@ -38,9 +40,21 @@ class Documents:
     states: Tensor  # [batch, T, 4, H]
 
 
+def cross_entropy(logits: Tensor, teacher: Tensor) -> Tensor:
+    return F.cross_entropy(logits, teacher, reduction="none")
+
+
+def lk(logits: Tensor, teacher: Tensor) -> Tensor:
+    """The hybrid LK loss, with eta = 3."""
+    divergence = F.kl_div(logits.log_softmax(-1), teacher, reduction="none").sum(-1)
+    variation = (logits.softmax(-1) - teacher).abs().sum(-1) / 2
+    blend = torch.exp(-3 * (1 - variation.detach()))
+    return torch.lerp(variation, divergence, blend)
+
+
 class Drafter:
-    def __init__(self, config: Config, device: str) -> None:
-        self.config, self.device = config, device
+    def __init__(self, config: Config, device: str, loss: Loss = cross_entropy) -> None:
+        self.config, self.device, self.loss = config, device, loss
         hidden, inner, dim = config["hidden_size"], config["intermediate_size"], config["head_dim"]
         queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
         vocabulary, drafted = config["vocab_size"], config["draft_vocab_size"]
@@ -151,7 +165,7 @@ class Drafter:
                 feature = output
 
             logits, wanted = self.linear("lm_head", output), ahead(teacher, 1 + step)
-            losses = F.cross_entropy(logits.flatten(0, 1), wanted.flatten(0, 1), reduction="none")
+            losses = self.loss(logits.flatten(0, 1), wanted.flatten(0, 1))
             # The model must have chosen every token that the chain reads, and the one that it guesses.
             counts = counts * ahead(documents.mask, 2 + step)
             total = total + 0.8**step * (losses * counts.flatten()).sum()
@@ -220,17 +234,21 @@ def write_fixtures(folder: Path) -> None:
     scaled = {"factor": 4.0, "original_max_position_embeddings": 64}
     llama3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     norms = {"norm_before_residual": True, "norm_before_fc": True, "norm_output": True}
+    window = {"sliding_window": 20, "layer_types": ["sliding_attention"]}
     cases: dict[str, Config] = {
         "plain": {},
-        "speculators": norms | {"sliding_window": 20, "layer_types": ["sliding_attention"]},
+        "speculators": norms | window,
         "yarn": {"fc_norm": True, "rope_scaling": scaled | {"rope_type": "yarn", "beta_fast": 4.0}},
         "llama3": {"num_key_value_heads": 4, "draft_vocab_size": 44, "rope_scaling": scaled | llama3},
+        "eagle3.1-lk": {"fc_norm": True, "norm_output": True} | window,
     }
     # The first spans two blocks of queries and has a gap, as recovery leaves. The second has one guess.
     masks = [[0] * 9 + [1] * 40 + [0] * 2 + [1] * 39, [0] * 4 + [1] * 2, [1] * 7 + [0] * 2]
     for name, changes in cases.items():
         torch.manual_seed(0)
-        drafter = Drafter(llama(8, 10, (4, 2, 6), (44, 36)) | changes, "cpu")
+        drafter = Drafter(
+            llama(8, 10, (4, 2, 6), (44, 36)) | changes, "cpu", lk if name.endswith("-lk") else cross_entropy
+        )
         batch = [drafter.documents([mask]) for mask in masks]
         drafter.save_case(folder / name, batch, in_speculators_format=name == "speculators")
         losses = [drafter.backward(batch)]

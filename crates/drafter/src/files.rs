@@ -1,9 +1,10 @@
 //! Small files, and writes that a crash cannot tear.
 
 use std::{
+    collections::HashMap,
     fs::{self, File, OpenOptions, TryLockError},
     io::{self, BufWriter, Write},
-    os::unix::fs::OpenOptionsExt,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::Path,
 };
 
@@ -13,6 +14,8 @@ use crate::{Error, error::Result};
 
 /// The mode of a file that the umask alone restricts.
 pub(crate) const ORDINARY: u32 = 0o666;
+/// Ends the name of a file that is being written.
+pub(crate) const DRAFT_EXTENSION: &str = "partial";
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let text = fs::read_to_string(path).map_err(|error| Error::read(path, error))?;
@@ -26,7 +29,7 @@ pub(crate) fn replace(
     mode: u32,
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<()> {
-    let draft = path.with_added_extension("partial");
+    let draft = path.with_added_extension(DRAFT_EXTENSION);
     let outcome = write_synced(&draft, mode, fill).and_then(|()| fs::rename(&draft, path));
     if outcome.is_err() {
         _ = fs::remove_file(&draft);
@@ -59,17 +62,23 @@ pub(crate) fn lock(folder: &Path) -> Result<File> {
     }
 }
 
-/// Fails if the disk that holds `folder` has no room for `bytes` more.
-pub(crate) fn check_room(folder: &Path, bytes: u64, advice: &str) -> Result<()> {
-    let disk = rustix::fs::statvfs(folder).map_err(|error| Error::read(folder, error))?;
-    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
-    if bytes <= free {
-        return Ok(());
+/// Fails unless each folder's disk has room for that many bytes more. Folders may share a disk.
+pub(crate) fn check_room(needs: &[(&Path, u64)], advice: &str) -> Result<()> {
+    let mut bytes_by_disk = HashMap::<u64, u64>::new();
+    for &(folder, bytes) in needs {
+        let device = fs::metadata(folder).map_err(|error| Error::read(folder, error))?.dev();
+        let needed = bytes_by_disk.entry(device).or_default();
+        *needed += bytes;
+        let disk = rustix::fs::statvfs(folder).map_err(|error| Error::read(folder, error))?;
+        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+        if *needed > free {
+            return Err(Error::Refused(format!(
+                "{:.2} GB are needed on the disk of {}, which has {:.2} GB free; {advice}",
+                *needed as f64 / 1e9,
+                folder.display(),
+                free as f64 / 1e9
+            )));
+        }
     }
-    let needed = bytes as f64 / 1e9;
-    let free = free as f64 / 1e9;
-    let folder = folder.display();
-    Err(Error::Refused(format!(
-        "{folder} needs {needed:.2} GB, and its disk has {free:.2} GB free; {advice}"
-    )))
+    Ok(())
 }

@@ -12,7 +12,7 @@
 //! let model = Path::new("SmolLM2-135M-Instruct");
 //! let target = Target::open("smol", model)?;
 //! let codec = truetoken_codec::Codec::open(model, None)?;
-//! let training = Training::prepare("run".as_ref(), target, &codec, "drafter".as_ref(), &Options::default())?;
+//! let training = Training::prepare(&["run".into()], target, &codec, "drafter".as_ref(), &Options::default())?;
 //!
 //! let engine = truetoken_engine::Engine::load(model, Default::default())?;
 //! Extraction::plan(training.corpus())?.run(Source::Engine(&engine), |_| {}).await?;
@@ -41,8 +41,8 @@ pub mod workbench;
 pub use checkpoint::convert;
 pub use corpus::{Corpus, Selection};
 pub use error::Error;
-pub use extract::{Extraction, Source};
+pub use extract::{Extraction, Source, detect_server};
 pub use launch::{Launch, LaunchTarget};
 pub use model::unroll;
 pub use target::{Taps, Target};
-pub use train::{Curve, Device, Options, Plan, Point, Report, Settings, Training, Validation};
+pub use train::{Curve, Device, Loss, Norms, Options, Plan, Point, Report, Settings, Training, Validation};

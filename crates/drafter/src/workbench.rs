@@ -8,11 +8,10 @@ use candle_core::DType;
 use half::bf16;
 
 use crate::{
-    Device, Error, Target,
+    Device, Error, Loss, Target,
     checkpoint::Checkpoint,
-    corpus::Document,
     error::Result,
-    model::{Batch, Model},
+    model::{Batch, Excerpt, Model},
     tensors::TensorFile,
     train::{Optimiser, open_device},
 };
@@ -32,20 +31,21 @@ impl Workbench {
         let target = Target::open("target", &case.join("target"))?;
         let drafter = Checkpoint::open(&case.join("drafter"), Some(&target))?;
         let file = TensorFile::open(&case.join("batch.safetensors"), "write the case again")?;
-        let mut documents = Vec::new();
-        let mut states = Vec::new();
+        let mut excerpts = Vec::new();
         for row in 0..file.names().len() / 3 {
             let ids =
                 file.require(&format!("ids.{row}"))?.integers()?.into_iter().map(|id| id as u32).collect();
             let generated =
                 file.require(&format!("mask.{row}"))?.integers()?.into_iter().map(|bit| bit == 1).collect();
-            documents.push(Document { row, conversation: 0, ids, generated, shared: None });
-            states.push(
-                file.require(&format!("states.{row}"))?.floats()?.into_iter().map(bf16::from_f32).collect(),
-            );
+            let states = file.require(&format!("states.{row}"))?.floats()?;
+            excerpts.push(Excerpt {
+                ids,
+                generated,
+                states: states.into_iter().map(bf16::from_f32).collect(),
+            });
         }
-        let batch = Batch::pack(&documents.iter().zip(states).collect::<Vec<_>>(), &target)?;
-        let longest = documents.iter().map(|document| document.ids.len()).max().unwrap_or(0);
+        let batch = Batch::pack(&excerpts, &target)?;
+        let longest = excerpts.iter().map(|excerpt| excerpt.ids.len()).max().unwrap_or(0);
         let model = Model::new(
             drafter.config.clone(),
             drafter.vocabulary.clone(),
@@ -55,6 +55,12 @@ impl Workbench {
             &open_device(device)?,
         )?;
         Ok(Self { optimiser: Optimiser::new(&model, drafter.values()?)?, model, batch })
+    }
+
+    /// The same with another loss than the cross-entropy.
+    pub fn with_loss(mut self, loss: Loss) -> Self {
+        self.model.loss = loss;
+        self
     }
 
     /// The loss's gradients, by the tensors' names in a checkpoint.

@@ -60,6 +60,7 @@ impl Default for Options {
 pub struct Engine {
     config: ModelConfig,
     context_length: usize,
+    has_drafter: bool,
     permits: Arc<Semaphore>,
     // Fields drop in order: closing this channel is what ends the thread that the next field waits for.
     arrivals: mpsc::Sender<Sequence>,
@@ -112,7 +113,15 @@ impl Engine {
             .spawn(move || workers.install(|| scheduler.run(receiver)))
             .map_err(|cause| Error::Start(cause.to_string()))?;
         let permits = Arc::new(Semaphore::new(options.max_requests.min(Semaphore::MAX_PERMITS)));
-        Ok(Self { config, context_length, permits, arrivals, scheduler: JoinOnDrop(Some(scheduler)) })
+        let has_drafter = options.drafter.is_some();
+        Ok(Self {
+            config,
+            context_length,
+            has_drafter,
+            permits,
+            arrivals,
+            scheduler: JoinOnDrop(Some(scheduler)),
+        })
     }
 
     /// The most tokens in a prompt and its completion together: the model's limit, or the cache's if lower.
@@ -149,13 +158,28 @@ impl Engine {
     /// Tap `k` is the stream as it enters block `k`: tap 0 is the embedding, and tap [`ModelConfig::layers`]
     /// precedes the final norm. Calls are batched with all other work, and dropping one cancels it.
     pub async fn hidden_states(&self, ids: Vec<u32>, taps: &[usize]) -> Result<Vec<f32>, Error> {
+        self.hidden_states_from(ids, 0, taps).await
+    }
+
+    /// Like [`Engine::hidden_states`], for the ids from position `start` on. Those before it are not read again if
+    /// an earlier call left them in the cache.
+    pub async fn hidden_states_from(
+        &self,
+        ids: Vec<u32>,
+        start: usize,
+        taps: &[usize],
+    ) -> Result<Vec<f32>, Error> {
         let ModelConfig { vocab_size, hidden_size, layers, .. } = self.config;
         check_prompt(&ids, vocab_size, self.context_length)?;
         if let Some(tap) = taps.iter().find(|&&tap| tap > layers) {
             return Err(Error::BadRequest(format!("there is no tap {tap}; this model has 0 to {layers}")));
         }
+        if start >= ids.len() {
+            return Err(Error::BadRequest(format!("there is no token at position {start}")));
+        }
         let (reply, states) = oneshot::channel();
-        let sequence = Sequence::for_states(ids, Taps::new(taps, hidden_size), reply, self.take_permit()?);
+        let taps = Taps::new(taps, hidden_size);
+        let sequence = Sequence::for_states(ids, start, !self.has_drafter, taps, reply, self.take_permit()?);
         self.arrivals.send(sequence).map_err(|_| Error::Stopped)?;
         states.await.map_err(|_| Error::Stopped)
     }

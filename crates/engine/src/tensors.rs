@@ -214,13 +214,13 @@ impl<'a> Stored<'a> {
         Ok(self.finite(self.values()?)?.to_vec())
     }
 
-    /// One row of a matrix, whose numbers must be finite.
+    /// The numbers at one index of its first dimension, such as a row of a matrix. They must be finite.
     ///
     /// # Panics
     ///
-    /// If it is no matrix, or has no such row.
+    /// If it has no such index.
     pub fn row(&self, index: usize) -> Result<Vec<f32>> {
-        let row = self.values()?.row(index, self.shape()[1]);
+        let row = self.values()?.row(index, self.shape()[1..].iter().product());
         Ok(self.finite(row)?.to_vec())
     }
 

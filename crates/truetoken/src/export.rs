@@ -39,10 +39,6 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
 
-    /// Keep each turn as its own row, even where the next turn's row begins with its ids
-    #[arg(long)]
-    no_merge: bool,
-
     /// Add the readable `messages` and `tools`, as JSON text
     #[arg(long)]
     with_messages: bool,
@@ -50,6 +46,21 @@ pub(crate) struct Args {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+
+    #[command(flatten)]
+    filters: Filters,
+
+    /// Leave out the rows with more tokens
+    #[arg(long, value_name = "N", help_heading = "Filters")]
+    max_length: Option<usize>,
+}
+
+/// The flags that choose rows, which `drafter` shares.
+#[derive(clap::Args)]
+pub(crate) struct Filters {
+    /// Keep each turn as its own row, even where the next turn's row begins with its ids
+    #[arg(long, help_heading = "Filters")]
+    no_merge: bool,
 
     /// Keep the rows that have defects
     #[arg(long, help_heading = "Filters")]
@@ -62,10 +73,6 @@ pub(crate) struct Args {
     /// Leave out the rows with fewer tokens
     #[arg(long, value_name = "N", help_heading = "Filters")]
     min_length: Option<usize>,
-
-    /// Leave out the rows with more tokens
-    #[arg(long, value_name = "N", help_heading = "Filters")]
-    max_length: Option<usize>,
 
     /// Keep only the rows of this origin
     #[arg(long, help_heading = "Filters")]
@@ -84,19 +91,26 @@ enum OriginChoice {
     Rebuilt,
 }
 
+impl Filters {
+    pub(crate) fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.keep_defective = self.keep_defective;
+        options.drop_cut = self.drop_cut;
+        options.min_length = self.min_length.unwrap_or(0);
+        options.origin = self.origin.map(|origin| match origin {
+            OriginChoice::Sampled => Origin::Sampled,
+            OriginChoice::Rebuilt => Origin::Rebuilt,
+        });
+        options.max_count_difference = self.max_count_difference;
+        options.keep_turns_apart = self.no_merge;
+        options
+    }
+}
+
 pub(crate) fn run(args: Args) -> Result<()> {
     let runs: Vec<Run> = args.runs.iter().map(|path| Run::open(path)).collect::<Result<_, _>>()?;
-    let mut options = Options::default();
-    options.keep_defective = args.keep_defective;
-    options.drop_cut = args.drop_cut;
-    options.min_length = args.min_length.unwrap_or(0);
+    let mut options = args.filters.options();
     options.max_length = args.max_length;
-    options.origin = args.origin.map(|origin| match origin {
-        OriginChoice::Sampled => Origin::Sampled,
-        OriginChoice::Rebuilt => Origin::Rebuilt,
-    });
-    options.max_count_difference = args.max_count_difference;
-    options.keep_turns_apart = args.no_merge;
     options.with_messages = args.with_messages;
     options.validation = args.validation.unwrap_or(0.0);
     options.seed = args.seed;

@@ -82,7 +82,8 @@ pub struct Written {
 }
 
 impl Options {
-    fn reason_to_drop(&self, row: &Row) -> Option<&'static str> {
+    /// Why these filters leave the row out, if they do.
+    pub fn reason_to_drop(&self, row: &Row) -> Option<&'static str> {
         let length = row.input_ids.len();
         if row.is_broken() && !self.keep_defective {
             Some("defective")

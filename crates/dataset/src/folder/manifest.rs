@@ -94,7 +94,8 @@ impl Manifest {
         self.names().any(|known| known.eq_ignore_ascii_case(name))
     }
 
-    pub(crate) fn has_model_of(&self, other: &Self) -> bool {
+    /// Whether both runs name the same model.
+    pub fn has_model_of(&self, other: &Self) -> bool {
         other.names().any(|name| self.is_called(name))
     }
 

@@ -50,6 +50,11 @@ impl Parameter {
         all
     }
 
+    /// How many weights all of them have.
+    pub(crate) fn count(config: &Config) -> usize {
+        Self::all(config).into_iter().map(|one| one.shape(config).iter().product::<usize>()).sum()
+    }
+
     /// The tensors that are stacked in it, which all have one shape.
     pub(crate) fn names(self) -> &'static [&'static str] {
         match self {

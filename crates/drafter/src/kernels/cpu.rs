@@ -110,8 +110,13 @@ fn reduce(
 }
 
 #[inline(always)]
+pub(super) fn sum_of(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
+    reduce(a, b, 0.0, term, |a, b| a + b)
+}
+
+#[inline(always)]
 pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
-    reduce(a, b, 0.0, |a, b| a * b, |a, b| a + b)
+    sum_of(a, b, |a, b| a * b)
 }
 
 #[inline(always)]

@@ -1,14 +1,14 @@
 //! Attention across the steps of the training-time test.
 //!
 //! Queries go in blocks that each lie in one document. A block gathers only the keys that it can see, so no
-//! score is computed across documents, and few above the diagonal. The backward pass computes a block's weights
+//! score is computed across documents, and few above the diagonal or behind the window. The backward pass computes a block's weights
 //! again, so memory does not grow with the square of the length.
 
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::{Batch, Model};
+use super::{Batch, Model, first_visible};
 use crate::kernels::{Heads, Mask, gather_heads, masked_softmax, rotate, scatter_heads, softmax_backward};
 
 /// Larger blocks compute more masked scores, and smaller ones launch more kernels.
@@ -26,6 +26,7 @@ pub(super) struct Attention<'a> {
 
 struct Block {
     queries: Tensor,
+    /// Those of its queries, counted from its first key.
     positions: Tensor,
     /// The rows of the cache that its last step needs, in [`Mask`]'s order.
     keys: Tensor,
@@ -53,16 +54,19 @@ impl<'a> Attention<'a> {
             let all = &document.drafting;
             let size = all.len().div_ceil(all.len().div_ceil(size));
             for block in all.clone().step_by(size).map(|start| start..all.end.min(start + size)) {
-                let context = batch.positions[block.end - 1] as usize + 1;
+                let first_key = first_visible(batch.positions[block.start] as usize, model.config.window);
+                let context = batch.positions[block.end - 1] as usize + 1 - first_key;
                 let queries = block.start as u32..block.end as u32;
-                let mut keys = document.rows[..context].to_vec();
+                let mut keys = document.rows[first_key..][..context].to_vec();
                 for later in 0..steps - 1 {
                     let offset = (rows + later * drafting) as u32;
                     keys.extend(queries.clone().map(|row| offset + row));
                 }
+                let from_first_key =
+                    batch.positions[block].iter().map(|position| position - first_key as u32);
                 blocks.push(Block {
                     queries: Tensor::from_iter(queries, device)?,
-                    positions: positions.narrow(0, block.start, block.len())?,
+                    positions: Tensor::from_iter(from_first_key, device)?,
                     keys: Tensor::from_iter(keys, device)?,
                     context,
                 });

@@ -11,7 +11,12 @@ use std::ops::Range;
 
 use half::bf16;
 
-use crate::{Target, corpus::Document, error::Result, states::SLOTS};
+use crate::{
+    Target,
+    corpus::{Document, draft_positions},
+    error::Result,
+    states::{Inventory, SLOTS},
+};
 
 /// A batch on the host. It has no padding between documents.
 pub(crate) struct Batch {
@@ -33,8 +38,40 @@ pub(super) struct Packed {
     pub(super) rows: Vec<u32>,
 }
 
-/// A document with its `[T, 4, H]` states.
-type Source<'a> = (&'a Document, Vec<bf16>);
+/// Consecutive tokens of a document. The first takes position 0.
+pub(crate) struct Excerpt {
+    pub(crate) ids: Vec<u32>,
+    pub(crate) generated: Vec<bool>,
+    /// `[T, 4, H]`. The last token needs none.
+    pub(crate) states: Vec<bf16>,
+}
+
+impl Excerpt {
+    /// What it takes to draft at these `positions`, from the first token that they attend to. Rotary attention
+    /// depends only on distances, so it does no harm that this token then takes position 0.
+    pub(crate) fn read(
+        states: &Inventory,
+        document: &Document,
+        positions: Range<usize>,
+        window: Option<usize>,
+    ) -> Result<Self> {
+        let start = first_visible(positions.start, window);
+        // The last position reads the next token and its final state, and guesses the token after.
+        let end = positions.end + 2;
+        let mut generated = document.generated[start..end].to_vec();
+        generated[..=positions.start - start].fill(false);
+        Ok(Self {
+            ids: document.ids[start..end].into(),
+            generated,
+            states: states.read(document, start..end - 1)?,
+        })
+    }
+}
+
+/// The first position that a query at `position` attends to.
+pub(crate) fn first_visible(position: usize, window: Option<usize>) -> usize {
+    window.map_or(0, |window| (position + 1).saturating_sub(window))
+}
 
 /// Stands for a position's row until it has one.
 const UNPLACED: u32 = u32::MAX;
@@ -51,25 +88,24 @@ impl Place {
         Self { position: self.position + tokens, ..self }
     }
 
-    fn token(self, sources: &[Source]) -> u32 {
-        let (document, _) = &sources[self.source];
-        document.ids[self.position]
+    fn token(self, sources: &[Excerpt]) -> u32 {
+        sources[self.source].ids[self.position]
     }
 
-    fn states<'a>(self, sources: &'a [Source], slots: Range<usize>, hidden: usize) -> &'a [bf16] {
-        let (_, states) = &sources[self.source];
+    fn states(self, sources: &[Excerpt], slots: Range<usize>, hidden: usize) -> &[bf16] {
+        let states = &sources[self.source].states;
         let first_slot = self.position * SLOTS;
         &states[(first_slot + slots.start) * hidden..(first_slot + slots.end) * hidden]
     }
 }
 
 impl Batch {
-    pub(crate) fn pack(sources: &[Source], target: &Target) -> Result<Self> {
+    pub(crate) fn pack(sources: &[Excerpt], target: &Target) -> Result<Self> {
         let mut places: Vec<Place> = Vec::new();
         let mut documents = Vec::new();
-        for (source, (document, _)) in sources.iter().enumerate() {
+        for (source, excerpt) in sources.iter().enumerate() {
             let start = places.len();
-            places.extend(document.draft_positions().map(|position| Place { source, position }));
+            places.extend(draft_positions(&excerpt.generated).map(|position| Place { source, position }));
             let rows = vec![UNPLACED; places.last().map_or(0, |place| place.position + 1)];
             documents.push(Packed { drafting: start..places.len(), rows });
         }

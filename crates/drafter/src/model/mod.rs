@@ -7,17 +7,16 @@ mod unrolled;
 
 use std::path::Path;
 
-pub(crate) use batch::Batch;
+pub(crate) use batch::{Batch, Excerpt, first_visible};
 use candle_core::{DType, Device, Tensor};
 use half::bf16;
 use unrolled::Unrolled;
 
 use crate::{
-    Error, Target,
+    Error, Loss, Target,
     checkpoint::{Checkpoint, Config, PerParameter},
-    corpus::Document,
     error::Result,
-    kernels::{Normed, cross_entropy, softmax},
+    kernels::{Normed, cross_entropy, entropies, lk_loss, softmax},
     states::SLOTS,
 };
 
@@ -30,6 +29,7 @@ pub(crate) struct Model {
     pub(crate) device: Device,
     /// The target's id for each draft token.
     pub(crate) vocabulary: Vec<u32>,
+    pub(crate) loss: Loss,
     steps: usize,
     rotations: Tensor,
     teacher_norm: Tensor,
@@ -72,6 +72,7 @@ impl Model {
             device: device.clone(),
             config,
             vocabulary,
+            loss: Loss::CrossEntropy,
             steps,
         })
     }
@@ -108,10 +109,15 @@ impl Model {
         let teacher = self.teacher(batch)?;
         let reach = Tensor::new(&*batch.reach, &self.device)?;
         let rows = batch.reach.len();
+        let entropies = (self.loss == Loss::Lk).then(|| entropies(&teacher)).transpose()?;
         let mut outcome = Outcome { loss: 0.0, guesses: Vec::new() };
         for (step, logits) in pass.logits().enumerate() {
             let weight = STEP_DECAY.powi(step as i32) / rows as f32;
-            let results = cross_entropy(logits, &teacher.narrow(0, step, rows)?, &reach, step, weight)?;
+            let teacher = teacher.narrow(0, step, rows)?;
+            let results = match &entropies {
+                Some(entropies) => lk_loss(logits, &teacher, &entropies[step..], &reach, step, weight)?,
+                None => cross_entropy(logits, &teacher, &reach, step, weight)?,
+            };
             let results = results.flatten_all()?.to_vec1::<f32>()?;
             let results = results.as_chunks().0.iter();
             outcome.loss += results.clone().map(|&[loss, _]| f64::from(weight * loss)).sum::<f64>();
@@ -180,9 +186,9 @@ pub fn unroll(
         ids.len(),
         &Device::Cpu,
     )?;
-    let document =
-        Document { row: 0, conversation: 0, ids: ids.into(), generated: vec![true; ids.len()], shared: None };
-    let batch = Batch::pack(&[(&document, states.iter().copied().map(bf16::from_f32).collect())], target)?;
+    let states = states.iter().copied().map(bf16::from_f32).collect();
+    let batch =
+        Batch::pack(&[Excerpt { ids: ids.into(), generated: vec![true; ids.len()], states }], target)?;
     let weights = model.weights(&checkpoint.values()?)?;
     let pass = Unrolled::new(&model, &weights, &batch, steps)?;
     let mut logits_by_step = Vec::new();

@@ -3,16 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use candle_core::{Device, Tensor};
-use half::bf16;
 use truetoken_codec::Codec;
 use truetoken_engine::DrafterConfig;
 
 use crate::{
     Corpus, Selection, Target,
     checkpoint::{Checkpoint, PerParameter},
-    corpus::Document,
+    corpus::{Document, draft_positions},
     error::Result,
-    model::{Batch, Model},
+    model::{Batch, Excerpt, Model},
+    states::Inventory,
 };
 
 /// The longest chain that is tried. Drafters are trained for three to seven steps.
@@ -24,6 +24,7 @@ const MAX_LOGITS: usize = 1 << 27;
 pub struct StoredDrafter {
     pub(super) folder: PathBuf,
     corpus: Corpus,
+    states: Inventory,
     model: Model,
     weights: PerParameter<Tensor>,
 }
@@ -43,35 +44,38 @@ impl RightGuesses {
 }
 
 impl StoredDrafter {
-    /// Loads the drafter in `folder` for the first `max_length` tokens of each row of `run`, which `target` wrote.
-    pub fn open(folder: &Path, run: &Path, target: Target, codec: &Codec, max_length: usize) -> Result<Self> {
+    /// Loads the drafter in `folder` for the rows of `run`, which `target` wrote.
+    pub fn open(folder: &Path, run: &Path, target: Target, codec: &Codec) -> Result<Self> {
         let checkpoint = Checkpoint::open(folder, Some(&target))?;
         let taps = Some(DrafterConfig::read(folder)?.taps(target.layers)?);
-        let corpus =
-            Corpus::open(run, target, codec, &Selection { max_length, taps, ..Selection::default() })?;
-        let longest = corpus.documents.iter().map(|document| document.ids.len()).max().unwrap_or(0);
+        let mut selection = Selection { taps, ..Selection::default() };
+        selection.filters.keep_turns_apart = true;
+        let corpus = Corpus::open(&[run.into()], target, codec, &selection)?;
+        let states = corpus.stores[0].inventory()?;
+        let longest = corpus.longest();
         let config = checkpoint.config.clone();
         let model =
             Model::new(config, checkpoint.vocabulary.clone(), &corpus.target, STEPS, longest, &Device::Cpu)?;
         let weights = model.weights(&checkpoint.values()?)?;
-        Ok(Self { folder: folder.into(), corpus, model, weights })
+        Ok(Self { folder: folder.into(), corpus, states, model, weights })
     }
 
-    /// For the run's row at this place. They cover no token if it has no states.
+    /// For the run's row at this place. They cover the tokens that have states, or none if its answer has none.
     pub(super) fn guesses(&self, row: usize) -> Result<RightGuesses> {
-        let Corpus { documents, store, .. } = &self.corpus;
+        let documents = &self.corpus.documents;
         let Ok(index) = documents.binary_search_by_key(&row, |document| document.row) else {
             return Ok(RightGuesses::default());
         };
         let document = &documents[index];
-        if !store.has(document)? {
+        // The last token is only guessed, and needs no states.
+        let covered = document.ids.len().min(self.states.stored_tokens(document) + 1);
+        let positions: Vec<usize> = draft_positions(&document.generated[..covered]).collect();
+        if positions.is_empty() {
             return Ok(RightGuesses::default());
         }
-        let states = store.read(document)?;
-        let mut right = vec![0; document.ids.len()];
-        let positions: Vec<usize> = document.draft_positions().collect();
+        let mut right = vec![0; covered];
         for positions in positions.chunks((MAX_LOGITS / STEPS / self.model.vocabulary.len()).max(1)) {
-            for (position, count) in positions.iter().zip(self.count_right(document, &states, positions)?) {
+            for (position, count) in positions.iter().zip(self.count_right(document, covered, positions)?) {
                 // The drafter has then read the token after the position too.
                 right[position + 2] = count;
             }
@@ -80,13 +84,10 @@ impl StoredDrafter {
     }
 
     /// How many drafts are right from each of some consecutive draft `positions`.
-    fn count_right(&self, document: &Document, states: &[bf16], positions: &[usize]) -> Result<Vec<u8>> {
-        let end = document.ids.len().min(positions[positions.len() - 1] + 2 + STEPS);
-        let mut generated = document.generated[..end].to_vec();
-        generated[..=positions[0]].fill(false);
-        let part = Document { ids: document.ids[..end].into(), generated, shared: None, ..*document };
-        let states = states[..end * self.corpus.store.width()].to_vec();
-        let batch = Batch::pack(&[(&part, states)], &self.corpus.target)?;
+    fn count_right(&self, document: &Document, covered: usize, positions: &[usize]) -> Result<Vec<u8>> {
+        let end = covered.min(positions[positions.len() - 1] + 2 + STEPS);
+        let excerpt = Excerpt::read(&self.states, document, positions[0]..end - 2, self.model.config.window)?;
+        let batch = Batch::pack(&[excerpt], &self.corpus.target)?;
         let (outcome, _) = self.model.score(&self.weights, &batch)?;
 
         let mut counts = Vec::new();

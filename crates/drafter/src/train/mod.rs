@@ -1,8 +1,9 @@
-//! Trains a drafter on a run.
+//! Trains a drafter on some runs.
 
 mod curve;
 mod device;
 mod optimiser;
+mod piece;
 mod saved;
 mod schedule;
 mod session;
@@ -23,14 +24,15 @@ pub(crate) use device::open as open_device;
 pub(crate) use optimiser::Optimiser;
 use serde::Serialize;
 use serde_json::{Value, json};
-pub use settings::{Device, Options, Settings};
+pub use settings::{Device, Loss, Norms, Options, Settings};
 use truetoken_codec::Codec;
 pub use validation::Validation;
 use xxhash_rust::xxh3::Xxh3;
 
 use self::{
-    saved::{Identity, Saved},
-    session::Session,
+    saved::{Identity, RowHandling, Saved},
+    schedule::Split,
+    session::{Loader, Session},
 };
 use crate::{
     Corpus, Error, Target,
@@ -39,6 +41,7 @@ use crate::{
     error::Result,
     files,
     model::Model,
+    states::Store,
 };
 
 /// Disk for each weight: its f32 value and two moments, and its bf16 export, all twice while they are replaced.
@@ -51,6 +54,7 @@ pub struct Training {
     init: Option<Checkpoint>,
     plan: Plan,
     identity: Identity,
+    rows: RowHandling,
     saved: Option<Saved>,
     out: PathBuf,
     _lock: File,
@@ -91,51 +95,54 @@ pub struct Report {
 impl Training {
     /// Checks all that it can before any state is extracted, and locks `out`. `codec` is the target's.
     pub fn prepare(
-        run: &Path,
+        runs: &[PathBuf],
         target: Target,
         codec: &Codec,
         out: &Path,
         options: &Options,
     ) -> Result<Self, Error> {
+        let mut options = options.clone();
+        let saved_rows = Saved::complete(out, &mut options)?;
+        options.check()?;
         let device = device::open(options.device)?;
         let init = options.init.as_ref().map(|folder| Checkpoint::open(folder, Some(&target))).transpose()?;
-        let mut selection = options.selection.clone();
         if let Some(init) = &init {
-            if selection.taps.is_some() || options.draft_vocabulary.is_some() {
-                return Err(Error::Refused("--init brings its own taps and draft vocabulary".into()));
-            }
-            selection.taps = init.config.taps;
+            options.selection.taps = init.config.taps;
         }
-        let corpus = Corpus::open(run, target, codec, &selection)?;
-        let target = &corpus.target;
-        let schedule::Split { training, validation } = schedule::split(&corpus.documents)?;
+        let corpus = Corpus::open(runs, target, codec, &options.selection)?;
+        let rows = RowHandling {
+            max_length: options.selection.max_length,
+            max_count_difference: options.selection.filters.max_count_difference,
+            keep_turns_apart: options.selection.filters.keep_turns_apart,
+            keep_whole: saved_rows.is_some_and(|rows| rows.keep_whole),
+            taken: corpus.documents.iter().map(|document| document.turns).sum(),
+        };
 
-        let (config, vocabulary) = match &init {
+        let split = Split::new(&corpus.documents, options.validation)?;
+        let (mut config, vocabulary) = match &init {
             Some(init) => (init.config.clone(), init.vocabulary.clone()),
             None => {
-                let ids =
-                    vocabulary::choose(&corpus, &training, options.draft_vocabulary.map(NonZeroUsize::get))?;
-                (Config::fresh(target, corpus.store.taps, ids.len())?, ids)
+                let size = options.draft_vocabulary.map(NonZeroUsize::get);
+                let ids = vocabulary::choose(&corpus, &split.training, size)?;
+                (Config::fresh(&corpus.target, corpus.taps, ids.len())?, ids)
             }
         };
-        let training_tokens = training.iter().map(|document| document.draft_positions().count()).sum();
-        let settings = Settings::new(options, target.hidden, training_tokens, vocabulary.len())?;
-        let steps = (0..settings.epochs)
-            .map(|epoch| schedule::epoch(&training, settings.batch_tokens, settings.seed, epoch).len())
-            .sum();
-        let sizes =
-            Parameter::all(&config).into_iter().map(|one| one.shape(&config).iter().product::<usize>());
+        let training_tokens = split.training.iter().map(|row| row.draft_positions().count()).sum();
+        let settings = Settings::new(&options, &corpus, training_tokens, vocabulary.len());
+        settings.shape(&mut config);
         let mut plan = Plan {
-            parameters: sizes.sum(),
-            training_rows: training.len(),
+            parameters: Parameter::count(&config),
+            training_rows: split.training.len(),
             training_tokens,
-            validation_rows: validation.len(),
-            steps,
+            validation_rows: split.validation.len(),
+            steps: count_steps(&pieces(split, &rows, &settings, &config), &settings),
             resumed_steps: 0,
             settings,
         };
-        let longest = corpus.documents.iter().map(|document| document.ids.len()).max().unwrap_or(0);
-        let model = Model::new(config, vocabulary, target, plan.settings.draft_steps, longest, &device)?;
+        let draft_steps = plan.settings.draft_steps;
+        let mut model =
+            Model::new(config, vocabulary, &corpus.target, draft_steps, corpus.longest(), &device)?;
+        model.loss = plan.settings.loss;
 
         let identity = identify(&corpus, init.as_ref(), &plan.settings)?;
         if !Saved::is_in(out) {
@@ -143,11 +150,12 @@ impl Training {
         }
         let _lock = files::lock(out)?;
         let saved = Saved::open(out, &identity)?;
+        let bytes = BYTES_PER_WEIGHT * plan.parameters as u64;
         match &saved {
             Some(saved) => plan.resumed_steps = saved.step(),
-            None => files::check_room(out, BYTES_PER_WEIGHT * plan.parameters as u64, "give another --out")?,
+            None => files::check_room(&[(out, bytes)], "give another --out")?,
         }
-        Ok(Self { corpus, model, init, plan, identity, saved, out: out.into(), _lock })
+        Ok(Self { corpus, model, init, plan, identity, rows, saved, out: out.into(), _lock })
     }
 
     /// The rows, whose missing states must be extracted before [`Self::run`].
@@ -163,9 +171,23 @@ impl Training {
     /// Trains, and blocks until the end or until `observe`, which hears of every update, breaks. Either way it
     /// saves, and the same run prepared again ends with the same bytes as if it had never stopped.
     pub fn run(self, observe: impl FnMut(&Point) -> ControlFlow<()> + Send) -> Result<Report, Error> {
+        let states: Vec<_> = self.corpus.stores.iter().map(Store::inventory).collect::<Result<_>>()?;
+        let loader = Loader { job: &self, states: &states };
         // On one of rayon's own threads, the many small operations start without waking another.
-        rayon::scope(|_| Session::open(&self)?.run(observe))
+        rayon::scope(|_| Session::open(loader)?.run(observe))
     }
+}
+
+/// The rows as they go into batches.
+fn pieces<'a>(split: Split<'a>, rows: &RowHandling, settings: &Settings, config: &Config) -> Split<'a> {
+    if rows.keep_whole { split } else { split.cut(settings.batch_tokens, config.window) }
+}
+
+fn count_steps(pieces: &Split, settings: &Settings) -> usize {
+    let epochs = 0..settings.epochs;
+    epochs
+        .map(|epoch| schedule::epoch(&pieces.training, settings.batch_tokens, settings.seed, epoch).len())
+        .sum()
 }
 
 fn identify(corpus: &Corpus, init: Option<&Checkpoint>, settings: &Settings) -> Result<Identity> {
@@ -178,7 +200,7 @@ fn identify(corpus: &Corpus, init: Option<&Checkpoint>, settings: &Settings) -> 
     let mut identity = Identity::new();
     identity.insert("model".into(), json!(corpus.target.fingerprint));
     identity.insert("rows".into(), json!(format!("{} with hash {:016x}", corpus.rows(), rows.digest())));
-    identity.insert("taps".into(), json!(corpus.store.taps));
+    identity.insert("taps".into(), json!(corpus.taps));
     identity.insert("starting_drafter".into(), json!(init.map(Checkpoint::digest).transpose()?));
     if let Value::Object(settings) = json!(settings) {
         identity.extend(settings);

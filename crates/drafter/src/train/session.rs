@@ -10,25 +10,27 @@ use std::{
 use super::{
     Curve, Point, Report, Training, Validation, device,
     optimiser::Optimiser,
+    piece::Piece,
+    pieces,
     saved::Saved,
-    schedule::{self, Group},
+    schedule::{self, Group, Split},
     start::{self, TapScales},
     validation::Tally,
 };
 use crate::{
     Error,
     checkpoint::{self, PerParameter},
-    corpus::Document,
     error::Result,
     model::Batch,
+    states::Inventory,
     tensors::all_finite,
 };
 
 const VALIDATIONS: usize = 10;
 /// A checkpoint is written at each validation, and at least this often.
 const SAVE_INTERVAL: Duration = Duration::from_secs(600);
-/// How many rows the taps' sizes are measured on.
-const SAMPLE_ROWS: usize = 32;
+/// How many pieces the taps' sizes are measured on.
+const SAMPLE_PIECES: usize = 32;
 /// How many drafting rows the checks at the start look at.
 const CHECKED_TOKENS: usize = 300;
 /// A model's own samples agree with its best guess far more often than this.
@@ -36,11 +38,20 @@ const MIN_TEACHER_ACCURACY: f64 = 0.05;
 
 pub(super) struct Session<'a> {
     job: &'a Training,
+    loader: Loader<'a>,
     training: Group<'a>,
     validation: Group<'a>,
     scales: TapScales,
     optimiser: Optimiser,
     points: Vec<Point>,
+}
+
+/// Reads batches from the stored states.
+#[derive(Clone, Copy)]
+pub(super) struct Loader<'a> {
+    pub(super) job: &'a Training,
+    /// One for each run.
+    pub(super) states: &'a [Inventory],
 }
 
 struct Scheduled {
@@ -50,25 +61,21 @@ struct Scheduled {
 }
 
 impl<'a> Session<'a> {
-    pub(super) fn open(job: &'a Training) -> Result<Self> {
-        let Training { corpus, model, .. } = job;
-        let schedule::Split { training, validation } = schedule::split(&corpus.documents)?;
-        let session = match &job.saved {
-            Some(saved) => Self {
-                job,
-                training,
-                validation,
-                scales: saved.scales(model)?,
-                optimiser: saved.optimiser(model)?,
-                points: saved.points.clone(),
-            },
-            None => {
-                let sample = training.iter().take(SAMPLE_ROWS).map(|&document| load(job, &[document], None));
-                let scales = TapScales::measure(&model.config, sample)?;
-                let optimiser = Optimiser::new(model, first_weights(job, &scales)?)?;
-                Self { job, training, validation, scales, optimiser, points: Vec::new() }
-            }
+    pub(super) fn open(loader: Loader<'a>) -> Result<Self> {
+        let job = loader.job;
+        let Training { corpus, model, plan, .. } = job;
+        let rows = Split::new(&corpus.documents, plan.settings.validation)?;
+        let Split { training, validation } = pieces(rows, &job.rows, &plan.settings, &model.config);
+        let scales = match &job.saved {
+            Some(saved) => saved.scales(model)?,
+            None => TapScales::measure(&model.config, loader.sample(&training))?,
         };
+        let optimiser = match &job.saved {
+            Some(saved) => saved.optimiser(model)?,
+            None => Optimiser::new(model, first_weights(loader, &training, &scales)?)?,
+        };
+        let points = job.saved.as_ref().map(|saved| saved.points.clone()).unwrap_or_default();
+        let session = Self { job, loader, training, validation, scales, optimiser, points };
         session.check()?;
         Ok(session)
     }
@@ -76,18 +83,17 @@ impl<'a> Session<'a> {
     /// Looks for faults that would let a run finish and be worthless.
     fn check(&self) -> Result<()> {
         let Training { corpus, model, .. } = self.job;
-        let whole =
-            self.training.iter().take(SAMPLE_ROWS).max_by_key(|document| document.draft_positions().count());
-        let whole = whole.expect("some rows are always learnt from");
-        let start = whole.start_with(CHECKED_TOKENS);
-        let mut batch = Batch::pack(&[(&start, corpus.store.read(whole)?)], &corpus.target)?;
+        let longest =
+            self.training.iter().take(SAMPLE_PIECES).max_by_key(|piece| piece.draft_positions().count());
+        let longest = longest.expect("some rows are always learnt from");
+        let mut batch = self.loader.read(&[longest.start_with(CHECKED_TOKENS)], Some(CHECKED_TOKENS))?;
         batch.scale_taps(&self.scales.0);
         let accuracy = model.teacher_accuracy(&batch)?;
         if accuracy < MIN_TEACHER_ACCURACY {
             tracing::warn!(
-                "the final states of row {} predict only {:.0}% of its tokens; if this model wrote it, their \
+                "the final states of row {:?} predict only {:.0}% of its tokens; if this model wrote it, their \
                  server was launched with other layer ids or another model",
-                whole.row,
+                longest.document.id,
                 100.0 * accuracy
             );
         }
@@ -111,6 +117,7 @@ impl<'a> Session<'a> {
             _ = observe(&self.points[0]);
         }
         let job = self.job;
+        let loader = self.loader;
         let done = self.optimiser.step;
         let training = self.training.clone();
         let scales = TapScales(self.scales.0.clone());
@@ -118,7 +125,7 @@ impl<'a> Session<'a> {
             // Reading runs ahead of training, and ends when the receiver is dropped.
             let (sender, batches) = mpsc::sync_channel(2);
             scope.spawn(move || {
-                batches_after(job, &training, &scales, done).try_for_each(|batch| sender.send(batch).ok())
+                loader.batches_after(&training, &scales, done).try_for_each(|batch| sender.send(batch).ok())
             });
             let mut saved = Instant::now();
             for batch in batches {
@@ -165,8 +172,8 @@ impl<'a> Session<'a> {
     fn validate(&self) -> Result<Validation> {
         let weights = self.optimiser.weights()?;
         let mut tally = Tally::default();
-        for documents in schedule::pack(&self.validation, self.job.plan.settings.batch_tokens) {
-            let batch = load(self.job, &documents, Some(&self.scales))?;
+        for pieces in schedule::pack(&self.validation, self.job.plan.settings.batch_tokens) {
+            let batch = self.loader.load(&pieces, &self.scales)?;
             tally.add(&batch, &self.job.model.score(&weights, &batch)?.0);
         }
         let validation = tally.finish();
@@ -179,52 +186,68 @@ impl<'a> Session<'a> {
 
     /// The state goes first. The other files follow from it, so a resumed run mends them after a crash between.
     fn save(&self) -> Result<()> {
-        let Training { corpus, model, out, identity, .. } = self.job;
+        let Training { corpus, model, out, .. } = self.job;
         let mut values = self.optimiser.values()?;
         if !values.values().all(|values| all_finite(values)) {
             return Err(Error::Diverged { step: self.optimiser.step });
         }
-        Saved::write(out, identity, &self.optimiser, &self.scales, &self.points)?;
+        Saved::write(self.job, &self.optimiser, &self.scales, &self.points)?;
         self.scales.fold(&mut values);
-        let config = model.config.trained_on(&corpus.target, corpus.store.taps);
+        let config = model.config.trained_on(&corpus.target, corpus.taps);
         checkpoint::write(out, &config, checkpoint::entries(&config, &values), &model.vocabulary)?;
         Curve::write(out, &self.points)
     }
 }
 
-fn first_weights(job: &Training, scales: &TapScales) -> Result<PerParameter<Vec<f32>>> {
-    let Some(init) = &job.init else {
-        return start::fresh(&job.model, &job.corpus.target, job.plan.settings.seed);
-    };
-    let mut values = init.values()?;
-    scales.unfold(&mut values);
+fn first_weights(loader: Loader, training: &[Piece], scales: &TapScales) -> Result<PerParameter<Vec<f32>>> {
+    let Training { corpus, model, plan, init, .. } = loader.job;
+    if let Some(init) = init {
+        let mut values = init.values()?;
+        scales.unfold(&mut values);
+        return Ok(values);
+    }
+    let mut values = start::fresh(model, &corpus.target, plan.settings.seed)?;
+    if model.config.variant.fc_norm {
+        start::level_tap_norms(&model.config, loader.sample(training), &mut values)?;
+    }
     Ok(values)
 }
 
-/// The batches that are left after `done` updates.
-fn batches_after<'a>(
-    job: &'a Training,
-    training: &'a [&'a Document],
-    scales: &'a TapScales,
-    done: usize,
-) -> impl Iterator<Item = Result<Scheduled>> {
-    let settings = &job.plan.settings;
-    let groups = (0..settings.epochs).flat_map(move |epoch| {
-        let groups = schedule::epoch(training, settings.batch_tokens, settings.seed, epoch);
-        let count = groups.len() as f64;
+impl Loader<'_> {
+    /// The batches that are left after `done` updates.
+    fn batches_after(
+        self,
+        training: &[Piece],
+        scales: &TapScales,
+        done: usize,
+    ) -> impl Iterator<Item = Result<Scheduled>> {
+        let settings = &self.job.plan.settings;
+        let groups = (0..settings.epochs).flat_map(move |epoch| {
+            let groups = schedule::epoch(training, settings.batch_tokens, settings.seed, epoch);
+            let count = groups.len() as f64;
+            groups
+                .into_iter()
+                .zip(1..)
+                .map(move |(group, place)| (group, epoch as f64 + f64::from(place) / count))
+        });
         groups
-            .into_iter()
-            .zip(1..)
-            .map(move |(group, place)| (group, epoch as f64 + f64::from(place) / count))
-    });
-    groups.skip(done).map(|(group, epoch)| Ok(Scheduled { batch: load(job, &group, Some(scales))?, epoch }))
-}
-
-fn load(job: &Training, documents: &[&Document], scales: Option<&TapScales>) -> Result<Batch> {
-    let sources = documents.iter().map(|&document| Ok((document, job.corpus.store.read(document)?)));
-    let mut batch = Batch::pack(&sources.collect::<Result<Vec<_>>>()?, &job.corpus.target)?;
-    if let Some(scales) = scales {
-        batch.scale_taps(&scales.0);
+            .skip(done)
+            .map(move |(group, epoch)| Ok(Scheduled { batch: self.load(&group, scales)?, epoch }))
     }
-    Ok(batch)
+
+    /// The first few pieces, without what they attend to.
+    fn sample(self, pieces: &[Piece]) -> impl Iterator<Item = Result<Batch>> {
+        pieces.chunks(1).take(SAMPLE_PIECES).map(move |piece| self.read(piece, Some(1)))
+    }
+
+    fn load(self, pieces: &[Piece], scales: &TapScales) -> Result<Batch> {
+        let mut batch = self.read(pieces, self.job.model.config.window)?;
+        batch.scale_taps(&scales.0);
+        Ok(batch)
+    }
+
+    fn read(self, pieces: &[Piece], window: Option<usize>) -> Result<Batch> {
+        let excerpts = pieces.iter().map(|piece| piece.read(self.states, window));
+        Batch::pack(&excerpts.collect::<Result<Vec<_>>>()?, &self.job.corpus.target)
+    }
 }

@@ -70,15 +70,7 @@ impl TapScales {
         if config.variant.norm_before_fc || config.variant.fc_norm {
             return Ok(Self(vec![1.0; width]));
         }
-        let mut sums = vec![0.0; width];
-        let mut rows = 0.0;
-        for batch in batches {
-            for row in batch?.drafting_taps().chunks(width) {
-                sums.iter_mut().zip(row).for_each(|(sum, &tap)| *sum += f64::from(widen(tap)).powi(2));
-                rows += 1.0;
-            }
-        }
-        Ok(Self(sums.into_iter().map(|sum| scale_to_unit_size(sum / rows)).collect()))
+        Ok(Self(mean_squares(config, batches)?.into_iter().map(scale_to_unit_size).collect()))
     }
 
     /// Turns weights for scaled taps into weights for raw ones.
@@ -96,6 +88,34 @@ impl TapScales {
             .zip(self.0.iter().cycle())
             .for_each(|(weight, &scale)| *weight = change(*weight, scale));
     }
+}
+
+/// Starts the taps' norms with weights that do the job of [`TapScales`]. A norm evens out the layers, but leaves a
+/// few channels far larger than the rest.
+pub(super) fn level_tap_norms(
+    config: &Config,
+    batches: impl Iterator<Item = Result<Batch>>,
+    values: &mut PerParameter<Vec<f32>>,
+) -> Result<()> {
+    for (tap, channels) in mean_squares(config, batches)?.chunks(config.hidden).enumerate() {
+        let whole = channels.iter().sum::<f64>() / config.hidden as f64;
+        let weights = channels.iter().map(|channel| scale_to_unit_size(channel / whole));
+        values.insert(Parameter::TapNorm(tap), weights.collect());
+    }
+    Ok(())
+}
+
+/// Of each column of the drafting rows' taps.
+fn mean_squares(config: &Config, batches: impl Iterator<Item = Result<Batch>>) -> Result<Vec<f64>> {
+    let mut sums = vec![0.0; 3 * config.hidden];
+    let mut rows = 0.0;
+    for batch in batches {
+        for row in batch?.drafting_taps().chunks(sums.len()) {
+            sums.iter_mut().zip(row).for_each(|(sum, &tap)| *sum += f64::from(widen(tap)).powi(2));
+            rows += 1.0;
+        }
+    }
+    Ok(sums.into_iter().map(|sum| sum / rows).collect())
 }
 
 fn scale_to_unit_size(mean_square: f64) -> f32 {

@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 
-use crate::{Corpus, Error, corpus::Document, error::Result};
+use super::piece::Piece;
+use crate::{Corpus, Error, error::Result};
 
 /// The head costs in proportion to its size at every draft step, so by default it covers only this share of the
 /// generated tokens.
@@ -11,12 +12,12 @@ const MAX_DEFAULT_SIZE: usize = 32_000;
 /// Matrix kernels, and servers' shards, like round sizes.
 const GRAIN: usize = 256;
 
-/// The markers and the commonest generated tokens of `documents`, in rising order.
-pub(super) fn choose(corpus: &Corpus, documents: &[&Document], size: Option<usize>) -> Result<Vec<u32>> {
+/// The markers and the commonest generated tokens of `rows`, in rising order.
+pub(super) fn choose(corpus: &Corpus, rows: &[Piece], size: Option<usize>) -> Result<Vec<u32>> {
     let mut counts = vec![0u64; corpus.target.vocabulary];
-    for document in documents {
-        for (&id, &is_generated) in document.ids.iter().zip(&document.generated) {
-            counts[id as usize] += u64::from(is_generated);
+    for Piece { document, positions, .. } in rows {
+        for position in positions.clone() {
+            counts[document.ids[position] as usize] += u64::from(document.generated[position]);
         }
     }
     // Among tokens that never occur, a low id is the commoner one in a BPE vocabulary.

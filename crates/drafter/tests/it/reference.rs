@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use safetensors::SafeTensors;
-use truetoken_drafter::{Device, workbench::Workbench};
+use truetoken_drafter::{Device, Loss, workbench::Workbench};
 
 use crate::support::{fixture, floats};
 
@@ -16,10 +16,10 @@ fn distance(found: &[f32], expected: &[f32]) -> f32 {
     (errors.sum::<f32>() / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
 }
 
-fn compare(case: &Path, device: Device, tolerance: f32) {
+fn compare(case: &Path, device: Device, loss: Loss, tolerance: f32) {
     let bytes = fs::read(case.join("expected.safetensors")).unwrap();
     let expected = SafeTensors::deserialize(&bytes).unwrap();
-    let mut bench = Workbench::open(case, device).unwrap();
+    let mut bench = Workbench::open(case, device).unwrap().with_loss(loss);
 
     let gradients = bench.gradients().unwrap();
     assert_eq!(gradients.len() + 1, expected.len(), "{case:?}");
@@ -40,14 +40,15 @@ fn compare(case: &Path, device: Device, tolerance: f32) {
 #[test]
 fn losses_gradients_and_updates_agree_with_pytorch() {
     for case in CASES {
-        compare(&fixture("reference").join(case), Device::Cpu, 2e-5);
+        compare(&fixture("reference").join(case), Device::Cpu, Loss::CrossEntropy, 2e-5);
     }
+    compare(&fixture("reference/eagle3.1-lk"), Device::Cpu, Loss::Lk, 1e-4);
 }
 
 #[test]
 #[cfg(feature = "cuda")]
 fn they_agree_on_a_gpu_within_bf16() {
     for case in CASES {
-        compare(&fixture("reference").join(case), Device::Cuda, 0.1);
+        compare(&fixture("reference").join(case), Device::Cuda, Loss::CrossEntropy, 0.1);
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 use truetoken_dataset::Run;
 use truetoken_drafter::{
-    Error, Selection,
+    Error,
     eval::Segment,
     replay::{Chain, Method, Replay, Report, Settings, StoredDrafter},
 };
@@ -134,12 +134,11 @@ async fn a_drafter_takes_as_many_passes_on_stored_states_as_on_the_engine() {
     let rows = world.generate(40).await;
     world.train("drafter", &options(6)).await.unwrap();
     let folder = world.path("drafter");
-    let length = Selection::default().max_length;
-    let drafter =
-        StoredDrafter::open(&folder, &world.path("run"), world.target(), &world.codec(), length).unwrap();
-    let report = replay(&world, Settings::default(), Some(&drafter)).unwrap();
+    let open = || StoredDrafter::open(&folder, &world.path("run"), world.target(), &world.codec()).unwrap();
+    let report = replay(&world, Settings::default(), Some(&open())).unwrap();
 
-    let options = Options { drafter: Some(folder), speculation: Speculation::Fixed, ..Default::default() };
+    let options =
+        Options { drafter: Some(folder.clone()), speculation: Speculation::Fixed, ..Default::default() };
     let engine = Engine::load(world.model.path(), options).unwrap();
     let mut measured = 0;
     for row in &rows {
@@ -151,5 +150,5 @@ async fn a_drafter_takes_as_many_passes_on_stored_states_as_on_the_engine() {
     assert!(replayed.passes.abs_diff(measured) * 50 < measured, "{replayed:?} against {measured}");
 
     std::fs::remove_dir_all(world.path("run/hidden_states")).unwrap();
-    assert_fails(replay(&world, Settings::default(), Some(&drafter)), "drafter extract");
+    assert_fails(replay(&world, Settings::default(), Some(&open())), "drafter extract");
 }

@@ -43,6 +43,29 @@ pub(crate) fn floats(file: &SafeTensors, name: &str) -> Vec<f32> {
     }
 }
 
+pub(crate) fn stored_ids(path: &Path) -> Vec<u32> {
+    let bytes = fs::read(path).unwrap();
+    let ids = SafeTensors::deserialize(&bytes).unwrap().tensor("token_ids").unwrap().data().as_chunks().0;
+    ids.iter().map(|&id| i64::from_le_bytes(id) as u32).collect()
+}
+
+/// Varied tokens, which depend on `seed` from the first on.
+pub(crate) fn text(seed: u64, length: usize) -> Vec<u32> {
+    let mut random = Pcg32::seed_from_u64(seed);
+    (0..length).map(|_| random.next_u32() % 256).collect()
+}
+
+pub(crate) fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &to.join(entry.file_name()));
+        } else {
+            fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
+        }
+    }
+}
+
 pub(crate) fn rounded(values: &[f32]) -> Vec<f32> {
     values.iter().map(|&value| bf16::from_f32(value).into()).collect()
 }
@@ -92,6 +115,10 @@ pub(crate) struct World {
 
 impl World {
     pub(crate) fn new(seed: u64) -> Self {
+        Self::with_context(seed, 200)
+    }
+
+    pub(crate) fn with_context(seed: u64, context: usize) -> Self {
         let mut shapes = vec![
             ("model.embed_tokens".to_owned(), vec![VOCABULARY, HIDDEN], 1.0),
             ("model.norm".to_owned(), vec![HIDDEN], 0.0),
@@ -120,7 +147,7 @@ impl World {
         let model = truetoken_testkit::toy_kimi();
         let config = json!({
             "model_type": "llama", "hidden_size": HIDDEN, "intermediate_size": HIDDEN, "num_hidden_layers": 7,
-            "num_attention_heads": 2, "vocab_size": VOCABULARY, "max_position_embeddings": 200,
+            "num_attention_heads": 2, "vocab_size": VOCABULARY, "max_position_embeddings": context,
         });
         fs::write(model.path().join("config.json"), config.to_string()).unwrap();
         save(&model.path().join("model.safetensors"), &tensors);
@@ -184,7 +211,7 @@ impl World {
     }
 
     pub(crate) fn corpus(&self, selection: &Selection) -> Result<Corpus, Error> {
-        Corpus::open(&self.path("run"), self.target(), &self.codec(), selection)
+        Corpus::open(&[self.path("run")], self.target(), &self.codec(), selection)
     }
 
     /// Gives how many rows were missing.
@@ -194,12 +221,33 @@ impl World {
         job.run(Source::Engine(&self.engine), |_| {}).await.map(|()| rows)
     }
 
-    pub(crate) fn states_file(&self, row: usize) -> PathBuf {
-        self.path(&format!("run/hidden_states/hs_{row}.safetensors"))
+    /// The files of `run`'s states, each with its token ids.
+    pub(crate) fn states_files(&self) -> Vec<(PathBuf, Vec<u32>)> {
+        let mut files = Vec::new();
+        for entry in fs::read_dir(self.path("run/hidden_states")).unwrap() {
+            let path = entry.unwrap().path();
+            if path.extension().is_some_and(|extension| extension == "safetensors") {
+                let ids = stored_ids(&path);
+                files.push((path, ids));
+            }
+        }
+        files
+    }
+
+    /// How many tokens each of those has, from the fewest.
+    pub(crate) fn stored_lengths(&self) -> Vec<usize> {
+        let mut lengths: Vec<_> = self.states_files().iter().map(|(_, ids)| ids.len()).collect();
+        lengths.sort_unstable();
+        lengths
+    }
+
+    /// The one that holds exactly these tokens.
+    pub(crate) fn states_file(&self, ids: &[u32]) -> PathBuf {
+        self.states_files().into_iter().find(|(_, stored)| stored == ids).expect("no file has them").0
     }
 
     pub(crate) fn prepare(&self, out: &str, options: &Options) -> Result<Training, Error> {
-        Training::prepare(&self.path("run"), self.target(), &self.codec(), &self.path(out), options)
+        Training::prepare(&[self.path("run")], self.target(), &self.codec(), &self.path(out), options)
     }
 
     /// Trains into `out`, up to step `stop`.
@@ -218,6 +266,11 @@ impl World {
     pub(crate) async fn train(&self, out: &str, options: &Options) -> Result<Report, Error> {
         self.train_until(out, options, usize::MAX).await
     }
+}
+
+pub(crate) fn with<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
+    change(&mut value);
+    value
 }
 
 pub(crate) fn options(epochs: usize) -> Options {

@@ -4,20 +4,15 @@ use std::{fs, num::NonZeroUsize, ops::ControlFlow, path::Path};
 
 use safetensors::{Dtype, SafeTensors};
 use serde_json::json;
-use truetoken_drafter::{Curve, Options, Target, Training, unroll};
+use truetoken_drafter::{Curve, Device, Loss, Norms, Target, Training, unroll};
 
 use crate::support::{
-    HIDDEN, PROMPT, SLOTS, Tensors, VOCABULARY, World, assert_fails, edit_json, fixture, flip_last_byte,
-    options, read_json, save,
+    HIDDEN, PROMPT, SLOTS, Tensors, VOCABULARY, World, assert_fails, edit_json, flip_last_byte, options,
+    read_json, save, with,
 };
 
 const FILES: [&str; 4] = ["config.json", "model.safetensors", "training.jsonl", "trainer/state.safetensors"];
 const TAPS: &str = "eagle_aux_hidden_state_layer_ids";
-
-fn with(mut options: Options, change: impl FnOnce(&mut Options)) -> Options {
-    change(&mut options);
-    options
-}
 
 fn contents(out: &Path) -> [Vec<u8>; 4] {
     FILES.map(|name| fs::read(out.join(name)).unwrap())
@@ -70,6 +65,7 @@ async fn the_checkpoint_has_what_both_servers_read() {
     let config = read_json(&world.path("out/config.json"));
     assert_eq!(config["architectures"], json!(["LlamaForCausalLMEagle3"]));
     assert_eq!(config[TAPS], json!([2, 3, 4]));
+    assert!(config["sliding_window"].is_null());
     assert_eq!(config["eagle_config"][TAPS], json!([1, 2, 3]));
     assert_eq!((&config["tie_word_embeddings"], &config["draft_vocab_size"]), (&json!(false), &json!(260)));
 
@@ -139,8 +135,8 @@ async fn another_run_or_a_foreign_folder_is_never_written_over() {
     world.generate(6).await;
     flip_last_byte(&world.path("out/trainer/state.safetensors"));
     assert_fails(world.prepare("out", &options(3)), "state.safetensors: it is damaged");
-    world.generate(1).await;
-    assert_fails(world.prepare("single", &options(3)), "two rows or more");
+    world.write_run(&[(0, vec![1, 2, 3], 1)]);
+    assert_fails(world.prepare("single", &options(3)), "too short to hold some of it out");
 }
 
 #[tokio::test]
@@ -208,17 +204,32 @@ async fn init_reads_sglangs_list_as_sglang_does_for_the_model() {
 }
 
 #[tokio::test]
-async fn a_checkpoint_of_format_1_still_resumes() {
+async fn a_recipe_is_written_for_the_servers_and_kept_by_a_resumed_run() {
     let world = World::new(0);
-    world.write_run(&[(0, (0..40).collect(), PROMPT), (1, (30..70).collect(), PROMPT)]);
-    fs::create_dir_all(world.path("out/trainer")).unwrap();
-    for name in FILES {
-        fs::copy(fixture("checkpoint-v1").join(name), world.path("out").join(name)).unwrap();
-    }
-    assert_eq!(world.prepare("out", &options(4)).unwrap().plan().resumed_steps, 2);
-    assert_eq!(world.train("out", &options(4)).await.unwrap().step, 4);
-    let further = with(options(1), |options| options.init = Some(fixture("checkpoint-v1")));
-    world.train("further", &further).await.unwrap();
+    world.generate(20).await;
+    let recipe = with(options(3), |options| {
+        options.norms = Some(Norms::Eagle31);
+        options.window = Some(40);
+        options.loss = Some(Loss::Lk);
+    });
+    world.train("straight", &recipe).await.unwrap();
+    let config = read_json(&world.path("straight/config.json"));
+    assert_eq!([&config["fc_norm"], &config["norm_output"]], [true, true]);
+    assert_eq!(config["sliding_window"], 40);
+    assert_eq!(config["layer_types"], json!(["sliding_attention"]));
+
+    world.train_until("pieces", &recipe, 2).await.unwrap();
+    let other_loss = with(recipe.clone(), |options| options.loss = Some(Loss::CrossEntropy));
+    assert_fails(world.prepare("pieces", &other_loss), "differs in its loss");
+    world.train("pieces", &options(3)).await.unwrap();
+    assert!(contents(&world.path("pieces")) == contents(&world.path("straight")));
+
+    let on_gpu = with(recipe, |options| options.device = Device::Cuda);
+    assert_fails(world.prepare("gpu", &on_gpu), "--loss lk runs only on the CPU");
+    assert_fails(
+        world.prepare("narrow", &with(options(1), |options| options.window = Some(2))),
+        "--window is at least",
+    );
 }
 
 #[tokio::test]
@@ -245,7 +256,7 @@ async fn a_sharded_kimi_checkpoint_needs_only_the_shards_of_three_tensors() {
     });
 
     let training = Training::prepare(
-        &world.path("run"),
+        &[world.path("run")],
         world.target(),
         &world.codec(),
         &world.path("kimi"),
@@ -261,6 +272,6 @@ async fn a_sharded_kimi_checkpoint_needs_only_the_shards_of_three_tensors() {
 #[tokio::test]
 #[cfg(not(feature = "cuda"))]
 async fn cuda_needs_its_feature() {
-    let options = with(options(1), |options| options.device = truetoken_drafter::Device::Cuda);
+    let options = with(options(1), |options| options.device = Device::Cuda);
     assert_fails(World::new(0).prepare("out", &options), "--features cuda");
 }

@@ -17,6 +17,11 @@ impl Taps {
         Self { numbers: numbers.to_vec(), width, states: Vec::new() }
     }
 
+    /// Forgets the states of all but this many of the latest tokens.
+    pub(crate) fn keep_last(&mut self, tokens: usize) {
+        self.states.drain(..self.states.len().saturating_sub(tokens * self.stride()));
+    }
+
     /// The numbers that one token takes.
     fn stride(&self) -> usize {
         self.numbers.len() * self.width

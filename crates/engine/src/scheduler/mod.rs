@@ -153,7 +153,7 @@ impl Scheduler {
             sequence.admit(cache.len());
             let drafter = self.drafter.as_ref().filter(|_| sequence.shares_cache());
             let drafting = drafter.map(|drafter| drafter.start(&self.model, cache.len()));
-            let is_adaptive = self.speculation == Speculation::Adaptive && sequence.shares_cache();
+            let is_adaptive = self.speculation == Speculation::Adaptive && sequence.generates();
             let speculator =
                 is_adaptive.then(|| Speculator::new(&sequence.tokens, self.histories.of(caller)));
             self.running.push(Running::new(sequence, cache, drafting, speculator));

@@ -87,6 +87,7 @@ impl Running {
     /// Delivers what a pass has yielded, if it read the last of the sequence's tokens. `logits` copies one of
     /// the segment's rows of logits into `buffer`.
     pub(super) fn conclude(&mut self, model: &Model, buffer: &mut Rows, logits: impl Fn(usize, &mut Rows)) {
+        self.sequence.drop_unwanted_states(self.cache.len());
         let tokens = &mut self.sequence.tokens;
         if self.cache.len() < tokens.len() {
             return;

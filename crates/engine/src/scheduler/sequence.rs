@@ -24,6 +24,9 @@ pub(super) enum Job {
 /// A request for the hidden states of its tokens.
 pub(super) struct StatesRequest {
     pub(super) taps: Taps,
+    /// The states of the tokens before this position are not wanted, so those may come from a cache.
+    start: usize,
+    shares_cache: bool,
     /// With the sequence's place in the queue. Both are given up when it finishes.
     reply: Option<(OwnedSemaphorePermit, oneshot::Sender<Vec<f32>>)>,
 }
@@ -45,25 +48,42 @@ impl Sequence {
 
     pub(crate) fn for_states(
         tokens: Vec<u32>,
+        start: usize,
+        shares_cache: bool,
         taps: Taps,
         reply: oneshot::Sender<Vec<f32>>,
         permit: OwnedSemaphorePermit,
     ) -> Self {
-        let job = Job::HiddenStates(StatesRequest { taps, reply: Some((permit, reply)) });
+        let job =
+            Job::HiddenStates(StatesRequest { taps, start, shares_cache, reply: Some((permit, reply)) });
         Self { prompt_length: tokens.len(), tokens, caller: 0, job }
     }
 
-    /// Whether others may start from its cache. That of a request for states lacks the drafter's rows.
-    pub(super) fn shares_cache(&self) -> bool {
+    pub(super) fn generates(&self) -> bool {
         matches!(self.job, Job::Complete(_))
+    }
+
+    /// Whether others may start from its cache. That of a request for states would lack a drafter's rows.
+    pub(super) fn shares_cache(&self) -> bool {
+        match &self.job {
+            Job::Complete(_) => true,
+            Job::HiddenStates(request) => request.shares_cache,
+        }
+    }
+
+    /// Drops the states that were not asked for, once this many tokens are read.
+    pub(super) fn drop_unwanted_states(&mut self, read: usize) {
+        if let Job::HiddenStates(request) = &mut self.job {
+            request.taps.keep_last(read.saturating_sub(request.start));
+        }
     }
 
     /// The tokens that may be taken from another sequence's cache.
     pub(super) fn reusable(&self) -> &[u32] {
-        match self.job {
+        match &self.job {
             // The last token is always read again, for its logits.
             Job::Complete(_) => &self.tokens[..self.tokens.len() - 1],
-            Job::HiddenStates(_) => &[],
+            Job::HiddenStates(request) => &self.tokens[..request.start],
         }
     }
 

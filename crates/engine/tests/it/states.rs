@@ -35,6 +35,21 @@ async fn states_are_whole_whatever_else_is_running_or_cached() {
 }
 
 #[tokio::test]
+async fn states_after_a_cached_prefix_are_those_of_a_whole_reading() {
+    let model = Tiny::new();
+    let tokens = prompt(3, 200);
+    let whole = model.engine(threads(1)).hidden_states(tokens.clone(), &[1, 2]).await.unwrap();
+    let width = whole.len() / tokens.len();
+    let engine = model.engine(threads(1));
+    // The cache has none of the prefix, then some of it, and then more than all.
+    for (start, end) in [(110, 120), (150, 200), (70, 130)] {
+        let part = engine.hidden_states_from(tokens[..end].into(), start, &[1, 2]).await.unwrap();
+        assert_eq!(part, whole[start * width..end * width]);
+    }
+    assert!(engine.hidden_states_from(tokens, 200, &[1]).await.is_err());
+}
+
+#[tokio::test]
 async fn impossible_taps_and_ids_are_refused() {
     let engine = Tiny::new().engine(threads(1));
     for (ids, tap, words) in [(vec![1], 3, "no tap 3"), (vec![150], 0, "token id 150"), (vec![], 0, "empty")]

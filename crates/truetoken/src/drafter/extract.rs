@@ -9,13 +9,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::DecimalBytes;
 use serde::Serialize;
 use truetoken_codec::Codec;
-use truetoken_drafter::{Corpus, Extraction, Selection, Source, Taps, Target};
+use truetoken_drafter::{Corpus, Extraction, Selection, Source, Taps, Target, detect_server};
 use truetoken_engine::{Engine, ModelConfig};
 use truetoken_turn::{Dialect, Server, choose_model};
 
 use super::status;
 use crate::{
     connect,
+    export::Filters,
     hub::{self, Need},
     progress::Progress,
     terminal::{counted, print_json, printable},
@@ -27,10 +28,11 @@ Examples:
   truetoken drafter extract run --model HuggingFaceTB/SmolLM2-135M-Instruct
   truetoken drafter extract run --model moonshotai/Kimi-K2.5 --upstream http://127.0.0.1:8000 --max-disk 2TB")]
 pub(super) struct Args {
-    /// A folder that `generate` or `serve --capture` wrote
-    pub(super) run: PathBuf,
+    /// Folders that `generate` or `serve --capture` wrote
+    #[arg(required = true, value_name = "RUN")]
+    pub(super) runs: Vec<PathBuf>,
 
-    /// The model that wrote the run: a Hugging Face id or a folder
+    /// The model that wrote the runs: a Hugging Face id or a folder
     #[arg(long)]
     model: String,
 
@@ -54,10 +56,14 @@ pub(super) struct Args {
     #[arg(value_parser = connect::dialect_parser(), ignore_case = true)]
     dialect: Option<Dialect>,
 
-    /// Cut rows to this many tokens
-    #[arg(long, value_name = "N", default_value_t = 8192, help_heading = "States")]
+    /// Store the upstream's states even if they look like noise
+    #[arg(long, requires = "upstream", help_heading = "States")]
+    trust_states: bool,
+
+    /// Cut rows to this many tokens [default: none is cut]
+    #[arg(long, value_name = "N", help_heading = "States")]
     #[arg(value_parser = clap::value_parser!(u32).range(3..))]
-    max_length: u32,
+    max_length: Option<u32>,
 
     /// Use only as many rows as have states that fit in this much disk, such as 500GB or 2TiB
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "States")]
@@ -66,6 +72,9 @@ pub(super) struct Args {
     /// The three blocks whose inputs the drafter reads [default: 2, the middle one, and the third from the end]
     #[arg(long, value_name = "A,B,C", value_parser = taps, help_heading = "States")]
     taps: Option<Taps>,
+
+    #[command(flatten)]
+    filters: Filters,
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {
@@ -88,16 +97,19 @@ pub(super) struct Extracted {
 
 pub(super) async fn run(args: Args) -> Result<()> {
     let (target, codec) = args.open_model().await?;
-    let corpus = Corpus::open(&args.run, target, &codec, &args.selection())?;
+    let corpus = Corpus::open(&args.runs, target, &codec, &args.selection())?;
     let extracted = args.extract(&corpus, &codec).await?;
     if args.json {
         return print_json(&extracted);
     }
-    let folder = printable(&corpus.states_folder().to_string_lossy());
+    let folders: Vec<_> =
+        corpus.states_folders().map(|folder| printable(&folder.to_string_lossy())).collect();
+    let verb = if folders.len() == 1 { "has" } else { "have" };
+    let folders = folders.join(" and ");
     let rows = counted(extracted.rows, "row");
     let new_rows = counted(extracted.new_rows, "row");
     let new_bytes = DecimalBytes(extracted.new_bytes);
-    Ok(writeln!(io::stdout(), "{folder} has the states of {rows}\nNew: {new_rows}, {new_bytes}")?)
+    Ok(writeln!(io::stdout(), "{folders} {verb} the states of {rows}\nNew: {new_rows}, {new_bytes}")?)
 }
 
 impl Args {
@@ -107,7 +119,8 @@ impl Args {
 
     pub(super) fn selection(&self) -> Selection {
         let mut selection = Selection::default();
-        selection.max_length = self.max_length as usize;
+        selection.filters = self.filters.options();
+        selection.max_length = self.max_length.map(|tokens| tokens as usize);
         selection.max_disk = self.max_disk;
         selection.taps = self.taps;
         selection
@@ -116,14 +129,19 @@ impl Args {
     pub(super) async fn open_model(&self) -> Result<(Target, Codec)> {
         // Mistakes in these show before gigabytes are fetched.
         self.upstream.as_deref().map(connect::endpoint).transpose()?;
-        truetoken_dataset::Run::open(&self.run)?;
+        for run in &self.runs {
+            truetoken_dataset::Run::open(run)?;
+        }
         let folder = hub::model_folder(&self.pinned_model(), Need::Teacher).await?;
         Ok((Target::open(hub::split_revision(&self.model).0, &folder)?, Codec::open(&folder, None)?))
     }
 
     /// Fills in the states that `corpus` lacks. If it lacks none, no model is loaded and no server is asked.
     pub(super) async fn extract(&self, corpus: &Corpus, codec: &Codec) -> Result<Extracted> {
-        let job = Extraction::plan(corpus)?;
+        let mut job = Extraction::plan(corpus)?;
+        if self.trust_states {
+            job.trust_states();
+        }
         let extracted = Extracted {
             rows: corpus.rows(),
             new_rows: job.rows(),
@@ -139,7 +157,7 @@ impl Args {
 
         let (engine, server, name);
         let source = if let Some(url) = &self.upstream {
-            server = Server::detect(connect::endpoint(url)?, self.dialect).await?;
+            server = detect_server(connect::endpoint(url)?, self.dialect).await?;
             name = self.served_name(&server)?;
             let is_same = server.shares_vocabulary(&name, codec.tokenizer()?).await != Some(false);
             ensure!(is_same, "the upstream serves a model with another vocabulary than {}", self.model);

@@ -29,9 +29,9 @@ pub(crate) struct Args {
 enum Verb {
     /// Find what n-gram, suffix or EAGLE-3 drafts would do for a run's traffic, without a GPU
     Replay(replay::Args),
-    /// Store the hidden states of a run's rows
+    /// Store the hidden states of some runs' rows
     Extract(extract::Args),
-    /// Train a drafter on a run, or resume its training
+    /// Train a drafter on one run or several, or resume its training
     Train(train::Args),
     /// Measure the acceptance and speed-up of a drafter, or of whatever a server drafts with
     Eval(eval::Args),

@@ -12,7 +12,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use truetoken_codec::Codec;
 use truetoken_dataset::Run;
 use truetoken_drafter::{
-    Selection, Target,
+    Target,
     eval::Segment,
     replay::{Chain, Estimate, Method, Replay, Report, Settings, StoredDrafter},
 };
@@ -45,10 +45,6 @@ pub(super) struct Args {
     /// Also replay this EAGLE-3 drafter, on the states that `drafter extract` stored. Use rows that it has not learnt
     #[arg(long, value_name = "DIR")]
     drafter: Option<PathBuf>,
-
-    /// The length that rows were cut to when their states were stored
-    #[arg(long, value_name = "N", requires = "drafter", default_value_t = Selection::default().max_length)]
-    max_length: usize,
 
     /// Replay only the run's first rows
     #[arg(long, value_name = "N")]
@@ -109,7 +105,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
     if let (Some(folder), Some(codec)) = (&args.drafter, &codec) {
         let weights = hub::model_folder(&args.model_files(&run), Need::Teacher).await?;
         let target = Target::open(&run.manifest().model, &weights)?;
-        drafter = Some(StoredDrafter::open(folder, &args.run, target, codec, args.max_length)?);
+        drafter = Some(StoredDrafter::open(folder, &args.run, target, codec)?);
     }
 
     let style = ProgressStyle::with_template("{human_pos} rows replayed")?;

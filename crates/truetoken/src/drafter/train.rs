@@ -12,7 +12,9 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
-use truetoken_drafter::{Device, Launch, LaunchTarget, Options, Plan, Report, Training, Validation};
+use truetoken_drafter::{
+    Device, Launch, LaunchTarget, Loss, Norms, Options, Plan, Report, Training, Validation,
+};
 
 use super::{extract, launch, status};
 use crate::{
@@ -27,6 +29,7 @@ use crate::{
 #[command(after_help = "\
 Examples:
   truetoken drafter train run --model HuggingFaceTB/SmolLM2-135M-Instruct --out drafter
+  truetoken drafter train run capture --model HuggingFaceTB/SmolLM2-135M-Instruct --out drafter --drop-cut
   truetoken drafter train run --model moonshotai/Kimi-K2.5 --out tuned --init drafter --device cuda")]
 pub(super) struct Args {
     #[command(flatten)]
@@ -36,8 +39,8 @@ pub(super) struct Args {
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
 
-    /// Start from this drafter, a folder, with its shape, vocabulary and taps
-    #[arg(long, value_name = "DRAFTER", conflicts_with_all = ["taps", "draft_vocabulary"])]
+    /// Start from this drafter, a folder, with its shape, vocabulary, taps and norms
+    #[arg(long, value_name = "DRAFTER", conflicts_with_all = ["taps", "draft_vocabulary", "norms"])]
     init: Option<PathBuf>,
 
     /// Where to train
@@ -65,6 +68,23 @@ pub(super) struct Args {
     #[arg(value_parser = within(f64::MIN_POSITIVE..=f64::MAX, "a rate above 0, such as 1e-4"))]
     learning_rate: Option<f64>,
 
+    /// Where the drafter has norms [default: eagle3]
+    #[arg(long, help_heading = "Training")]
+    norms: Option<NormsChoice>,
+
+    /// How many of the latest tokens it attends to, or 0 for all [default: 2,048 if a row has over 8,192, else 0]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    window: Option<usize>,
+
+    /// What training lowers [default: cross-entropy]
+    #[arg(long, help_heading = "Training")]
+    loss: Option<LossChoice>,
+
+    /// Hold out this share of the turns, such as 0.1 [default: 0.05, up to about 256 turns]
+    #[arg(long, value_name = "SHARE", help_heading = "Training")]
+    #[arg(value_parser = within(f64::MIN_POSITIVE..1.0, "a share above 0 and below 1, such as 0.1"))]
+    validation: Option<f64>,
+
     /// Decides the first weights and the order of the rows
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Training")]
     seed: u64,
@@ -76,6 +96,23 @@ enum DeviceChoice {
     Cpu,
     /// The first visible NVIDIA GPU, in bf16; needs a build with `--features cuda`
     Cuda,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum NormsChoice {
+    /// Only in its block
+    Eagle3,
+    /// Also on each tap, and on what one draft step hands to the next
+    #[value(name = "eagle3.1")]
+    Eagle31,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LossChoice {
+    /// With the model's distribution
+    CrossEntropy,
+    /// The hybrid LK loss, which aims at the acceptance rate; only on the CPU
+    Lk,
 }
 
 impl Args {
@@ -92,6 +129,16 @@ impl Args {
         options.draft_vocabulary = self.draft_vocabulary;
         options.batch_tokens = self.batch_tokens;
         options.learning_rate = self.learning_rate;
+        options.norms = self.norms.map(|norms| match norms {
+            NormsChoice::Eagle3 => Norms::Eagle3,
+            NormsChoice::Eagle31 => Norms::Eagle31,
+        });
+        options.window = self.window;
+        options.loss = self.loss.map(|loss| match loss {
+            LossChoice::CrossEntropy => Loss::CrossEntropy,
+            LossChoice::Lk => Loss::Lk,
+        });
+        options.validation = self.validation;
         options.seed = self.seed;
         options
     }
@@ -101,7 +148,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let (target, codec) = args.states.open_model().await?;
     let model = args.states.pinned_model();
     let launch_target = LaunchTarget::of(&target, hub::split_revision(&model).1, codec.family());
-    let training = Training::prepare(&args.states.run, target, &codec, &args.out, &args.options())?;
+    let training = Training::prepare(&args.states.runs, target, &codec, &args.out, &args.options())?;
     args.states.extract(training.corpus(), &codec).await?;
 
     let plan = training.plan().clone();

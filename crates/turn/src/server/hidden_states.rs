@@ -7,10 +7,23 @@ use futures_util::future::BoxFuture;
 use super::{Dialect, Server};
 use crate::{Endpoint, Error};
 
+/// A prompt whose states are wanted.
+#[derive(Clone, Copy, Debug)]
+pub struct StatesRequest<'a> {
+    /// The server's name for the model.
+    pub model: &'a str,
+    /// The prompt.
+    pub ids: &'a [u32],
+    /// The states before this position are not needed.
+    pub start: usize,
+    /// A server that returns no states for a cached prefix shares its cache only among requests with the same salt.
+    pub cache_salt: u64,
+}
+
 /// The states of one prompt.
 #[derive(Clone, Debug)]
 pub enum HiddenStates {
-    /// For each token, the states of all layers that were asked for, one after another.
+    /// For each token after those that were cached, the states of all layers that were asked for, in a row.
     Rows(Vec<Vec<f32>>),
     /// A safetensors file on storage that the server shares.
     File {
@@ -26,12 +39,14 @@ pub(crate) trait HiddenStatesApi: Sync {
     /// How to launch it to return the inputs of these layers, as a sentence without its full stop.
     fn launch_advice(&self, layers: &[usize]) -> String;
 
+    /// Whether it returns no states for the tokens that it finds in its prefix cache.
+    fn skips_cached_prefix(&self) -> bool;
+
     /// `None` if the reply has no states.
     fn fetch<'a>(
         &self,
         endpoint: &'a Endpoint,
-        model: &'a str,
-        ids: &'a [u32],
+        request: StatesRequest<'a>,
     ) -> BoxFuture<'a, Result<Option<HiddenStates>, Error>>;
 }
 
@@ -40,13 +55,18 @@ impl Dialect {
     pub fn hidden_states_advice(self, layers: &[usize]) -> Option<String> {
         Some(self.0.hidden_states()?.launch_advice(layers))
     }
+
+    /// Whether such a server returns no states for the tokens that it finds in its prefix cache.
+    pub fn hidden_states_skip_cached_prefix(self) -> bool {
+        self.0.hidden_states().is_some_and(HiddenStatesApi::skips_cached_prefix)
+    }
 }
 
 impl Server {
-    /// Has the model read `ids`. `None` if the server was not launched to return their states, or cannot be.
-    pub async fn hidden_states(&self, model: &str, ids: &[u32]) -> Result<Option<HiddenStates>, Error> {
+    /// Has the model read a prompt. `None` if the server was not launched to return its states, or cannot be.
+    pub async fn hidden_states(&self, request: StatesRequest<'_>) -> Result<Option<HiddenStates>, Error> {
         match self.dialect.0.hidden_states() {
-            Some(api) => api.fetch(&self.endpoint, model, ids).await,
+            Some(api) => api.fetch(&self.endpoint, request).await,
             None => Ok(None),
         }
     }

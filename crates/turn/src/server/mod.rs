@@ -29,7 +29,7 @@ use truetoken_codec::Family;
 pub use self::{
     catalog::{ServedModel, Server},
     drafts::{DraftCounts, DraftSummary},
-    hidden_states::HiddenStates,
+    hidden_states::{HiddenStates, StatesRequest},
     prompt_ids::PromptIds,
 };
 use self::{hidden_states::HiddenStatesApi, version::Version};
