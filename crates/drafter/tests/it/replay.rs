@@ -107,7 +107,7 @@ fn costs_choose_the_chain_and_its_flags_and_change_no_count() {
 #[test]
 fn a_run_without_output_is_refused() {
     let world = World::new(1);
-    world.write_run(&[(0, vec![1, 2, 3], 2), (1, vec![1, 2], 2), (2, Vec::new(), 0)]);
+    world.write_run(&[(0, vec![1, 2, 3], 2), (1, vec![1, 2], 2)]);
     assert_fails(replay(&world, Settings::default(), None), "no sound row");
 }
 
