@@ -2,7 +2,7 @@
 
 The tests run the binary that `cargo build` made, or TRUETOKEN_BIN. Those on the stand-in model also need
 TRUETOKEN_DATA, and `llama-server` on the path or in LLAMA_SERVER. Those on SGLang need the environment that
-.ci/run installs for it, or another in SGLANG_VENV.
+.ci/run installs for it, or another in SGLANG_VENV. Those of pages need Chromium, on the path or in CHROMIUM.
 """
 
 import json
@@ -18,6 +18,7 @@ from pathlib import Path
 
 import openai
 import pytest
+from playwright.sync_api import sync_playwright
 from sglang_server import Sglang
 
 pytest.register_assert_rewrite("standin_tasks")
@@ -26,6 +27,7 @@ ROOT = Path(__file__).parents[1]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 TRUETOKEN = os.environ.get("TRUETOKEN_BIN", TARGET / "debug" / "truetoken")
 LLAMA_SERVER = os.environ.get("LLAMA_SERVER", "llama-server")
+CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
 SGLANG_VENV = Path(os.environ.get("SGLANG_VENV", ROOT / ".ci" / "tools" / "sglang"))
 
 # Both servers log this once they have a port. A first start may download a model.
@@ -66,6 +68,14 @@ def serve(tmp_path_factory):
             return client(servers.enter_context(running([TRUETOKEN, "serve", *flags], log)))
 
         yield start
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not CHROMIUM:
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 
 @pytest.fixture(scope="session")

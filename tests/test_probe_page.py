@@ -1,17 +1,12 @@
-"""The probe's HTML page in Chromium: the one on the path, or CHROMIUM."""
+"""The probe's HTML page in Chromium."""
 
 import json
-import os
-import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from probing import probe
-
-CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
 KEY = "sk-page-secret"
 MARKUP = "</pre></code><script>document.title='run'</script><img src=x onerror=alert(1)><b id=bold>"
@@ -70,12 +65,6 @@ def report(tmp_path_factory):
         )
         server.shutdown()
     return path
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 
 @pytest.fixture

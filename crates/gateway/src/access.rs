@@ -84,7 +84,7 @@ fn presented_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     bearer.into_iter().chain(anthropic_key)
 }
 
-fn bearer_token(authorization: &HeaderValue) -> Option<&[u8]> {
+pub(crate) fn bearer_token(authorization: &HeaderValue) -> Option<&[u8]> {
     let (scheme, token) = authorization.as_bytes().split_at_checked("bearer ".len())?;
     scheme.eq_ignore_ascii_case(b"bearer ").then_some(token.trim_ascii())
 }

@@ -48,7 +48,12 @@ async fn plan<A: Api>(
 ) -> Result<Planned<A>, Failure> {
     // 1. Admit the request, and have its API read it.
     let mut tracker = RequestTracker::admit(gateway, A::NAME, headers)?;
-    let parsed = body::read_json(gateway, body, A::read).await;
+    if purpose == Purpose::Answer {
+        tracker.begin_recording::<A>();
+    }
+    let upload = body::read(gateway, body).await.map_err(|failure| tracker.refuse(failure))?;
+    tracker.record(|recording| recording.note_body(&upload.bytes));
+    let parsed = body::read_json(upload, A::read).await;
     let (parsed, mut memory) = parsed.map_err(|failure| tracker.refuse(failure))?;
     let mut request = parsed.request;
     request.id = Some(tracker.request_id());
@@ -60,6 +65,7 @@ async fn plan<A: Api>(
     memory.add_text(restored_bytes).map_err(|failure| tracker.refuse(failure))?;
     request.session_key = Some(session_key::of(headers, &request.conversation.messages));
     request.memory_guard = Some(Arc::new(memory));
+    tracker.record(|recording| recording.note_request(&request, headers, caller, parsed.user.as_deref()));
 
     // 3. Settle its model and its route.
     let model =
@@ -72,8 +78,9 @@ async fn plan<A: Api>(
         request.model = Some(naming.upstream_name.clone());
     }
     let driver = gateway.models[model].driver.clone();
-    let plan = driver.plan(request).await.map_err(|error| tracker.fail(error))?;
+    let mut plan = driver.plan(request).await.map_err(|error| tracker.fail(error))?;
     tracker.note_plan(&plan);
+    tracker.record(|recording| recording.note_plan(&mut plan));
     pass_through::check_token_ids(plan.model(), &parsed.token_ids)
         .map_err(|failure| tracker.refuse(failure))?;
 

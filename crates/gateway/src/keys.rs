@@ -23,6 +23,11 @@ impl Keys {
         *self.0.write().unwrap_or_else(PoisonError::into_inner) = keys;
     }
 
+    /// Whether a client may present `secret`.
+    pub fn contains(&self, secret: &[u8]) -> bool {
+        self.find(secret).is_some()
+    }
+
     pub(crate) fn find(&self, presented: &[u8]) -> Option<Key> {
         let keys = self.0.read().unwrap_or_else(PoisonError::into_inner);
         keys.iter().find(|key| presented.ct_eq(key.secret.as_bytes()).into()).cloned()

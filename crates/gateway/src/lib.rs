@@ -1,7 +1,8 @@
 //! truetoken's HTTP server.
 //!
-//! This crate owns the client APIs, one module each, and what stands around them: keys, limits, health and
-//! metrics. It must not know how a turn is generated or repaired, or where a [`Driver`](truetoken_turn::Driver) comes from.
+//! This crate owns the client APIs, one module each, and what stands around them: keys, limits, health,
+//! metrics and the turn inspector. It must not know how a turn is generated or repaired, or where a
+//! [`Driver`](truetoken_turn::Driver) comes from.
 //!
 //! Start reading at `handler.rs`, which holds the life of a request.
 
@@ -12,6 +13,7 @@ mod budget;
 mod connections;
 mod failure;
 mod handler;
+mod inspector;
 mod keys;
 mod models;
 mod observe;
@@ -38,6 +40,7 @@ use self::{
     observe::Metrics,
 };
 pub use self::{
+    inspector::Inspector,
     keys::{Key, Keys},
     models::{EndedTurn, Naming, Observer, Served},
     observe::OutsideCounter,
@@ -66,6 +69,8 @@ pub struct Settings {
     pub pass_routes: Vec<PassRoute>,
     /// Counts that are kept elsewhere in the program, and shown in `/metrics`.
     pub counters: Vec<OutsideCounter>,
+    /// What keeps recent turns for `/inspect`. Without it, the gateway keeps no text for people to read.
+    pub inspector: Option<Inspector>,
 }
 
 impl Default for Settings {
@@ -77,6 +82,7 @@ impl Default for Settings {
             request_memory: (4_u64 << 30).try_into().unwrap_or(usize::MAX),
             pass_routes: Vec::new(),
             counters: Vec::new(),
+            inspector: None,
         }
     }
 }
@@ -86,6 +92,7 @@ struct Gateway {
     settings: Settings,
     models: Vec<Served>,
     metrics: Metrics,
+    inspector: Option<Arc<Inspector>>,
     sessions: Arc<SessionStore>,
     /// Turns a key and a user's name into a [`access::Caller`].
     caller_hasher: RandomState,
@@ -106,6 +113,7 @@ pub async fn serve(
     let gateway = Arc::new(Gateway {
         budget: Budget::new(settings.request_memory),
         metrics: Metrics::new(&models, std::mem::take(&mut settings.counters)),
+        inspector: settings.inspector.take().map(Arc::new),
         settings,
         models,
         sessions: SessionStore::with_capacity(REASONING_BYTES, SAMPLED_ID_BYTES),
@@ -150,7 +158,8 @@ fn router(gateway: &Arc<Gateway>) -> Router {
         .route("/v1/{*rest}", any(pass_through::handle))
         .method_not_allowed_fallback(failure::wrong_method)
         .layer(middleware::from_fn_with_state(Arc::clone(gateway), access::admit))
-        // The routes from here on need no key.
+        // The routes from here on need no client's key.
+        .merge(inspector::router(gateway))
         .route("/health", get(status::health))
         .route("/metrics", get(status::metrics))
         .fallback(failure::unknown_route)

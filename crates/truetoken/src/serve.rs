@@ -2,6 +2,7 @@
 
 mod config;
 mod defaults;
+mod inspector;
 mod keys;
 mod lifecycle;
 mod listener;
@@ -31,6 +32,7 @@ use crate::{
 Environment:
   TRUETOKEN_API_KEY       The key that clients must present
   TRUETOKEN_UPSTREAM_KEY  The upstream's key
+  TRUETOKEN_INSPECT_KEY   The key that opens the turn inspector
   RUST_LOG                The lowest level to log, such as warn [default: info]
 
 Examples:
@@ -99,6 +101,15 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds_or_none)]
     drain_timeout: Duration,
 
+    /// Keep recent turns in memory, prompts and replies included, and show them at /inspect to whoever has
+    /// TRUETOKEN_INSPECT_KEY
+    #[arg(long)]
+    inspect: bool,
+
+    /// About how much memory --inspect may keep turns in. Past it, the oldest are forgotten
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = size)]
+    inspect_memory: usize,
+
     /// How the log is written: for people, or as one JSON object a line
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     pub(crate) log_format: LogFormat,
@@ -140,6 +151,9 @@ pub(crate) async fn run(args: Args) -> Result<u8> {
             "anyone who can reach {address} can use the model; set TRUETOKEN_API_KEY to ask for a key"
         );
     }
+    if args.inspect {
+        tracing::info!("keeping recent turns for the inspector, at http://{address}/inspect");
+    }
 
     let mut models = Vec::new();
     for (entry, recorder) in entries.into_iter().zip(&recorders) {
@@ -175,6 +189,9 @@ impl Args {
     fn settings(&self, recorders: Vec<Recorder>) -> Result<Settings> {
         let mut settings = Settings::default();
         settings.keys = keys::start(self.keys.as_deref())?;
+        if self.inspect {
+            settings.inspector = Some(inspector::start(self.inspect_memory, settings.keys.as_ref())?);
+        }
         settings.keep_alive = self.keep_alive;
         settings.client_timeout = self.client_timeout;
         settings.request_memory = self.request_memory;

@@ -44,7 +44,7 @@ mod tokens;
 mod usage;
 
 pub use chat::Exchange;
-pub use driver::{Driver, Events, Plan, schema_violation};
+pub use driver::{AttemptTimes, Driver, Events, Plan, SharedTrace, Trace, TracedAttempt, schema_violation};
 pub use error::{Error, ErrorKind, Refusal};
 pub use history::fold_blocks;
 pub use http::Endpoint;

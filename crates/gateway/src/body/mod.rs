@@ -70,11 +70,10 @@ pub(crate) async fn read(gateway: &Gateway, body: Body) -> Result<Upload, Failur
 
 /// Reads a JSON object with `translate`. The reservation must be kept as long as the result.
 pub(crate) async fn read_json<T: Send + 'static>(
-    gateway: &Gateway,
-    body: Body,
+    upload: Upload,
     translate: fn(Fields) -> Result<T, Failure>,
 ) -> Result<(T, Reservation), Failure> {
-    let Upload { bytes, mut memory } = read(gateway, body).await?;
+    let Upload { bytes, mut memory } = upload;
     parse_off_thread(move || {
         let fields = parse_object(bytes, &mut memory)?;
         Ok((translate(fields)?, memory))
@@ -98,7 +97,17 @@ fn parse_object(mut json: Vec<u8>, memory: &mut Reservation) -> Result<Fields, F
         return Err(Failure::too_large(format!("the request has over {MAX_VALUES} JSON values; shorten it")));
     }
     memory.add_values(values)?;
-    match serde_json::from_slice(without_byte_order_mark(&json)) {
+    parse_mended(&json)
+}
+
+/// Parses a body once more that has already passed the limits.
+pub(crate) fn parse_again(mut json: Vec<u8>) -> Result<Fields, Failure> {
+    mend_and_count_values(&mut json);
+    parse_mended(&json)
+}
+
+fn parse_mended(json: &[u8]) -> Result<Fields, Failure> {
+    match serde_json::from_slice(without_byte_order_mark(json)) {
         Ok(Value::Object(fields)) => Ok(Fields::new(fields)),
         Ok(_) => Err(Failure::bad_request("the body is not a JSON object")),
         Err(error) => Err(Failure::not_json(&error)),

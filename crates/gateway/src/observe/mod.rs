@@ -1,4 +1,5 @@
-//! What operators see of each request for a turn: its metrics, its lines in the log, and the [`Observer`]'s call.
+//! What operators see of each request for a turn: its metrics, its lines in the log, the [`Observer`]'s call, and
+//! its page in the inspector.
 //!
 //! [`Observer`]: crate::Observer
 
@@ -10,12 +11,15 @@ use std::{sync::Arc, time::Instant};
 use axum::http::HeaderMap;
 use tokio::sync::OwnedSemaphorePermit;
 use truetoken_codec::{Conversation, Fault};
-use truetoken_turn::{Error, ErrorKind, Mode, Plan, Record, Route, TokenCounts, TurnLog};
+use truetoken_turn::{Error, ErrorKind, Event, Mode, Plan, Record, Route, TokenCounts, TurnLog};
 
 use self::metrics::ModelMetrics;
 pub use self::metrics::OutsideCounter;
 pub(crate) use self::{metrics::Metrics, turn::ObservedTurn};
-use crate::{EndedTurn, Gateway, MAX_TURNS, Served, access, failure::Failure, request_id};
+use crate::{
+    EndedTurn, Gateway, MAX_TURNS, Served, access, api::Api, failure::Failure, inspector::Recording,
+    request_id,
+};
 
 /// The outcome of a request that has no other when it is dropped.
 const CANCELLED: &str = "cancelled";
@@ -41,6 +45,7 @@ pub(crate) struct RequestTracker {
     is_streamed: bool,
     began: Instant,
     first_text_at: Option<Instant>,
+    recording: Option<Recording>,
     _turn_slot: OwnedSemaphorePermit,
 }
 
@@ -76,8 +81,24 @@ impl RequestTracker {
             is_streamed: false,
             began: Instant::now(),
             first_text_at: None,
+            recording: None,
             _turn_slot: turn_slot,
         })
+    }
+
+    /// Has the inspector follow the request, if there is one.
+    pub(crate) fn begin_recording<A: Api>(&mut self) {
+        if let Some(inspector) = &self.gateway.inspector {
+            self.recording =
+                Some(Recording::begin::<A>(inspector, self.request_id(), self.key_name.as_deref()));
+        }
+    }
+
+    /// Tells the inspector something, if it follows the request.
+    pub(crate) fn record(&mut self, note: impl FnOnce(&mut Recording)) {
+        if let Some(recording) = &mut self.recording {
+            note(recording);
+        }
     }
 
     pub(crate) fn request_id(&self) -> Arc<str> {
@@ -86,6 +107,9 @@ impl RequestTracker {
 
     pub(crate) fn note_model(&mut self, model: usize) {
         self.model = Some(model);
+        if let (Some(recording), Some(name)) = (&mut self.recording, self.gateway.models[model].name()) {
+            recording.note_model(name);
+        }
     }
 
     /// Keeps a copy for the model's observer, since a turn that fails leaves no record.
@@ -135,7 +159,10 @@ impl RequestTracker {
     }
 
     /// Notes that the turn has given text or a call.
-    fn note_output(&mut self) {
+    fn note_output(&mut self, event: &Event) {
+        if self.is_streamed {
+            self.record(|recording| recording.note_streamed(event));
+        }
         if self.is_streamed && self.first_text_at.is_none() {
             self.first_text_at = Some(Instant::now());
             self.metrics().time_first_token(self.began.elapsed());
@@ -145,6 +172,7 @@ impl RequestTracker {
     /// Notes how the turn went, once it has ended in whatever way.
     fn note_attempts(&mut self, log: &TurnLog, delivered: Option<&Record>) {
         self.mode = Some(log.route.mode());
+        self.record(|recording| recording.note_route(&log.route));
         if let Route::Fallback(fallback) = &log.route {
             let request_id = &*self.request_id;
             tracing::info!(
@@ -175,6 +203,7 @@ impl RequestTracker {
 
     fn note_delivered(&mut self, record: &Record) {
         self.tell_observer(Ok(record));
+        self.record(|recording| recording.note_delivered(record));
         self.outcome = record.finish.name();
         let elapsed = self.began.elapsed();
         self.metrics().count_turn(record, elapsed, self.key_name.as_deref());
@@ -208,6 +237,7 @@ impl RequestTracker {
     pub(crate) fn refuse(&mut self, failure: Failure) -> Failure {
         self.outcome = REFUSED;
         log_refusal(&failure, &self.request_id, Some(self.api));
+        self.record(|recording| recording.note_failure(&failure));
         failure
     }
 
@@ -235,7 +265,9 @@ impl RequestTracker {
             cause = error.loggable(),
             "turn failed"
         );
-        error.into()
+        let failure = error.into();
+        self.record(|recording| recording.note_failure(&failure));
+        failure
     }
 }
 
@@ -243,6 +275,9 @@ impl Drop for RequestTracker {
     fn drop(&mut self) {
         self.metrics().count_request(self.api, self.mode, self.outcome);
         self.gateway.metrics.turns_in_progress.dec();
+        if let Some(recording) = self.recording.take() {
+            recording.end(self.outcome);
+        }
         if self.outcome == CANCELLED {
             tracing::info!(
                 request_id = &*self.request_id,

@@ -29,7 +29,7 @@ impl ObservedTurn {
                 Ok(Event::Done(record))
             }
             Ok(event) => {
-                self.tracker.note_output();
+                self.tracker.note_output(&event);
                 Ok(event)
             }
             Err(error) => {

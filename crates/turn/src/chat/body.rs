@@ -25,6 +25,19 @@ pub(crate) struct ChatAttempt {
 }
 
 impl ChatAttempt {
+    /// The request just as the caller made it, for a server that has shown no quirks.
+    pub(crate) fn first(turn: Prepared, model: Arc<ServedModel>) -> Self {
+        Self {
+            model,
+            quirks: Quirks::default(),
+            settings: AttemptSettings::first(&turn.request),
+            tool_choice: turn.request.tool_choice.clone(),
+            shows_tools: true,
+            opening: None,
+            turn: Arc::new(turn),
+        }
+    }
+
     /// The fields that every server spells alike. Reasoning in the history goes under each of `reasoning_fields`:
     /// servers ignore a name that is not theirs without a word.
     pub(crate) fn common_body(&self, reasoning_fields: &[&str]) -> Value {

@@ -9,12 +9,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use truetoken_codec::Message;
 
-use super::{ChatAttempt, chunk::Chunk, quirks::Quirks, reply::Reply};
-use crate::{
-    Error, Request, ServedModel, Server, Usage,
-    driver::{AttemptSettings, Prepared},
-    http::Replies,
-};
+use super::{ChatAttempt, chunk::Chunk, reply::Reply};
+use crate::{Error, Request, ServedModel, Server, Usage, driver::Prepared, http::Replies};
 
 /// What a server answered, as far as it got. Nothing in it is repaired.
 #[derive(Clone, Debug, Default)]
@@ -50,15 +46,8 @@ impl Server {
     /// The chat API's form of a request in this server's dialect, with its history as it stands.
     pub fn chat_body(&self, model: &str, request: &Request) -> Value {
         let model = self.resolve(model).unwrap_or_else(|| ServedModel::named(model));
-        self.dialect.0.chat_body(&ChatAttempt {
-            turn: Arc::new(Prepared::as_given(request.clone(), model.family)),
-            model: Arc::new(model),
-            quirks: Quirks::default(),
-            settings: AttemptSettings::first(request),
-            tool_choice: request.tool_choice.clone(),
-            shows_tools: true,
-            opening: None,
-        })
+        let turn = Prepared::as_given(request.clone(), model.family);
+        self.dialect.0.chat_body(&ChatAttempt::first(turn, Arc::new(model)))
     }
 
     /// Sends `body` to the chat API once, and reads the answer to its end.

@@ -162,6 +162,15 @@ impl Reply {
         self.calls.iter().map(|indexed| &indexed.call)
     }
 
+    /// The message as far as it has come.
+    pub(super) fn so_far(&self) -> Message {
+        Message {
+            reasoning: Some(self.reasoning.clone()).filter(|text| !text.is_empty()),
+            tool_calls: self.calls().cloned().collect(),
+            ..Message::new(Role::Assistant, &self.content)
+        }
+    }
+
     pub(super) fn into_message(self) -> (Message, Extras) {
         let mut extras = self.extras;
         // This drops `reasoning_details` where it only repeats the reasoning.

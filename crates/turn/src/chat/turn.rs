@@ -395,6 +395,10 @@ impl Attempts for ChatTurn {
         parsed.chain(calls_in_text(&self.parser).take_while(move |_| !has_parsed_calls))
     }
 
+    fn output(&self) -> Output {
+        Output::Chat(self.response.as_ref().map(|response| response.reply.so_far()).unwrap_or_default())
+    }
+
     fn tokens_spent(&self) -> TokenCounts {
         let current = self.response.as_ref().and_then(|response| response.reply.usage.as_ref());
         self.discarded.iter().chain(current).map(Usage::counts).sum()

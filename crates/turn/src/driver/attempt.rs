@@ -16,6 +16,9 @@ pub(crate) trait Attempts: Send + 'static {
     /// The attempt's calls so far, unchecked. The last may be unfinished.
     fn calls(&self) -> impl Iterator<Item = &ToolCall>;
 
+    /// A copy of what the model has written in the attempt so far. Ids come without their prompt.
+    fn output(&self) -> Output;
+
     /// What the attempt has taken of the server so far.
     fn tokens_spent(&self) -> TokenCounts;
 
@@ -54,6 +57,19 @@ pub(crate) enum Ending {
     ReasoningLoop(super::Loop),
     /// We or the server did, because it repeated itself for longer than any file does.
     Runaway,
+}
+
+impl Ending {
+    /// Its name in a [`Trace`](super::Trace).
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::StopString => "stop string",
+            Self::Length => "length",
+            Self::Filtered => "content filter",
+            Self::ReasoningLoop(_) | Self::Runaway => "repetition",
+        }
+    }
 }
 
 /// A finished attempt.

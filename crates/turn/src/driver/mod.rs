@@ -7,6 +7,7 @@
 //! | Judge the attempt | [`check`] |
 //! | Choose the next one | [`recover`] |
 //! | Send the rest, and the record | [`deliver`] |
+//! | Keep what each attempt wrote, if asked to | [`trace`] |
 
 mod attempt;
 mod check;
@@ -19,6 +20,7 @@ mod run;
 mod schema;
 mod sent;
 mod stop;
+mod trace;
 
 use std::{sync::Arc, time::Duration};
 
@@ -31,8 +33,12 @@ pub(crate) use self::{
     recover::Remedy,
     repetition::{Loop, RunawayGuard},
 };
-pub use self::{events::Events, schema::schema_violation};
-use self::{events::SharedLog, run::Context};
+pub use self::{
+    events::Events,
+    schema::schema_violation,
+    trace::{AttemptTimes, SharedTrace, Trace, TracedAttempt},
+};
+use self::{events::SharedLog, run::Context, trace::Setting};
 use crate::{
     Affinity, Error, ErrorKind, Event, Lease, Mode, Model, Policy, Pool, Record, Refusal, Request, Route,
     Session,
@@ -56,6 +62,7 @@ pub struct Plan {
     model: Arc<Model>,
     ways: Ways,
     route: Route,
+    trace: Option<SharedTrace>,
 }
 
 impl Plan {
@@ -79,6 +86,11 @@ impl Plan {
         route::ignored_fields(&self.request, &self.ways, &self.route)
     }
 
+    /// Has the turn keep its prompt and all that its attempts write.
+    pub fn trace(&mut self) -> SharedTrace {
+        self.trace.get_or_insert_default().clone()
+    }
+
     /// The plan for a server that refused the request's attachments, if the turn can do without them.
     fn without_attachments(&self) -> Option<Self> {
         let ways = Ways { attachments: Takes::NOTHING, ..self.ways };
@@ -89,6 +101,7 @@ impl Plan {
             model: Arc::clone(&self.model),
             ways,
             route,
+            trace: self.trace.clone(),
         })
     }
 }
@@ -117,7 +130,7 @@ impl Driver {
         let ways = Ways::to(&model, &request, self.policy.recover).await?;
         request.prefill = route::is_prefill(&request, &ways);
         let route = route::route(&request, &ways)?;
-        Ok(Plan { request, lease, model, ways, route })
+        Ok(Plan { request, lease, model, ways, route, trace: None })
     }
 
     /// Runs a turn. With a `session`, its calls get fresh ids, and what the caller drops of it is restored later.
@@ -190,7 +203,7 @@ impl Driver {
         session: Option<Session>,
         log: SharedLog,
     ) -> Result<BoxStream<'static, Result<Event, Error>>, Error> {
-        let Plan { mut request, lease, model, ways, route } = plan;
+        let Plan { mut request, lease, model, ways, route, trace } = plan;
         attachments::replace_with_notes(
             &mut request.conversation.messages,
             ways.attachments,
@@ -198,14 +211,33 @@ impl Driver {
         );
         let turn = Arc::new(Prepared::new(request, &model, route.mode(), session.as_ref())?);
         let policy = Arc::clone(&self.policy);
-        let mut context =
-            Context { turn: Arc::clone(&turn), model: Arc::clone(&model), policy, session, place: None, log };
+        if let Some(trace) = &trace {
+            let setting = Setting {
+                model: Arc::clone(&model),
+                policy: Arc::clone(&policy),
+                session: session.clone(),
+                ways,
+            };
+            trace.note_request(setting, &turn);
+        }
+        let mut context = Context {
+            turn: Arc::clone(&turn),
+            model: Arc::clone(&model),
+            policy,
+            session,
+            place: None,
+            log,
+            trace,
+        };
 
         if route.mode() == Mode::Chat {
             return Ok(run::run(context, ChatTurn::begin(model.chat_mode()?, model, turn)));
         }
         let prompt = self.render(&model, &turn, context.session.clone()).await?;
         context.place = prompt.place;
+        if let Some(trace) = &context.trace {
+            trace.lock().prompt = Some(prompt.ids.clone());
+        }
         let recovers = self.policy.recover;
         let patience = if recovers { self.policy.resume_timeout } else { Duration::ZERO };
         let resumer = Resumer::new(lease, Arc::clone(&model), patience);

@@ -35,6 +35,23 @@ pub(crate) enum Remedy {
     },
 }
 
+impl Remedy {
+    /// What it does in token mode, for people.
+    pub(super) fn description(&self) -> &'static str {
+        match self {
+            Self::StartOver => "sampled the turn anew",
+            Self::LeaveLoop { then_answer: false, .. } => "went back to before the loop",
+            Self::LeaveLoop { then_answer: true, .. } => "went back to the loop, and closed the reasoning",
+            Self::Answer { or_force_call: false } => "went on after the reasoning, with stopping barred",
+            Self::Answer { or_force_call: true } => "opened a call, since the reasoning names a tool",
+            Self::AnswerInFormat => "sampled the answer again, under the requested format",
+            Self::AnswerWithoutCalls => "sampled an answer in place of the calls",
+            Self::Call { from: Some(_), .. } => "sampled again from the start of the call",
+            Self::Call { from: None, .. } => "opened the call that was due",
+        }
+    }
+}
+
 /// What the attempts so far have shown and done.
 #[derive(Clone, Copy)]
 pub(super) struct Situation<'a> {

@@ -15,6 +15,7 @@ use super::{
     repetition::LoopDetector,
     sent::SentOutput,
     stop::StopStringMatcher,
+    trace::{SharedTrace, Tracer},
 };
 use crate::{
     AttemptLog, Error, ErrorKind, Event, Format, Model, Output, Policy, Session, tokens::PlaceInSession,
@@ -30,6 +31,7 @@ pub(super) struct Context {
     /// In token mode, where the turn's ids belong in its session.
     pub(super) place: Option<PlaceInSession>,
     pub(super) log: SharedLog,
+    pub(super) trace: Option<SharedTrace>,
 }
 
 /// A turn's attempts, and what they have shown.
@@ -46,6 +48,7 @@ struct Run<M: Attempts> {
     reasoning_closed: bool,
     /// The latest attempt that had a problem, but is better than an error.
     last_resort: Option<Judged>,
+    tracer: Option<Tracer>,
 }
 
 enum Next {
@@ -62,6 +65,9 @@ pub(super) fn run<M: Attempts>(context: Context, mode: M) -> BoxStream<'static, 
             let mut loops = LoopDetector::default();
             let ending = loop {
                 let ending = run.mode.advance().await?;
+                if let Some(tracer) = &mut run.tracer {
+                    tracer.note_progress(&run.mode);
+                }
                 if let Some(ending) = run.watch(&mut stops, &mut loops)?.or(ending) {
                     break ending;
                 }
@@ -84,6 +90,7 @@ pub(super) fn run<M: Attempts>(context: Context, mode: M) -> BoxStream<'static, 
 impl<M: Attempts> Run<M> {
     fn new(context: Context, mode: M) -> Self {
         Self {
+            tracer: context.trace.clone().map(|trace| Tracer::new(trace, &mode)),
             mode,
             prefill: PrefillText::of(&context.turn),
             sent: SentOutput::new(context.session.is_some()),
@@ -145,6 +152,7 @@ impl<M: Attempts> Run<M> {
         mut loops: LoopDetector,
     ) -> Result<Judged, Error> {
         let tokens = self.mode.tokens_spent();
+        let traced_output = self.tracer.is_some().then(|| self.mode.output());
         let mut attempt = self.mode.conclude(ending);
         // The end of the output releases what the parser was holding.
         if !matches!(ending, Ending::ReasoningLoop(_))
@@ -156,6 +164,9 @@ impl<M: Attempts> Run<M> {
             stops.text_before_stop(self.prefill.new_content(&attempt.reading.content), true).to_owned();
         if stops.found().is_some() && !matches!(attempt.ending, Ending::ReasoningLoop(_)) {
             attempt.ending = Ending::StopString;
+        }
+        if let (Some(tracer), Some(output)) = (&mut self.tracer, traced_output) {
+            tracer.note_end(output, &attempt.reading, Some(attempt.ending));
         }
 
         for usage in attempt.discarded.iter().chain(&attempt.usage) {
@@ -231,13 +242,19 @@ impl<M: Attempts> Run<M> {
     }
 
     fn retry(&mut self, remedy: Remedy, settings: AttemptSettings) -> Result<(), Error> {
-        self.mode.retry(remedy, settings)?;
+        self.mode.retry(remedy.clone(), settings)?;
+        if let Some(tracer) = &mut self.tracer {
+            tracer.note_retry(&self.mode, &remedy);
+        }
         self.is_attempting = true;
         Ok(())
     }
 
     fn log_attempt(&mut self, attempt: AttemptLog) {
         self.is_attempting = false;
+        if let Some(tracer) = &self.tracer {
+            tracer.note_fault(attempt.fault);
+        }
         let mut log = self.context.log.lock();
         log.attempts.push(attempt);
         log.resumes = self.mode.resumes();
@@ -261,6 +278,9 @@ impl<M: Attempts> Run<M> {
 impl<M: Attempts> Drop for Run<M> {
     fn drop(&mut self) {
         if self.is_attempting {
+            if let Some(tracer) = &mut self.tracer {
+                tracer.note_end(self.mode.output(), self.mode.reading(), None);
+            }
             self.log_attempt(AttemptLog { fault: None, tokens: self.mode.tokens_spent() });
         }
     }

@@ -10,7 +10,7 @@ use crate::{
 };
 
 pub(crate) struct TurnPrompt {
-    pub(super) ids: Vec<u32>,
+    pub(crate) ids: Vec<u32>,
     pub(super) start: Start,
     /// Absent without a session.
     pub(crate) place: Option<PlaceInSession>,

@@ -309,6 +309,10 @@ impl Attempts for TokenTurn {
         calls_in_text(self.output.parser())
     }
 
+    fn output(&self) -> Output {
+        Output::Tokens(self.output.to_record(&[]))
+    }
+
     fn tokens_spent(&self) -> TokenCounts {
         self.spent
     }

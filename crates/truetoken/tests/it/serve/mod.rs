@@ -7,6 +7,7 @@ mod detection;
 mod dialects;
 mod families;
 mod history;
+mod inspector;
 mod markup;
 mod operation;
 mod outages;
