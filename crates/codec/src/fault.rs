@@ -42,6 +42,18 @@ pub enum FaultKind {
     ToolChoice,
     /// The server's prompt is not the one that the model's own template gives.
     WrongTemplate,
+    /// An image never reaches the model.
+    LostImage,
+    /// Part of a long prompt never reaches the model, or the model cannot use it.
+    LostContext,
+    /// A later turn finds nothing of the earlier ones in the server's prefix cache.
+    CacheMiss,
+    /// A turn breaks only with an agent's long prompt and many tools.
+    AgentPrompt,
+    /// A turn breaks only in the server's Messages API.
+    MessagesApi,
+    /// A turn breaks only in the server's Responses API.
+    ResponsesApi,
 }
 
 impl FaultKind {
@@ -65,6 +77,12 @@ impl FaultKind {
             Self::RequestRejected => "request-rejected",
             Self::ToolChoice => "tool-choice",
             Self::WrongTemplate => "wrong-template",
+            Self::LostImage => "lost-image",
+            Self::LostContext => "lost-context",
+            Self::CacheMiss => "cache-miss",
+            Self::AgentPrompt => "agent-prompt",
+            Self::MessagesApi => "messages-api",
+            Self::ResponsesApi => "responses-api",
         }
     }
 }

@@ -147,6 +147,13 @@ impl Codec {
             || self.encoder.is_some_and(|encoder| encoder.variables.contains(&name))
     }
 
+    /// Whether the chat template alone cannot give a prompt with tools, since code writes all or part of it.
+    pub fn needs_code_for_tools(&self) -> bool {
+        let format = self.family.0;
+        let ignores_tools = !self.reads_variable("tools") && format.describe_tools(&[]).is_some();
+        self.encoder.is_some() || format.rewrites_tools() || ignores_tools
+    }
+
     /// The vocabulary, or an error that names the files that would give one.
     pub fn tokenizer(&self) -> Result<&Arc<Tokenizer>, Error> {
         self.vocabulary().map(|(tokenizer, _)| tokenizer)

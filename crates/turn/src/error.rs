@@ -52,6 +52,10 @@ pub enum Refusal {
     ThinkingSwitch,
     /// Its model cannot see images.
     Images,
+    /// It was started without the template engine that tools need.
+    NoTemplateEngine,
+    /// It cannot hold an answer to a `response_format`.
+    Format,
 }
 
 /// The kinds of [`Error`].

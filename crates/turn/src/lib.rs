@@ -58,7 +58,7 @@ pub use request::{Format, HistoryForm, LoadedTool, Passthrough, Request, Samplin
 pub use route::{Fallback, Mode, Route};
 pub use server::{
     Capabilities, Dialect, DraftCounts, DraftSummary, HiddenStates, Hosting, PromptIds, ServedModel, Server,
-    StatesRequest,
+    Settings, StatesRequest,
 };
 pub use session::{Session, SessionStore, fresh_id};
 pub use tokens::{Backend, Constraint, Job, JobEnd, Logprob, Sampled};

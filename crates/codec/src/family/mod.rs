@@ -169,6 +169,11 @@ pub(crate) trait Format: Sync {
     /// Adjusts the template's variables, `messages` and `tools` among them, as the maker's own code does.
     fn prepare(&self, _variables: &mut Map<String, Value>) {}
 
+    /// Whether the maker's code rewrites the tools before the template sees them, as no server does by itself.
+    fn rewrites_tools(&self) -> bool {
+        false
+    }
+
     /// Rewrites messages that the template would refuse or garble. Only a prompt that we serve is mended.
     fn mend_history(&self, _messages: &mut Vec<Value>) {}
 

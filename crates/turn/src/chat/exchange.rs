@@ -52,48 +52,73 @@ impl Server {
 
     /// Sends `body` to the chat API once, and reads the answer to its end.
     pub async fn exchange(&self, body: &Value) -> Exchange {
+        let mut reply = Reply::default();
+        let mut exchange = self.send("/v1/chat/completions", &[], body, Some(&mut reply)).await;
+        exchange.reasoning_field = reply.reasoning_field;
+        exchange.finish_reason = reply.finish_reason.take();
+        exchange.usage = reply.usage.take();
+        let (message, extras) = reply.into_message();
+        exchange.message = Message { extra: extras.message, ..message };
+        exchange
+    }
+
+    /// Like [`Server::exchange`], for another API. The caller reads the turn out of the events.
+    pub async fn exchange_at(&self, route: &str, headers: &[(&str, &str)], body: &Value) -> Exchange {
+        self.send(route, headers, body, None).await
+    }
+
+    async fn send(
+        &self,
+        route: &str,
+        headers: &[(&str, &str)],
+        body: &Value,
+        chat_reply: Option<&mut Reply>,
+    ) -> Exchange {
         let start = Instant::now();
         let stream = body["stream"] == true;
         let json = body.to_string().into();
-        let mut replies = match self.endpoint.post_unchecked("/v1/chat/completions", stream, json).await {
+        let mut replies = match self.endpoint.post_unchecked(route, headers, stream, json).await {
             Ok(replies) => replies,
             Err(error) => return Exchange { error: Some(error), ..Exchange::default() },
         };
         replies.transcript = Some(Vec::new());
         let mut exchange = Exchange::default();
-        let mut reply = Reply::default();
-        exchange.error = exchange.read(&mut replies, &mut reply, start).await.err();
+        exchange.error = exchange.read(&mut replies, chat_reply, start).await.err();
         let transcript = replies.transcript.take().unwrap_or_default();
-        let reasoning_field = reply.reasoning_field;
-        let finish_reason = reply.finish_reason.take();
-        let usage = reply.usage.take();
-        let (message, extras) = reply.into_message();
         Exchange {
             status: Some(replies.status()),
             transcript: self.endpoint.without_key(&String::from_utf8_lossy(&transcript)),
             is_stream: replies.is_stream(),
             is_complete: replies.is_complete(),
-            message: Message { extra: extras.message, ..message },
-            reasoning_field,
-            finish_reason,
-            usage,
             ..exchange
         }
     }
 }
 
 impl Exchange {
-    async fn read(&mut self, replies: &mut Replies, reply: &mut Reply, start: Instant) -> Result<(), Error> {
+    async fn read(
+        &mut self,
+        replies: &mut Replies,
+        mut chat_reply: Option<&mut Reply>,
+        start: Instant,
+    ) -> Result<(), Error> {
         replies.accept().await?;
         while let Some(event) = replies.next::<Value>().await? {
-            let chunk = Chunk::deserialize(&event)
-                .map_err(|error| Error::broken(format!("the upstream's reply cannot be read: {error}")))?;
-            let delta = reply.add(chunk)?;
             self.elapsed = start.elapsed();
-            if [delta.reasoning, delta.content, delta.arguments].iter().any(|text| !text.is_empty()) {
-                self.first_text.get_or_insert(self.elapsed);
+            if let Some(reply) = &mut chat_reply {
+                self.add_chunk(&event, reply)?;
             }
             self.events.push(event);
+        }
+        Ok(())
+    }
+
+    fn add_chunk(&mut self, event: &Value, reply: &mut Reply) -> Result<(), Error> {
+        let chunk = Chunk::deserialize(event)
+            .map_err(|error| Error::broken(format!("the upstream's reply cannot be read: {error}")))?;
+        let delta = reply.add(chunk)?;
+        if [delta.reasoning, delta.content, delta.arguments].iter().any(|text| !text.is_empty()) {
+            self.first_text.get_or_insert(self.elapsed);
         }
         Ok(())
     }

@@ -152,6 +152,11 @@ impl Endpoint {
         Ok(replies)
     }
 
+    /// Whether its requests carry a key.
+    pub fn has_key(&self) -> bool {
+        self.key.is_some()
+    }
+
     /// `text` with `[key]` in place of the key.
     pub fn without_key(&self, text: &str) -> String {
         replies::without_key(text, self.key.as_deref())
@@ -168,7 +173,7 @@ impl Endpoint {
         let Ok(Some(json)) = written else {
             return Err(Error::misconfigured("writing the request failed; see the log"));
         };
-        let mut replies = self.post_unchecked(route, stream, json).await?;
+        let mut replies = self.post_unchecked(route, &[], stream, json).await?;
         replies.accept().await?;
         Ok(replies)
     }
@@ -195,10 +200,14 @@ impl Endpoint {
     pub(crate) async fn post_unchecked(
         &self,
         route: &str,
+        headers: &[(&str, &str)],
         stream: bool,
         json: Vec<u8>,
     ) -> Result<Replies, Error> {
-        let request = self.request(Method::POST, route).header(CONTENT_TYPE, "application/json");
+        let mut request = self.request(Method::POST, route).header(CONTENT_TYPE, "application/json");
+        for &(name, value) in headers {
+            request = request.header(name, value);
+        }
         self.open(request.body(json), stream, self.patience(stream)).await
     }
 

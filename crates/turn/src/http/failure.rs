@@ -53,6 +53,7 @@ const OVERFLOW_PHRASES: &[&str] = &[
 /// What a refusal is about, by a phrase of it in lower case. The first that is found counts.
 const REFUSALS: &[(&str, Refusal)] = &[
     ("-call-parser", Refusal::NoCallParser),
+    ("requires --jinja", Refusal::NoTemplateEngine),
     ("flavored json schema", Refusal::ToolSchema),
     ("tool_choice", Refusal::ToolChoice),
     ("tool choice", Refusal::ToolChoice),
@@ -73,6 +74,8 @@ const REFUSALS: &[(&str, Refusal)] = &[
     ("template_kwargs", Refusal::ThinkingSwitch),
     ("template-kwargs", Refusal::ThinkingSwitch),
     ("template kwargs", Refusal::ThinkingSwitch),
+    ("response_format", Refusal::Format),
+    ("json_schema", Refusal::Format),
 ];
 
 /// The error that a server reported in `report`. `status` is absent where it came inside a 200.
@@ -86,8 +89,8 @@ pub(crate) fn from_report(status: Option<u16>, retry_after: Option<Duration>, re
 
     let mut kind = kind_of(status, retry_after.is_some(), &searchable);
     let refusal = refusal_in(&searchable);
-    // llama.cpp 9222 answers an image with 500 when it has no projector.
-    if kind == ErrorKind::Broken && refusal == Some(Refusal::Images) {
+    // llama.cpp 9222 answers an image with 500 when it has no projector, and tools too under `--no-jinja`.
+    if kind == ErrorKind::Broken && matches!(refusal, Some(Refusal::Images | Refusal::NoTemplateEngine)) {
         kind = ErrorKind::Refused;
     }
     Error {
@@ -196,6 +199,8 @@ mod tests {
             ("tool_choice 'required' is incompatible with thinking enabled", Some(Refusal::ToolChoice)),
             ("Unknown field: chat_template_kwargs", Some(Refusal::ThinkingSwitch)),
             ("thinking cannot be disabled", Some(Refusal::ThinkingSwitch)),
+            ("tools param requires --jinja flag", Some(Refusal::NoTemplateEngine)),
+            ("This response_format type is unavailable now", Some(Refusal::Format)),
             ("content must not be empty", None),
         ];
         for (words, expected) in cases {

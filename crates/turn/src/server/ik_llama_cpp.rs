@@ -5,7 +5,7 @@
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 
-use super::{Capabilities, Description, PromptIds, ServerApi, Signs, llama_cpp::LlamaCpp};
+use super::{Capabilities, Description, PromptIds, ServerApi, Settings, Signs, llama_cpp::LlamaCpp};
 use crate::{Endpoint, Error, chat::ChatAttempt};
 
 pub(super) struct IkLlamaCpp;
@@ -47,6 +47,10 @@ impl ServerApi for IkLlamaCpp {
         chat_body: &'a Value,
     ) -> BoxFuture<'a, Option<PromptIds>> {
         LlamaCpp.prompt_ids(endpoint, chat_body)
+    }
+
+    fn settings<'a>(&self, endpoint: &'a Endpoint) -> BoxFuture<'a, Settings> {
+        LlamaCpp.settings(endpoint)
     }
 
     fn health_route(&self) -> Option<&'static str> {

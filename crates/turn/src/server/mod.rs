@@ -3,6 +3,7 @@
 //! To add one, write its module and put it in [`SERVERS`]. Code outside this folder asks for [`Capabilities`], and
 //! never which server it has.
 
+mod cache_hits;
 mod catalog;
 mod completions;
 mod drafts;
@@ -14,6 +15,7 @@ mod moonshot;
 mod openai;
 mod openrouter;
 mod prompt_ids;
+mod settings;
 mod sglang;
 mod sglang_router;
 mod token_route;
@@ -31,6 +33,7 @@ pub use self::{
     drafts::{DraftCounts, DraftSummary},
     hidden_states::{HiddenStates, StatesRequest},
     prompt_ids::PromptIds,
+    settings::Settings,
 };
 use self::{hidden_states::HiddenStatesApi, version::Version};
 use crate::{Backend, Endpoint, Error, Sampling, chat::ChatAttempt};
@@ -108,6 +111,24 @@ pub(crate) trait ServerApi: Sync {
         _endpoint: &'a Endpoint,
         _chat_body: &'a Value,
     ) -> BoxFuture<'a, Option<PromptIds>> {
+        Box::pin(ready(None))
+    }
+
+    /// Its version, and those of its settings that bear on its output.
+    fn settings<'a>(&self, _endpoint: &'a Endpoint) -> BoxFuture<'a, Settings> {
+        Box::pin(ready(Settings::default()))
+    }
+
+    /// See [`Server::ask_for_cache_hits`].
+    fn ask_for_cache_hits(&self, _chat_body: &mut Value) {}
+
+    /// The cached tokens of a prompt, where the `events` of its reply have them outside `usage`.
+    fn cache_hits_in(&self, _events: &[Value], _description: &Description) -> Option<u64> {
+        None
+    }
+
+    /// See [`Server::cache_hit_counter`].
+    fn cache_hit_counter<'a>(&self, _endpoint: &'a Endpoint) -> BoxFuture<'a, Option<u64>> {
         Box::pin(ready(None))
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 
-use super::{Capabilities, Description, ServedModel, Server, ServerApi, Signs, sglang::Sglang};
+use super::{Capabilities, Description, ServedModel, Server, ServerApi, Settings, Signs, sglang::Sglang};
 use crate::{Backend, Endpoint, Error, chat::ChatAttempt};
 
 pub(super) struct SglangRouter;
@@ -54,6 +54,10 @@ impl ServerApi for SglangRouter {
         Box::pin(async move {
             Ok(Description { takes_whitespace_limit: false, dropped_fields, ..of_worker.await? })
         })
+    }
+
+    fn settings<'a>(&self, endpoint: &'a Endpoint) -> BoxFuture<'a, Settings> {
+        Sglang.settings(endpoint)
     }
 
     /// Their `/health` speaks only for the router.

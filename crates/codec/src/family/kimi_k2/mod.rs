@@ -94,6 +94,10 @@ impl Format for KimiK2 {
         declarations::prepare(variables);
     }
 
+    fn rewrites_tools(&self) -> bool {
+        true
+    }
+
     fn shows_call_ids(&self) -> bool {
         true
     }

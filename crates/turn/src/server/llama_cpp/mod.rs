@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use truetoken_codec::Family;
 
 use super::{
-    Capabilities, Description, PromptIds, ServedModel, Server, ServerApi, Signs,
+    Capabilities, Description, PromptIds, ServedModel, Server, ServerApi, Settings, Signs,
     catalog::{if_present, positive, text},
     prompt_ids::tokenize,
 };
@@ -95,6 +95,21 @@ impl ServerApi for LlamaCpp {
                 "model": chat_body["model"], "content": rendered["prompt"], "add_special": true, "parse_special": true,
             });
             Some(PromptIds { route: ROUTE, ..tokenize(endpoint, &text).await? })
+        })
+    }
+
+    fn settings<'a>(&self, endpoint: &'a Endpoint) -> BoxFuture<'a, Settings> {
+        Box::pin(async {
+            let props = endpoint.get("/props").await.unwrap_or_default();
+            let mut settings = Settings::of_version(&props["build_info"]);
+            settings.chat_template = text(&props["chat_template"]).map(Into::into);
+            settings.pick(&props, &["model_path", "total_slots"]);
+            settings.pick(&props["modalities"], &["vision"]);
+            // ik_llama.cpp has them one level higher.
+            let defaults = &props["default_generation_settings"];
+            let sampling = defaults.get("params").unwrap_or(defaults);
+            settings.pick(sampling, &["temperature", "top_k", "top_p", "min_p", "repeat_penalty"]);
+            settings
         })
     }
 

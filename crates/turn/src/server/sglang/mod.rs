@@ -12,7 +12,7 @@ use truetoken_codec::Family;
 
 use super::{
     Capabilities, Description, DraftSummary, HiddenStatesApi, PromptIds, ServedModel, Server, ServerApi,
-    Signs, Version,
+    Settings, Signs, Version,
     catalog::{if_present, positive, text},
     prompt_ids::tokenize,
 };
@@ -23,6 +23,31 @@ const OLDEST_SUPPORTED: Version = Version(0, 5, 9);
 
 /// The oldest that we have seen take a limit on whitespace with a request.
 const OLDEST_WITH_WHITESPACE_LIMIT: Version = Version(1, 0, 1);
+
+/// The oldest that we have seen answer `return_cached_tokens_details`.
+const OLDEST_WITH_CACHE_DETAILS: Version = Version(1, 0, 1);
+
+/// What a report keeps of `/server_info`. Its `launch_command` can hold keys, as can `api_key` in older versions.
+const SETTINGS: &[&str] = &[
+    "model_path",
+    "tokenizer_path",
+    "chat_template",
+    "trust_remote_code",
+    "tool_call_parser",
+    "reasoning_parser",
+    "grammar_backend",
+    "preferred_sampling_params",
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "attention_backend",
+    "tp_size",
+    "dp_size",
+    "disable_radix_cache",
+    "allow_auto_truncate",
+    "speculative_algorithm",
+    "speculative_num_draft_tokens",
+];
 
 pub(super) struct Sglang;
 
@@ -87,6 +112,29 @@ impl ServerApi for Sglang {
         chat_body: &'a Value,
     ) -> BoxFuture<'a, Option<PromptIds>> {
         Box::pin(tokenize(endpoint, chat_body))
+    }
+
+    fn settings<'a>(&self, endpoint: &'a Endpoint) -> BoxFuture<'a, Settings> {
+        Box::pin(async {
+            let server = info(endpoint, "server_info").await.unwrap_or_default();
+            let mut settings = Settings::of_version(&server["version"]);
+            settings.pick(&server, SETTINGS);
+            settings
+        })
+    }
+
+    fn ask_for_cache_hits(&self, chat_body: &mut Value) {
+        chat_body["return_cached_tokens_details"] = true.into();
+    }
+
+    /// The details are left out when nothing was cached (`get_cached_tokens_details`, under managers/).
+    fn cache_hits_in(&self, events: &[Value], description: &Description) -> Option<u64> {
+        let Some(details) =
+            events.iter().find_map(|event| event["sglext"]["cached_tokens_details"].as_object())
+        else {
+            return (description.version >= Some(OLDEST_WITH_CACHE_DETAILS)).then_some(0);
+        };
+        Some(details.values().filter_map(Value::as_u64).fold(0, u64::saturating_add))
     }
 
     fn drafter_flags(&self) -> Option<&'static str> {

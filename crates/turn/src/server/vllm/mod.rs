@@ -9,8 +9,8 @@ use futures_util::future::BoxFuture;
 use serde_json::Value;
 
 use super::{
-    Capabilities, Description, HiddenStatesApi, PromptIds, ServedModel, Server, ServerApi, Signs, Version,
-    prompt_ids::tokenize,
+    Capabilities, Description, HiddenStatesApi, PromptIds, ServedModel, Server, ServerApi, Settings, Signs,
+    Version, prompt_ids::tokenize,
 };
 use crate::{Backend, Endpoint, Error, chat::ChatAttempt};
 
@@ -76,6 +76,23 @@ impl ServerApi for Vllm {
         Box::pin(tokenize(endpoint, chat_body))
     }
 
+    /// `/server_info` has more, but only in development mode.
+    fn settings<'a>(&self, endpoint: &'a Endpoint) -> BoxFuture<'a, Settings> {
+        Box::pin(async {
+            let version = endpoint.get("/version").await.unwrap_or_default();
+            let metrics = endpoint.get_text("/metrics").await.unwrap_or_default();
+            let mut settings = Settings::of_version(&version["version"]);
+            for name in ["cache_dtype", "block_size", "enable_prefix_caching"] {
+                settings.values.extend(cache_setting(&metrics, name).map(|value| (name.into(), value)));
+            }
+            settings
+        })
+    }
+
+    fn cache_hit_counter<'a>(&self, endpoint: &'a Endpoint) -> BoxFuture<'a, Option<u64>> {
+        Box::pin(async { sum_cache_hits(&endpoint.get_text("/metrics").await.ok()?) })
+    }
+
     fn drafter_flags(&self) -> Option<&'static str> {
         Some("--speculative-config")
     }
@@ -87,6 +104,22 @@ impl ServerApi for Vllm {
     fn health_route(&self) -> Option<&'static str> {
         Some("/health")
     }
+}
+
+/// A label of `vllm:cache_config_info`, whose values are Python's `str` (`metrics_info` in vllm/config/cache.py).
+fn cache_setting(metrics: &str, name: &str) -> Option<Value> {
+    let labels = metrics.lines().find_map(|line| line.strip_prefix("vllm:cache_config_info{"))?;
+    let quoted = labels.split(',').find_map(|label| label.strip_prefix(name)?.strip_prefix("=\""))?;
+    let (text, _) = quoted.split_once('"')?;
+    Some(serde_json::from_str(&text.to_lowercase()).unwrap_or_else(|_| text.into()))
+}
+
+/// The tokens that its engines found in their own caches or through a KV connector (vllm/v1/metrics/loggers.py).
+fn sum_cache_hits(metrics: &str) -> Option<u64> {
+    const COUNTERS: [&str; 2] = ["vllm:prefix_cache_hits_total{", "vllm:external_prefix_cache_hits_total{"];
+    let samples = metrics.lines().filter(|line| COUNTERS.iter().any(|name| line.starts_with(name)));
+    let counts = samples.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
+    counts.map(|count| count as u64).reduce(u64::saturating_add)
 }
 
 fn describe_version(version: Option<Version>) -> Description {
