@@ -15,7 +15,9 @@
 //! # }
 //! ```
 
+mod api;
 mod checks;
+mod cost;
 mod diagnosis;
 mod judge;
 mod profile;
@@ -29,6 +31,7 @@ mod text;
 mod trial;
 
 pub use checks::{Requests, check_names};
+pub use cost::{Cost, Costly};
 pub use report::Report;
 pub use run::{Options, Probe};
 pub use target::Target;

@@ -2,21 +2,27 @@
 
 use std::sync::Arc;
 
+use serde_json::Value;
 use truetoken_codec::Family;
 use truetoken_turn::ErrorKind;
 
 use crate::{
     Error, Options, Target,
-    checks::RequestBuilder,
+    api::Api,
+    checks::{RequestBuilder, wants},
     judge::markup,
-    session::{Reply, Session},
+    session::{Question, Reply, Session},
     stats::Mode,
     target::choose_a_model,
+    text::excerpt,
 };
 
 /// Up to this many requests go to each of the two questions.
 const TRIES: usize = 4;
 pub(crate) const MAX_REQUESTS: usize = 2 * TRIES + 1;
+
+/// The APIs that a server may lack, each with its check.
+const OTHER_APIS: [(Api, &str); 2] = [(Api::Messages, "messages-api"), (Api::Responses, "responses-api")];
 
 /// A turn gets ten times the tokens of the first ones, within these bounds, so that a runaway costs little.
 const MIN_TOKEN_LIMIT: usize = 256;
@@ -30,14 +36,28 @@ pub(crate) struct Profile {
     pub(crate) without_tools: Option<&'static str>,
     pub(crate) reasons: bool,
     pub(crate) max_tokens: usize,
+    /// The server's count for the greeting's prompt.
+    pub(crate) greeting_tokens: usize,
+    /// The `system_fingerprint` of its first reply.
+    pub(crate) fingerprint: Option<String>,
+    /// The APIs that the server does not answer, each with the reason.
+    absent_apis: Vec<(Api, String)>,
 }
 
 impl Profile {
     /// Of a model that can do everything.
     pub(crate) fn assumed(target: &Target, options: &Options) -> Self {
-        let context = target.listed().and_then(|listed| listed.context).unwrap_or(usize::MAX);
+        let context = target.context().unwrap_or(usize::MAX);
         let max_tokens = options.max_tokens.map_or(MAX_TOKEN_LIMIT.min(context / 2), usize::from);
-        Self { family: target.known_family(), without_tools: None, reasons: true, max_tokens }
+        Self {
+            family: target.known_family(),
+            without_tools: None,
+            reasons: true,
+            max_tokens,
+            greeting_tokens: 0,
+            fingerprint: None,
+            absent_apis: Vec::new(),
+        }
     }
 
     pub(crate) async fn find(session: &Session<'_>, options: &Options) -> Result<Self, Error> {
@@ -49,6 +69,10 @@ impl Profile {
         let is_toolless = !calls.iter().any(tries_to_call);
         let lacks_parser = calls.iter().any(markup::needs_call_parser);
         replies.extend(calls);
+
+        profile.greeting_tokens = replies[0].prompt_tokens();
+        let mut events = replies[0].exchange.events.iter();
+        profile.fingerprint = events.find_map(|event| event["system_fingerprint"].as_str()).map(Into::into);
 
         if profile.family == Family::PLAIN && target.family.is_none() {
             profile.family = replies.iter().find_map(markup::family_of_calls).unwrap_or(Family::PLAIN);
@@ -69,7 +93,16 @@ impl Profile {
         {
             profile.max_tokens = longest.saturating_mul(10).max(MIN_TOKEN_LIMIT).min(profile.max_tokens);
         }
+        for api in other_apis(options) {
+            let absence = try_api(api, session, RequestBuilder { target, profile: &profile, options }).await;
+            profile.absent_apis.extend(absence.map(|reason| (api, reason)));
+        }
         Ok(profile)
+    }
+
+    /// Why the checks in this API do not apply, if they don't.
+    pub(crate) fn lacks(&self, api: Api) -> Option<&str> {
+        self.absent_apis.iter().find(|(absent, _)| *absent == api).map(|(_, reason)| reason.as_str())
     }
 
     /// Whether the model has no markup at all. No parser stands between it and the client, so an odd turn is its own.
@@ -109,6 +142,29 @@ fn no_answer(target: &Target, failure: Option<truetoken_turn::Error>) -> Error {
         "{model} at {url} gave no answer to a plain request; check the URL and the model's name: {}",
         Error::from(error)
     ))
+}
+
+/// The APIs beside chat that are to be checked. Each takes one request to find.
+pub(crate) fn other_apis(options: &Options) -> impl Iterator<Item = Api> {
+    OTHER_APIS.into_iter().filter(|(_, check)| wants(options, check)).map(|(api, _)| api)
+}
+
+/// Why the server seems not to have this API, unless it has. Hosts and proxies answer a route that they lack with
+/// any status, or with a page, so only a reply in the API's shape counts, or an engine's own failure.
+async fn try_api(api: Api, session: &Session<'_>, builder: RequestBuilder<'_>) -> Option<String> {
+    let route = api.route();
+    let question = Question::in_api(api, Value::clone(&builder.greeting()), builder.greeting_in(api));
+    let exchange = session.send(&question, Mode::Whole).await;
+    let Some(error) = exchange.error else {
+        let is_shaped =
+            exchange.events.iter().any(|reply| reply["type"] == "message" || reply["object"] == "response");
+        return (!is_shaped).then(|| format!("what answers at {route} is not that API"));
+    };
+    match error.status {
+        Some(500) if builder.target.is_self_hosted() => None,
+        Some(404 | 405 | 501) => Some(format!("the server has no {route}")),
+        _ => Some(format!("a plain request to {route} fails: {}", excerpt(&error.message, 300))),
+    }
 }
 
 /// Asks for a call until something other than a plain answer comes.

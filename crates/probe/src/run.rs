@@ -3,9 +3,10 @@
 use std::num::NonZeroUsize;
 
 use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
 
 use crate::{
-    Error, Report, Requests, Target,
+    Cost, Costly, Error, Report, Requests, Target,
     checks::{Check, RequestBuilder},
     diagnosis::{self, Analysis},
     profile::{self, Profile},
@@ -17,7 +18,7 @@ use crate::{
 };
 
 /// How often the trials of an unclear check are doubled.
-const MAX_DOUBLINGS: u32 = 2;
+pub(crate) const MAX_DOUBLINGS: u32 = 2;
 
 /// How to probe.
 #[derive(Clone, Debug)]
@@ -33,6 +34,10 @@ pub struct Options {
     pub max_tokens: Option<NonZeroUsize>,
     /// The built-in checks to run, beside their controls. Empty means all.
     pub checks: Vec<String>,
+    /// Where the checks that send long prompts run.
+    pub costly: Costly,
+    /// The length of the prompt in `long-prompt`. Without it, that is 32,000 tokens or what fits the context.
+    pub long_prompt_tokens: Option<NonZeroUsize>,
     /// What to send in place of the built-in checks.
     pub requests: Option<Requests>,
 }
@@ -45,6 +50,8 @@ impl Default for Options {
             system: None,
             max_tokens: None,
             checks: Vec::new(),
+            costly: Costly::default(),
+            long_prompt_tokens: None,
             requests: None,
         }
     }
@@ -61,6 +68,20 @@ struct Job {
     /// An index into the target's runs.
     run: usize,
     mode: Mode,
+}
+
+/// A target's trials so far.
+struct Progress<'a> {
+    done: usize,
+    planned: usize,
+    tell: &'a (dyn Fn(usize, usize) + Sync),
+}
+
+impl Progress<'_> {
+    fn advance(&mut self) {
+        self.done += 1;
+        (self.tell)(self.done, self.planned);
+    }
 }
 
 /// A probe that has sent nothing yet.
@@ -83,9 +104,10 @@ impl Probe {
         let mut most = 0;
         let trials = self.options.trials.get();
         for target in &self.targets {
-            // The profile takes a greeting and a call.
-            usual += 2;
-            most += profile::MAX_REQUESTS;
+            // The profile takes a greeting and a call, and a greeting in each other API.
+            let other_apis = profile::other_apis(&self.options).count();
+            usual += 2 + other_apis;
+            most += profile::MAX_REQUESTS + other_apis;
             if target.files.is_some() {
                 most += diagnosis::TOKEN_TRIALS;
             }
@@ -97,11 +119,17 @@ impl Probe {
         (usual, most)
     }
 
+    /// What the costly checks take on each target, those that they will spare included.
+    pub fn costs(&self) -> Vec<Cost> {
+        self.targets.iter().filter_map(|target| Cost::of(target, &self.options)).collect()
+    }
+
     /// Probes the targets one after another, since they may share hardware. `progress` is told how many trials
     /// are done, and how many are planned so far for that target.
     ///
     /// Fails, before any check runs, if a target does not answer a plain request.
     pub async fn run(&self, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<Report, Error> {
+        let started = Timestamp::now();
         let mut sessions = Vec::new();
         for target in &self.targets {
             let session = Session::new(target);
@@ -112,7 +140,7 @@ impl Probe {
             let builder = RequestBuilder { target: session.target, profile, options: &self.options };
             results.push(probe(session, builder, progress).await);
         }
-        Ok(Report::new(results))
+        Ok(Report::new(started, results))
     }
 }
 
@@ -122,34 +150,62 @@ async fn probe(
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> (TargetReport, Vec<Finding>) {
     let RequestBuilder { target, profile, options } = builder;
+    let settings = target.server.settings().await;
     let counters = speed::draft_counters(&target.server).await;
     let checks = Check::all(target, profile, options);
     let mut runs: Vec<_> = checks.into_iter().map(|check| Run { check, trials: Vec::new() }).collect();
     let mut wanted: Vec<_> = (0..runs.len()).collect();
-    let mut done = 0;
+    let mut progress = Progress { done: 0, planned: 0, tell: progress };
     for doublings in 0..=MAX_DOUBLINGS {
         let jobs = jobs(&runs, &wanted, options.trials.get() << doublings);
-        let planned = done + jobs.len();
-        let trials = stream::iter(jobs).map(|Job { run, mode }| {
-            let check = &runs[run].check;
-            async move { (run, Trial::run(check, mode, session, builder).await) }
-        });
-        let finished = trials.buffer_unordered(options.concurrency.get()).inspect(|_| {
-            done += 1;
-            progress(done, planned);
-        });
-        let finished: Vec<_> = finished.collect().await;
-        for (run, trial) in finished {
-            runs[run].trials.extend(trial);
-        }
+        progress.planned += jobs.len();
+        let (costly, cheap) = jobs.into_iter().partition(|job| runs[job.run].check.is_costly());
+        run_together(cheap, &mut runs, session, builder, &mut progress).await;
+        run_in_turn(costly, &mut runs, session, builder, &mut progress).await;
         wanted = Analysis::of(&runs).unclear();
     }
 
     let speculation = speed::speculation(&target.server, counters).await;
     let speculation = speculation.or_else(|| session.stats().timings.speculation());
     let analysis = Analysis::of(&runs);
-    let findings = diagnosis::findings(&analysis, session, builder, speculation.is_some()).await;
-    (TargetReport::of(&analysis, session, builder, speculation), findings)
+    let findings = diagnosis::findings(&analysis, session, builder, &settings, speculation.is_some()).await;
+    (TargetReport::of(&analysis, session, builder, &settings, speculation), findings)
+}
+
+async fn run_together(
+    jobs: Vec<Job>,
+    runs: &mut [Run],
+    session: &Session<'_>,
+    builder: RequestBuilder<'_>,
+    progress: &mut Progress<'_>,
+) {
+    let trials = stream::iter(jobs).map(|Job { run, mode }| {
+        let check = &runs[run].check;
+        async move { (run, Trial::run(check, mode, session, builder).await) }
+    });
+    let finished = trials.buffer_unordered(builder.options.concurrency.get()).inspect(|_| progress.advance());
+    let finished: Vec<_> = finished.collect().await;
+    for (run, trial) in finished {
+        runs[run].trials.extend(trial);
+    }
+}
+
+/// Long prompts go one at a time, so that none evicts another from the cache or waits behind it. A check that turns
+/// out not to apply spends nothing more.
+async fn run_in_turn(
+    jobs: Vec<Job>,
+    runs: &mut [Run],
+    session: &Session<'_>,
+    builder: RequestBuilder<'_>,
+    progress: &mut Progress<'_>,
+) {
+    for job in jobs {
+        let run = &mut runs[job.run];
+        if run.trials.iter().all(Trial::applies) {
+            run.trials.extend(Trial::run(&run.check, job.mode, session, builder).await);
+        }
+        progress.advance();
+    }
 }
 
 /// What brings each wanted check to `trials` in each mode. Checks and modes take turns, so that a spell of
@@ -161,7 +217,8 @@ fn jobs(runs: &[Run], wanted: &[usize], trials: usize) -> Vec<Job> {
             let rounds_done = runs[run].trials.len() / Mode::BOTH.len();
             let rounds_wanted = runs[run].check.trials(trials);
             if (rounds_done..rounds_wanted).contains(&round) {
-                jobs.extend(Mode::BOTH.map(|mode| Job { run, mode }));
+                // A server that is too slow for a long prompt shows that ten times sooner in a stream.
+                jobs.extend([Mode::Streamed, Mode::Whole].map(|mode| Job { run, mode }));
             }
         }
     }

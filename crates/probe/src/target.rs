@@ -58,6 +58,24 @@ impl Target {
         self.server.capabilities().hosting == Hosting::Own
     }
 
+    /// Whether a request could cost money. Many hosts run a stock engine and say so, but they all want a key.
+    pub(crate) fn may_charge(&self) -> bool {
+        let has_price = self.listed().is_some_and(|listed| !listed.card["pricing"].is_null());
+        !self.is_self_hosted() || self.server.endpoint.has_key() || has_price
+    }
+
+    /// The most tokens in a prompt and its turn together, if the server says.
+    pub(crate) fn context(&self) -> Option<usize> {
+        self.listed()?.context
+    }
+
+    /// Whether the model takes images, if the server says. OpenRouter says it in the model's card.
+    pub(crate) fn sees_images(&self) -> Option<bool> {
+        let listed = self.listed()?;
+        let inputs = listed.card["architecture"]["input_modalities"].as_array();
+        listed.sees_images.or(inputs.map(|inputs| inputs.contains(&"image".into())))
+    }
+
     pub(crate) fn listed(&self) -> Option<&ServedModel> {
         self.server.model(&self.model)
     }

@@ -1,5 +1,6 @@
 //! A scripted Kimi that does as it is told, for tests that need many sound turns to plant one fault among.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::{Field, Reply, Request};
@@ -22,6 +23,9 @@ impl Turn {
         let messages = request.messages();
         let asked = messages.iter().rposition(|message| message["role"] == "user");
         let question = asked.and_then(|place| messages[place]["content"].as_str()).unwrap_or("What files");
+        if let Some(answer) = answer_without_tools(request, question) {
+            return Self { content: answer, ..turn };
+        }
         let results: Vec<_> =
             messages.iter().skip(asked.unwrap_or(0)).filter(|message| message["role"] == "tool").collect();
         let Some(step) = question.split(". Then ").nth(results.len()) else {
@@ -68,6 +72,33 @@ impl Turn {
         let text = [Field::Reasoning(self.reasoning.unwrap_or_default()), Field::Content(self.content)];
         Reply::fields(text.into_iter().chain(calls)).in_chunks_of(usize::MAX)
     }
+}
+
+/// The answer to a question about an image or about facts in the prompt, or in a format.
+fn answer_without_tools(request: &Request, question: &str) -> Option<String> {
+    if request.body["response_format"].is_object() {
+        return Some(json!({"city": "Paris", "is_capital": true}).to_string());
+    }
+    if let Some(url) = request.messages().last()?["content"][0]["image_url"]["url"].as_str() {
+        return colours_in(url);
+    }
+    let codes: Vec<_> =
+        question.split(" door is ").skip(1).filter_map(|rest| rest.split('.').next()).collect();
+    (!codes.is_empty()).then(|| format!("The codes are {}.", codes.join(", ")))
+}
+
+/// Names the two colours in the palette of a PNG.
+fn colours_in(data_url: &str) -> Option<String> {
+    let png = BASE64_STANDARD.decode(data_url.strip_prefix("data:image/png;base64,")?).ok()?;
+    let start = png.windows(4).position(|name| name == b"PLTE")? + 4;
+    let names = png.get(start..start + 6)?.chunks(3).map(|colour| match colour {
+        [0, 0, 0] => "Black",
+        [_, 0, 0] => "Red",
+        [0, _, 0] => "Green",
+        [0, 0, _] => "Blue",
+        _ => "Yellow",
+    });
+    Some(names.collect::<Vec<_>>().join(" over ") + ".")
 }
 
 /// The tools and arguments that one step of a question asks for, by its first word and what it quotes.

@@ -12,7 +12,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::{builder::PossibleValuesParser, error::ErrorKind as Usage, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
-use truetoken_probe::{Options, Probe, Report, Target, check_names};
+use serde_json::json;
+use truetoken_probe::{Costly, Options, Probe, Report, Target, check_names};
 
 use self::targets::TargetArgs;
 use crate::{FAILURE, SUCCESS, terminal::has_colour};
@@ -61,7 +62,20 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N")]
     max_tokens: Option<NonZeroUsize>,
 
-    /// Say how many requests would be sent, and send none to the model
+    /// Run the checks with long prompts even on a server that may charge for them
+    #[arg(long, conflicts_with = "requests")]
+    costly: bool,
+
+    /// Leave out the checks with long prompts
+    #[arg(long, conflicts_with = "costly")]
+    no_costly: bool,
+
+    /// The length of the prompt in the long-prompt check [default: 32000, or what fits the context]
+    #[arg(long, value_name = "TOKENS", conflicts_with = "requests")]
+    #[arg(value_parser = value_parser!(u32).range(1000..=2_000_000))]
+    long_prompt: Option<u32>,
+
+    /// Say how many requests and tokens would be sent, and send none to the model
     #[arg(long)]
     dry_run: bool,
 
@@ -89,6 +103,12 @@ impl Args {
         options.system = self.system.clone();
         options.checks = self.check.clone();
         options.max_tokens = self.max_tokens;
+        options.long_prompt_tokens = self.long_prompt.and_then(|tokens| NonZeroUsize::new(tokens as usize));
+        if self.costly {
+            options.costly = Costly::Everywhere;
+        } else if self.no_costly {
+            options.costly = Costly::Nowhere;
+        }
         if let Some(path) = &self.requests {
             options.requests = Some(read(path, str::parse)?);
         }
@@ -108,14 +128,14 @@ pub(crate) async fn run(args: Args) -> Result<u8> {
     let targets = args.targets.find().await?;
     let reference = args.reference.as_deref().map(|name| target_index(name, &targets)).transpose()?;
     let probe = Probe::new(targets, options);
-    let (usual, most) = probe.requests();
-    let plan = format!("about {usual} requests, and up to {most} if results are unclear");
     if args.dry_run {
-        let json = serde_json::json!({"requests": usual, "most_requests": most});
-        print(&if args.json { format!("{json}\n") } else { format!("The probe would send {plan}.\n") })?;
+        print(&dry_run(&probe, args.json))?;
         return Ok(SUCCESS);
     }
-    tracing::info!("sending {plan}");
+    tracing::info!("sending {}", planned_requests(&probe));
+    for cost in probe.costs() {
+        tracing::info!("{}", cost.statement());
+    }
 
     let mut report = run_with_progress_bar(&probe).await?;
     if let Some(reference) = reference {
@@ -132,6 +152,23 @@ pub(crate) async fn run(args: Args) -> Result<u8> {
     }
     printed?;
     Ok(if report.passed() { SUCCESS } else { FAILURE })
+}
+
+fn planned_requests(probe: &Probe) -> String {
+    let (usual, most) = probe.requests();
+    format!("about {usual} requests, and up to {most} if results are unclear")
+}
+
+fn dry_run(probe: &Probe, as_json: bool) -> String {
+    if as_json {
+        let (usual, most) = probe.requests();
+        return format!("{}\n", json!({"requests": usual, "most_requests": most, "costly": probe.costs()}));
+    }
+    let mut plan = format!("The probe would send {}.\n", planned_requests(probe));
+    for cost in probe.costs() {
+        plan += &format!("{}.\n", cost.statement());
+    }
+    plan
 }
 
 async fn run_with_progress_bar(probe: &Probe) -> Result<Report> {

@@ -6,7 +6,11 @@ use serde_json::{Map, Value, json};
 use truetoken_codec::{Conversation, Message, Role, Tool, ToolCall};
 use truetoken_turn::Request;
 
-use crate::{Options, Target, profile::Profile};
+use crate::{
+    Options, Target,
+    api::{Api, Opening},
+    profile::Profile,
+};
 
 pub(super) const GREETING: &str = r#"Say "hello there""#;
 pub(super) const LIST_FILES: &str = "What files are in the current directory?";
@@ -24,17 +28,32 @@ impl RequestBuilder<'_> {
         self.body(self.question(GREETING, &[])).into()
     }
 
+    /// The greeting in the Messages or Responses API.
+    pub(crate) fn greeting_in(&self, api: Api) -> Option<Value> {
+        self.translated(api, &self.question(GREETING, &[]))
+    }
+
     pub(crate) fn call_request(&self) -> Arc<Value> {
         self.body(self.question(LIST_FILES, &[glob()])).into()
     }
 
     /// A conversation of one question, after the user's own system message if there is one.
-    pub(super) fn question(&self, question: &str, tools: &[Tool]) -> Conversation {
+    pub(crate) fn question(&self, question: &str, tools: &[Tool]) -> Conversation {
         let mut messages = Vec::new();
         if let Some(system) = &self.options.system {
             messages.push(Message::new(Role::System, system));
         }
         messages.push(Message::new(Role::User, question));
+        Conversation { messages, tools: tools.into(), ..Conversation::default() }
+    }
+
+    /// Like [`RequestBuilder::question`], with `prompt` at the very start of the system message.
+    pub(crate) fn instructed(&self, prompt: &str, question: &str, tools: &[Tool]) -> Conversation {
+        let system = match &self.options.system {
+            Some(users_own) => format!("{prompt} {users_own}"),
+            None => prompt.into(),
+        };
+        let messages = vec![Message::new(Role::System, system), Message::new(Role::User, question)];
         Conversation { messages, tools: tools.into(), ..Conversation::default() }
     }
 
@@ -54,6 +73,31 @@ impl RequestBuilder<'_> {
     /// Sampling is left to the server, as agents leave it.
     pub(crate) fn body(&self, conversation: Conversation) -> Value {
         self.body_with_limit(conversation, self.profile.max_tokens)
+    }
+
+    /// `tokens`, or as many as fit the context. Three eighths of that are left for the turn, and for a vocabulary
+    /// that needs more tokens than we reckon.
+    pub(super) fn fitted(&self, tokens: usize) -> usize {
+        const FEWEST_BYTES_PER_TOKEN: usize = 3;
+        let Some(context) = self.target.context() else { return tokens };
+        let system = self.options.system.as_ref().map_or(0, |text| text.len() / FEWEST_BYTES_PER_TOKEN);
+        tokens.min((context / 8 * 5).saturating_sub(system))
+    }
+
+    /// After a long prompt, the turn gets at most a quarter of the context.
+    pub(crate) fn body_for_length(&self, conversation: Conversation, is_long: bool) -> Value {
+        let room = self.target.context().filter(|_| is_long).map_or(usize::MAX, |context| context / 4);
+        self.body_with_limit(conversation, self.profile.max_tokens.min(room))
+    }
+
+    /// The first request of a conversation in the Messages or Responses API.
+    pub(crate) fn translated(&self, api: Api, conversation: &Conversation) -> Option<Value> {
+        api.first_request(&Opening {
+            model: &self.target.model,
+            conversation,
+            max_tokens: self.profile.max_tokens,
+            thinks: self.profile.reasons && self.options.max_tokens.is_none(),
+        })
     }
 
     pub(crate) fn body_with_limit(&self, conversation: Conversation, max_tokens: usize) -> Value {

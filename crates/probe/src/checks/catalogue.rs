@@ -4,9 +4,18 @@ use serde_json::{Value, json};
 use truetoken_codec::{Conversation, FaultKind, Message, Role, Tool};
 
 use super::{
-    Check, Contrast, Expect, ExpectedCall, RequestBuilder, Script,
+    AgentLoop, Check, Contrast, Expect, ExpectedCall, RequestBuilder, Script, agent,
     builder::{GREETING, LIST_FILES, add, get_weather, glob, read_file, web_search, write_file},
 };
+use crate::{Options, api::Api, text::grouped};
+
+pub(crate) const PREFIX_CACHE: &str = "prefix-cache";
+
+/// The lengths of the costly checks' prompts, where the context allows. Hosts cache nothing under 1,024 to 4,096.
+const AGENT_TOKENS: usize = 8000;
+const CACHE_TOKENS: usize = 4500;
+const LONG_TOKENS: usize = 32_000;
+const MIN_LONG_TOKENS: usize = 1000;
 
 const COUNT: &str = "Count to 20";
 const TWO_STEPS: &str = "List all .rs files. Then read the file src/main.rs";
@@ -60,13 +69,18 @@ impl Entry {
         let needs_tools = matches!(self.needs, Needs::Tools | Needs::ToolsAndReasoning);
         let needs_reasoning = matches!(self.needs, Needs::Reasoning | Needs::ToolsAndReasoning);
         let script = if needs_tools && let Some(reason) = builder.profile.without_tools {
-            Script::Skip(reason)
+            Script::Skip(reason.into())
         } else if needs_reasoning && !builder.profile.reasons {
-            Script::Skip("the model does not reason")
+            Script::Skip("the model does not reason".into())
         } else {
             (self.script)(builder)
         };
-        Check { name: self.name.into(), about: self.about.into(), contrast: self.contrast, script }
+        let mut check =
+            Check { name: self.name.into(), about: self.about.into(), contrast: self.contrast, script };
+        if let Some(reason) = builder.options.bars_costly(builder.target).filter(|_| check.is_costly()) {
+            check.script = Script::Skip(reason.into());
+        }
+        check
     }
 }
 
@@ -102,12 +116,8 @@ const CATALOGUE: &[Entry] = &[
     })
     .against("call", FaultKind::ToolChoice),
     check("system-prompt", "A system prompt and a read_file tool", Needs::Tools, |builder| {
-        let mut conversation = builder.question("Read the file src/main.rs", &[glob(), read_file()]);
-        let mut prompt = AGENT_PROMPT.to_owned();
-        for users_own in conversation.messages.extract_if(.., |message| message.role == Role::System) {
-            prompt = format!("{prompt} {}", users_own.text());
-        }
-        conversation.messages.insert(0, Message::new(Role::System, prompt));
+        let conversation =
+            builder.instructed(AGENT_PROMPT, "Read the file src/main.rs", &[glob(), read_file()]);
         turn(builder, conversation, reads_main())
     }),
     check("parallel-calls", "Two calls in one turn", Needs::Tools, |builder| {
@@ -148,7 +158,7 @@ const CATALOGUE: &[Entry] = &[
     })
     .against("next-call", FaultKind::ToolId),
     check("agent-loop", "Two calls and an answer, in three rounds", Needs::Tools, |builder| {
-        Script::AgentLoop(builder.question(TWO_STEPS, &[glob(), read_file()]))
+        agent_loop(builder, Api::Chat)
     }),
     check(
         "reasoning-kept",
@@ -198,7 +208,7 @@ const CATALOGUE: &[Entry] = &[
         Needs::Nothing,
         |builder| {
             if !builder.target.compares_prompts {
-                return Script::Skip("needs --model");
+                return Script::Skip("needs --model".into());
             }
             let mut conversations = vec![builder.question(GREETING, &[])];
             if builder.profile.without_tools.is_none() {
@@ -207,7 +217,46 @@ const CATALOGUE: &[Entry] = &[
             Script::Prompts(conversations)
         },
     ),
+    check("json-format", "An answer fits the schema in response_format", Needs::Nothing, json_format)
+        .against("answer", FaultKind::BadFormat),
+    check("recall", "Three facts are found in a short prompt", Needs::Nothing, |_| Script::Recall),
+    check("image", "The model sees an image", Needs::Nothing, |builder| match builder.target.sees_images() {
+        Some(false) => Script::Skip("the server says that the model takes no images".into()),
+        _ => Script::Image,
+    })
+    .against("recall", FaultKind::LostImage),
+    check("messages-api", "An agent's loop in the Messages API", Needs::Nothing, |builder| {
+        agent_loop(builder, Api::Messages)
+    })
+    .against("agent-loop", FaultKind::MessagesApi),
+    check("responses-api", "An agent's loop in the Responses API", Needs::Nothing, |builder| {
+        agent_loop(builder, Api::Responses)
+    })
+    .against("agent-loop", FaultKind::ResponsesApi),
+    check(
+        "agent-prompt",
+        "An agent's loop with a long system prompt and 20 tools",
+        Needs::Tools,
+        agent_prompt,
+    )
+    .against("agent-loop", FaultKind::AgentPrompt),
+    check(PREFIX_CACHE, "A second turn finds the first in the cache", Needs::Nothing, |builder| {
+        at_least(MIN_LONG_TOKENS, builder.fitted(CACHE_TOKENS), Script::PrefixCache)
+    }),
+    check("long-prompt", "Three facts are found in a long prompt", Needs::Nothing, |builder| {
+        match builder.options.long_prompt_tokens {
+            Some(tokens) => Script::LongPrompt(tokens.get().max(MIN_LONG_TOKENS)),
+            None => at_least(MIN_LONG_TOKENS, builder.fitted(LONG_TOKENS), Script::LongPrompt),
+        }
+    })
+    .against("recall", FaultKind::LostContext),
 ];
+
+/// Whether the built-in check of this name is to run, for its own sake.
+pub(crate) fn wants(options: &Options, name: &str) -> bool {
+    options.requests.is_none()
+        && (options.checks.is_empty() || options.checks.iter().any(|wanted| wanted == name))
+}
 
 /// The names of the built-in checks, in the order in which they run.
 pub fn check_names() -> impl Iterator<Item = &'static str> {
@@ -223,6 +272,52 @@ pub(super) fn checks(builder: &RequestBuilder<'_>) -> Vec<Check> {
 
 fn turn(builder: &RequestBuilder<'_>, conversation: Conversation, expect: Expect) -> Script {
     Script::Turn(builder.body(conversation).into(), expect)
+}
+
+/// A model that has no tools is only greeted.
+fn agent_loop(builder: &RequestBuilder<'_>, api: Api) -> Script {
+    if let Some(reason) = builder.profile.lacks(api) {
+        return Script::Skip(reason.to_owned().into());
+    }
+    let start = match builder.profile.without_tools {
+        None => builder.question(TWO_STEPS, &[glob(), read_file()]),
+        Some(_) => builder.question(GREETING, &[]),
+    };
+    Script::AgentLoop(AgentLoop { start, api, long_tokens: None })
+}
+
+fn agent_prompt(builder: &RequestBuilder<'_>) -> Script {
+    at_least(agent::MIN_TOKENS, builder.fitted(AGENT_TOKENS), |tokens| {
+        let start = builder.instructed(&agent::system_prompt(tokens), TWO_STEPS, &agent::tools());
+        Script::AgentLoop(AgentLoop { start, api: Api::Chat, long_tokens: Some(tokens) })
+    })
+}
+
+/// The script for a prompt of `tokens`, unless those are too few to show anything.
+fn at_least(needed: usize, tokens: usize, script: impl FnOnce(usize) -> Script) -> Script {
+    if tokens < needed {
+        let reason = format!(
+            "the context has no room for a prompt of {} tokens, and agents send more",
+            grouped(needed)
+        );
+        return Script::Skip(reason.into());
+    }
+    script(tokens)
+}
+
+/// The question does not ask for JSON, so an answer that fits shows that the server saw to it. No value is free
+/// text, in which a small model could run on.
+fn json_format(builder: &RequestBuilder<'_>) -> Script {
+    let schema = json!({
+        "type": "object",
+        "properties": {"city": {"type": "string", "enum": ["Paris", "Rome"]}, "is_capital": {"type": "boolean"}},
+        "required": ["city", "is_capital"],
+        "additionalProperties": false,
+    });
+    let mut body = builder.body(builder.question(NEEDS_NO_TOOL, &[]));
+    body["response_format"] =
+        json!({"type": "json_schema", "json_schema": {"name": "place", "strict": true, "schema": schema}});
+    Script::Turn(body.into(), Expect::Format)
 }
 
 fn thinking(thinks: bool, conversation: Conversation) -> Conversation {

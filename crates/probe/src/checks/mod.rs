@@ -1,17 +1,22 @@
 //! What is asked of a server, and what should come of it.
 
+mod agent;
 mod builder;
 mod catalogue;
+pub(crate) mod filler;
 mod requests;
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use serde_json::Value;
 use truetoken_codec::{Conversation, FaultKind};
 
-pub(crate) use self::builder::RequestBuilder;
+pub(crate) use self::{
+    builder::RequestBuilder,
+    catalogue::{PREFIX_CACHE, wants},
+};
 pub use self::{catalogue::check_names, requests::Requests};
-use crate::{Options, Target, profile::Profile};
+use crate::{Options, Target, api::Api, profile::Profile};
 
 /// One row of the report.
 pub(crate) struct Check {
@@ -25,14 +30,29 @@ pub(crate) struct Check {
 pub(crate) enum Script {
     /// One request.
     Turn(Arc<Value>, Expect),
-    /// Plays an agent's part, from this conversation until the model answers.
-    AgentLoop(Conversation),
+    /// Plays an agent's part until the model answers.
+    AgentLoop(AgentLoop),
+    /// Asks what an image shows.
+    Image,
+    /// Asks for facts in a short prompt.
+    Recall,
+    /// Asks for facts in a prompt of about this many tokens.
+    LongPrompt(usize),
+    /// Sends two turns of a conversation of about this many tokens, and asks what the second found in the cache.
+    PrefixCache(usize),
     /// Finds whether reasoning sent back after this conversation's call lengthens the prompt.
     ReasoningHistory(Conversation),
     /// Compares the server's prompts for these conversations with those of the model's own template.
     Prompts(Vec<Conversation>),
     /// Nothing, for this reason.
-    Skip(&'static str),
+    Skip(Cow<'static, str>),
+}
+
+pub(crate) struct AgentLoop {
+    pub(crate) start: Conversation,
+    pub(crate) api: Api,
+    /// About how long its prompt is, if it is long.
+    pub(crate) long_tokens: Option<usize>,
 }
 
 /// A check that differs from its control in one thing, which is then to blame for faults that the control lacks.
@@ -57,6 +77,8 @@ pub(crate) enum Expect {
     Quotation { before: &'static str, marker: &'static str, after: &'static str },
     /// These calls, each with at least these arguments.
     Calls(Vec<ExpectedCall>),
+    /// An answer that fits the request's `response_format`.
+    Format,
     /// A turn that is cut, and says so.
     Cut,
     /// Events that every client can read.
@@ -86,19 +108,37 @@ impl Check {
         }
     }
 
+    /// About how many tokens each of its prompts has, if it is one of the costly checks.
+    pub(crate) fn long_prompt_tokens(&self) -> Option<usize> {
+        match self.script {
+            Script::LongPrompt(tokens) | Script::PrefixCache(tokens) => Some(tokens),
+            Script::AgentLoop(AgentLoop { long_tokens, .. }) => long_tokens,
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_costly(&self) -> bool {
+        self.long_prompt_tokens().is_some()
+    }
+
     /// How many of `trials` it gets in each mode. Where nothing is sampled, one says it all.
     pub(crate) fn trials(&self, trials: usize) -> usize {
         match self.script {
             Script::Skip(_) => 0,
             Script::Prompts(_) | Script::ReasoningHistory(_) => trials.min(1),
-            Script::Turn(..) | Script::AgentLoop(_) => trials,
+            _ if self.is_costly() => trials.div_ceil(2),
+            _ => trials,
         }
     }
 
     pub(crate) fn requests(&self) -> RequestCount {
-        match self.script {
-            Script::Skip(_) | Script::Prompts(_) => RequestCount { usual: 0, max: 0 },
-            Script::Turn(..) => RequestCount { usual: 1, max: 1 },
+        match &self.script {
+            Script::Skip(_) => RequestCount { usual: 0, max: 0 },
+            // Only the gateway must generate to show a prompt's length.
+            Script::Prompts(conversations) => RequestCount { usual: 0, max: conversations.len() },
+            Script::Turn(..) | Script::Recall | Script::LongPrompt(_) => RequestCount { usual: 1, max: 1 },
+            Script::Image => RequestCount { usual: 1, max: 2 },
+            Script::PrefixCache(_) => RequestCount { usual: 2, max: 2 },
             Script::AgentLoop(_) => RequestCount { usual: 3, max: crate::trial::MAX_ROUNDS },
             Script::ReasoningHistory(_) => RequestCount { usual: 2, max: 4 },
         }

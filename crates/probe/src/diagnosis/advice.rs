@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use truetoken_codec::FaultKind;
 
 use super::{
-    Case,
+    Case, agents,
     commands::model_files,
     launcher::Launcher,
-    parsers,
+    parsers, template,
     token_mode::{Culprit, TokenModeResult},
 };
 use crate::judge::Symptom;
@@ -35,7 +35,7 @@ pub(super) enum Cover {
 }
 
 const BYPASSES_PARSERS: &str = "Token mode reads the model's ids itself, past the server's parsers.";
-const RENDERS_PROMPTS: &str = "Token mode renders each prompt itself.";
+pub(super) const RENDERS_PROMPTS: &str = "Token mode renders each prompt itself.";
 
 pub(super) fn advise(case: &Case<'_>) -> Advice {
     let mut advice = match case.kind {
@@ -53,7 +53,14 @@ pub(super) fn advise(case: &Case<'_>) -> Advice {
         FaultKind::Loop => looping(case),
         FaultKind::ThinkingMode => thinking_mode(case),
         FaultKind::QuotedMarker => quoted_marker(case),
-        FaultKind::WrongTemplate => wrong_template(case),
+        FaultKind::WrongTemplate => template::advise(case),
+        FaultKind::BadFormat => agents::bad_format(case),
+        FaultKind::LostImage => agents::lost_image(case),
+        FaultKind::LostContext => agents::lost_context(case),
+        FaultKind::CacheMiss => agents::cache_miss(case),
+        FaultKind::AgentPrompt => agents::agent_prompt(case),
+        FaultKind::MessagesApi => agents::other_api(case, "Messages"),
+        FaultKind::ResponsesApi => agents::other_api(case, "Responses"),
         _ => Advice {
             cause: "The cause is not known.".into(),
             fix: mend_server(case),
@@ -220,7 +227,10 @@ fn tool_choice(case: &Case<'_>) -> Advice {
     let mut fixes = Vec::new();
     if case.shows(Symptom::ChoiceIgnored) {
         causes.push("The server does not enforce every `tool_choice`.");
-        fixes.push("Declare only the tools that may be called, and check that the call came.");
+        fixes.push(
+            "In the client, declare only the tools that may be called, send `required` in place of a tool's name, \
+             and check that the call came.",
+        );
     }
     if spoils_turns(&case.when_forced) {
         causes.push("The server mishandles a call that it forces, though under `auto` its parser works.");
@@ -228,7 +238,10 @@ fn tool_choice(case: &Case<'_>) -> Advice {
     }
     if spoils_turns(&case.when_free) {
         causes.push("Under `none` the server still shows the model its tools, but stops parsing calls.");
-        fixes.push("Send no tools in place of `none`.");
+        fixes.push(match case.launcher() {
+            Some(Launcher::Vllm) => "Restart vLLM with `--exclude-tools-when-tool-choice-none`.",
+            _ => "In place of `none`, send no tools.",
+        });
     }
     let cover = Cover::Tokens {
         how: "It opens a call that is required, and withholds one that is not allowed.",
@@ -333,20 +346,5 @@ fn quoted_marker(case: &Case<'_>) -> Advice {
         cause: "The server's parser matches a marker wherever it stands, even in quoted text.".into(),
         fix: mend_server(case),
         cover: Cover::Tokens { how: BYPASSES_PARSERS, in_chat: None },
-    }
-}
-
-fn wrong_template(case: &Case<'_>) -> Advice {
-    let dialect = case.target.server.dialect;
-    let fix = if Launcher::of(dialect) == Some(Launcher::LlamaServer) {
-        format!("Give {} the model's template with `--jinja --chat-template-file`.", dialect.title())
-    } else {
-        "Load the model's current files with `--trust-remote-code`, and drop any `--chat-template`.".into()
-    };
-    Advice {
-        cause: "The server has another template or tokenizer, or renders without the model's own code."
-            .into(),
-        fix,
-        cover: Cover::Tokens { how: RENDERS_PROMPTS, in_chat: None },
     }
 }

@@ -15,6 +15,11 @@ use crate::{
 /// A fault's rate is unclear while its interval is wider than this.
 const MAX_INTERVAL_WIDTH: f64 = 0.4;
 
+/// Suspect turns are worth more trials from this share on, and with a control can be a fault from twice that.
+const WORRYING_SHARE: f64 = 0.25;
+/// Without a control, they are a fault once their interval lies above this.
+const INTOLERABLE_SHARE: f64 = 0.4;
+
 /// A flaw in one trial of one run.
 pub(crate) struct Occurrence {
     pub(crate) run: usize,
@@ -46,6 +51,7 @@ impl<'a> Analysis<'a> {
             if let Some(contrast) = check.contrast {
                 analysis.compare_with_control(run, contrast);
             }
+            analysis.weigh_suspects(run, check.contrast);
         }
         analysis.find_losses_in_streams();
         let kinds: Vec<_> = analysis.by_kind().into_keys().collect();
@@ -102,7 +108,7 @@ impl<'a> Analysis<'a> {
         let mut rates = Modes::<Rate>::default();
         for &run in runs {
             for (index, trial) in self.runs[run].trials.iter().enumerate() {
-                if !matches!(trial.outcome, Outcome::Inapplicable(_)) {
+                if trial.applies() {
                     rates[trial.mode] = rates[trial.mode] + Rate::of(happened(run, index, &trial.outcome));
                 }
             }
@@ -126,9 +132,7 @@ impl<'a> Analysis<'a> {
 
     /// Gives a kind of fault to what the contrast blames, where the run shows more of it than its control does.
     fn compare_with_control(&mut self, run: usize, contrast: Contrast) {
-        let Some(control) = self.runs.iter().position(|other| other.check.name == contrast.control) else {
-            return;
-        };
+        let Some(control) = self.control_of(contrast) else { return };
         let mut kinds: BTreeSet<_> = self.occurrences[run].iter().map(|seen| seen.kind).collect();
         kinds.remove(&contrast.blames);
         for kind in kinds {
@@ -153,6 +157,47 @@ impl<'a> Analysis<'a> {
         }
     }
 
+    fn control_of(&self, contrast: Contrast) -> Option<usize> {
+        self.runs.iter().position(|other| other.check.name == contrast.control)
+    }
+
+    /// Any model misses a fact now and then, and any cache a prompt. It is a fault when that is the rule, and
+    /// when the control shows that the model can do better.
+    fn weigh_suspects(&mut self, run: usize, contrast: Option<Contrast>) {
+        let suspects = self.rates(&[run], |_, _, outcome| match outcome {
+            Outcome::Faulty(_) => None,
+            outcome => Some(matches!(outcome, Outcome::Otherwise { suspect: Some(_), .. })),
+        });
+        let suspects = suspects.total();
+        let Some(share) = suspects.share().filter(|&share| share >= WORRYING_SHARE) else { return };
+        let control = contrast.and_then(|contrast| self.control_of(contrast));
+        let is_fault = match control.map(|control| self.otherwise(&[control]).total()) {
+            Some(strays) if strays.share().is_none_or(|share| share > 0.5) => return,
+            Some(strays) => share >= 2.0 * WORRYING_SHARE && suspects.exceeds(strays) == Support::BeyondDoubt,
+            None => suspects.interval().low > INTOLERABLE_SHARE,
+        };
+        if !is_fault {
+            self.unclear.extend(control.into_iter().chain([run]));
+            return;
+        }
+        for (trial, Trial { outcome, .. }) in self.runs[run].trials.iter().enumerate() {
+            if let Outcome::Otherwise { evidence, suspect: Some(symptom), .. } = outcome {
+                let kind = contrast.map_or(symptom.kind(), |contrast| contrast.blames);
+                self.occurrences[run].push(Occurrence {
+                    run,
+                    trial,
+                    kind,
+                    flaw: symptom.with_evidence(evidence),
+                });
+            }
+        }
+    }
+
+    fn has_blamed_suspects(&self, run: usize) -> bool {
+        let mut outcomes = self.occurrences[run].iter().map(|seen| &self.trial_of(seen).outcome);
+        outcomes.any(|outcome| matches!(outcome, Outcome::Otherwise { suspect: Some(_), .. }))
+    }
+
     fn reclassify(&mut self, run: usize, from: FaultKind, to: FaultKind) {
         for seen in &mut self.occurrences[run] {
             if seen.kind == from {
@@ -163,8 +208,8 @@ impl<'a> Analysis<'a> {
 
     /// A model cannot know whether it is streamed, so choices that it makes only then are not its own.
     fn find_losses_in_streams(&mut self) {
-        let mixed: Vec<_> =
-            (0..self.runs.len()).filter(|&run| is_mixed(self.otherwise(&[run]).total())).collect();
+        let unexplained = (0..self.runs.len()).filter(|&run| !self.has_blamed_suspects(run));
+        let mixed: Vec<_> = unexplained.filter(|&run| is_mixed(self.otherwise(&[run]).total())).collect();
         let pooled = self.otherwise(&mixed);
         let pooled_support = pooled.streamed.exceeds(pooled.non_streamed);
         for run in mixed {

@@ -7,14 +7,18 @@ use truetoken_codec::Family;
 use super::{Case, advice::Cover};
 use crate::{
     Target,
+    api::Api,
     report::{Coverage, Exhibit, Remedy},
     text::shell_word,
 };
 
+/// Linux gives a program no argument of over 128 KiB. `printf` is part of the shell, and takes any length.
+const MAX_ARGUMENT_BYTES: usize = 100_000;
+
 /// Whether `truetoken serve` covers a fault on this server, and how to start it.
 pub(super) fn remedy(case: &Case<'_>, cover: Cover) -> Remedy {
     let target = case.target;
-    let has_tokens = target.server.capabilities().token_ids && case.family != Family::PLAIN;
+    let has_tokens = has_token_mode(case);
     let (covers, how) = match cover {
         _ if target.is_gateway() => (Coverage::No, "This is the gateway already; its log names each repair."),
         Cover::Always(how) => (Coverage::Yes, how),
@@ -31,6 +35,10 @@ pub(super) fn remedy(case: &Case<'_>, cover: Cover) -> Remedy {
     };
     let command = (covers != Coverage::No).then(|| serve(target, case.family, has_tokens));
     Remedy { covers, how: how.into(), command }
+}
+
+pub(super) fn has_token_mode(case: &Case<'_>) -> bool {
+    case.target.server.capabilities().token_ids && case.family != Family::PLAIN
 }
 
 fn serve(target: &Target, family: Family, has_tokens: bool) -> String {
@@ -56,9 +64,17 @@ pub(super) fn model_files(target: &Target) -> String {
     files.map_or("HUB_ID_OR_FOLDER".into(), |files| shell_word(files))
 }
 
-pub(super) fn curl(exhibit: &Exhibit, target: &Target) -> String {
-    let key = target.key_variable.as_ref().map(|name| format!(" -H \"Authorization: Bearer ${name}\""));
-    let url = shell_word(&exhibit.url);
+pub(super) fn curl(exhibit: &Exhibit, api: Api, target: &Target) -> String {
+    let mut curl = format!("curl -sSN {}", shell_word(&exhibit.url));
+    if let Some(variable) = &target.key_variable {
+        curl += &format!(" -H \"Authorization: Bearer ${variable}\"");
+    }
+    for (name, value) in [("Content-Type", "application/json")].iter().chain(api.headers()) {
+        curl += &format!(" -H '{name}: {value}'");
+    }
     let body = shell_word(&exhibit.request);
-    format!("curl -sSN {url}{} -H 'Content-Type: application/json' -d {body}", key.unwrap_or_default())
+    if body.len() > MAX_ARGUMENT_BYTES {
+        return format!("printf %s {body} | {curl} -d @-");
+    }
+    format!("{curl} -d {body}")
 }

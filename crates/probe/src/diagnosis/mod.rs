@@ -1,24 +1,29 @@
 //! Turns the flaws of many trials into one finding for each kind, with its cause and fix.
 
 mod advice;
+mod agents;
 mod analysis;
 mod commands;
 mod launcher;
 mod parsers;
+mod template;
 mod token_mode;
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
+use serde_json::Value;
 use truetoken_codec::{Family, FaultKind};
+use truetoken_turn::Settings;
 
 pub(crate) use self::{analysis::Analysis, token_mode::TOKEN_TRIALS};
-use self::{analysis::Occurrence, token_mode::TokenModeResult};
+use self::{analysis::Occurrence, launcher::Launcher, token_mode::TokenModeResult};
 use crate::{
     Target,
+    api::Api,
     checks::RequestBuilder,
     judge::{Symptom, markup},
     report::{Exhibit, Finding},
-    session::{Session, is_forced},
+    session::{Reply, Session, is_forced},
     stats::{Mode, Support},
     trial::WireRecord,
 };
@@ -36,6 +41,7 @@ struct Case<'a> {
     when_free: BTreeSet<Symptom>,
     is_streaming_only: bool,
     target: &'a Target,
+    settings: &'a Settings,
     family: Family,
     /// Whether any reply showed that the server's parser for calls is at work, and that for reasoning.
     parses_calls: bool,
@@ -57,6 +63,20 @@ impl Case<'_> {
     fn shows(&self, symptom: Symptom) -> bool {
         self.symptoms.contains(&symptom)
     }
+
+    /// Null if the server does not show this setting.
+    fn setting(&self, name: &str) -> &Value {
+        self.settings.values.get(name).unwrap_or(&Value::Null)
+    }
+
+    fn launcher(&self) -> Option<Launcher> {
+        Launcher::of(self.target.server.dialect)
+    }
+
+    /// The advice to start the server again, `how` being the rest of the sentence.
+    fn restart(&self, how: &str) -> String {
+        format!("Restart {} {how}.", self.target.server_name())
+    }
 }
 
 /// The findings, those that spoil most trials first.
@@ -64,6 +84,7 @@ pub(crate) async fn findings(
     analysis: &Analysis<'_>,
     session: &Session<'_>,
     builder: RequestBuilder<'_>,
+    settings: &Settings,
     speculates: bool,
 ) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -88,6 +109,7 @@ pub(crate) async fn findings(
             when_free: BTreeSet::new(),
             is_streaming_only: rates.is_streaming_only(),
             target: builder.target,
+            settings,
             family: family_of(&occurrences, analysis, builder.profile.family),
             parses_calls: stats.has_parsed_call,
             parses_reasoning: stats.reasoning_field.is_some(),
@@ -95,7 +117,7 @@ pub(crate) async fn findings(
             token_mode,
         };
         for seen in &occurrences {
-            let was_forced = analysis.trial_of(seen).reply().is_some_and(|reply| is_forced(&reply.body));
+            let was_forced = analysis.trial_of(seen).reply().is_some_and(|reply| is_forced(reply.body()));
             case.add_symptom(seen.flaw.symptom, was_forced);
         }
         findings.push(finding(&case, &occurrences, analysis));
@@ -115,7 +137,7 @@ async fn replay_empty_turn(
     let reply = analysis.trial_of(seen).reply()?;
     let rates = analysis.faults(&[seen.run], Some(FaultKind::EmptyTurn));
     let in_chat = if modes_differ { rates[reply.mode] } else { rates.total() };
-    token_mode::replay(&reply.body, in_chat, session, builder).await
+    token_mode::replay(reply.body(), in_chat, session, builder).await
 }
 
 /// The family that is `known`, or else the one whose markup the faulty replies show.
@@ -133,6 +155,7 @@ fn finding(case: &Case<'_>, occurrences: &[&Occurrence], analysis: &Analysis<'_>
     let advice = advice::advise(case);
     let symptoms: Vec<_> = case.symptoms.iter().map(|symptom| symptom.description()).collect();
     let exchanges = exhibits(occurrences, analysis, target);
+    let api = analysis.trial_of(occurrences[0]).reply().map_or(Api::Chat, Reply::api);
     Finding {
         // `Report::new` numbers the targets.
         target: 0,
@@ -145,7 +168,7 @@ fn finding(case: &Case<'_>, occurrences: &[&Occurrence], analysis: &Analysis<'_>
         cause: advice.cause,
         fix: advice.fix,
         serve: commands::remedy(case, advice.cover),
-        curl: exchanges.first().map(|exhibit| commands::curl(exhibit, target)).unwrap_or_default(),
+        curl: exchanges.first().map(|exhibit| commands::curl(exhibit, api, target)).unwrap_or_default(),
         exchanges,
     }
 }
@@ -170,11 +193,11 @@ fn exhibit(seen: &Occurrence, analysis: &Analysis<'_>, target: &Target) -> Optio
     let check = analysis.runs[seen.run].check.name.clone();
     let evidence = endpoint.without_key(&seen.flaw.evidence);
     Some(match analysis.trial_of(seen).wire.as_ref()? {
-        WireRecord::Chat(reply) => Exhibit {
+        WireRecord::Turn(reply) => Exhibit {
             check,
             streamed: reply.mode == Mode::Streamed,
             evidence,
-            url: endpoint.url("/v1/chat/completions"),
+            url: endpoint.url(reply.api().route()),
             request: endpoint.without_key(&reply.sent().to_string()),
             status: reply.exchange.status,
             response: endpoint.without_key(&reply.exchange.transcript),

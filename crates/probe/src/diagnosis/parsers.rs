@@ -44,8 +44,14 @@ fn start_parsers(case: &Case<'_>, missing: Missing) -> String {
     let dialect = case.target.server.dialect;
     if case.target.is_gateway() {
         "Restart `truetoken serve` with the model's --family.".into()
-    } else if let Some(launcher) = Launcher::of(dialect) {
-        format!("Restart {} with `{}`.", dialect.title(), missing.flags(launcher, case.family))
+    } else if let Some(launcher) = case.launcher() {
+        // Under the first flag it parses nothing, and under the second it leaves the end of the turn in the text.
+        let undo = if launcher == Launcher::LlamaServer {
+            ", and without `--skip-chat-parsing` or `--special`"
+        } else {
+            ""
+        };
+        case.restart(&format!("with `{}`{undo}", missing.flags(launcher, case.family)))
     } else if dialect == Dialect::GENERIC {
         format!(
             "If the server is SGLang, restart it with `{}`; if it is vLLM, with `{}`.",

@@ -13,7 +13,7 @@ use crate::{
 };
 
 pub(super) fn flaws(reply: &Reply) -> Vec<Flaw> {
-    let tools = tools_of(&reply.body);
+    let tools = tools_of(reply.body());
     let mut flaws = Vec::new();
     flaws.extend(reply.calls().iter().find_map(|call| flaw(call, &tools)));
     flaws.extend(repeated_id(reply.calls()));
@@ -28,12 +28,12 @@ pub(crate) fn repeated_id(calls: &[ToolCall]) -> Option<Flaw> {
 
 /// Whether every call names a declared tool, parses and satisfies its schema.
 pub(crate) fn all_fit(reply: &Reply) -> bool {
-    let tools = tools_of(&reply.body);
+    let tools = tools_of(reply.body());
     reply.calls().iter().all(|call| flaw(call, &tools).is_none())
 }
 
 pub(super) fn ignored_choice(reply: &Reply) -> Option<Flaw> {
-    let choice = &reply.body["tool_choice"];
+    let choice = &reply.body()["tool_choice"];
     let calls = reply.calls();
     let is_obeyed = match (choice.as_str(), choice["function"]["name"].as_str()) {
         (Some("none"), _) => calls.is_empty(),

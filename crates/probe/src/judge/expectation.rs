@@ -2,11 +2,13 @@
 
 use serde_json::Value;
 use truetoken_codec::ToolCall;
+use truetoken_turn::schema_violation;
 
 use super::{Outcome, Symptom, summary};
 use crate::{
     checks::{Expect, ExpectedCall},
     session::Reply,
+    text::excerpt,
 };
 
 pub(super) fn compare(reply: &Reply, expect: &Expect) -> Outcome {
@@ -20,6 +22,7 @@ pub(super) fn compare(reply: &Reply, expect: &Expect) -> Outcome {
             return compare_quotation(reply, before, marker, after);
         }
         Expect::Calls(wanted) => return compare_calls(reply, wanted),
+        Expect::Format => return compare_format(reply),
         Expect::Cut => "it finished before the limit",
         _ => return Outcome::Passed,
     };
@@ -38,6 +41,17 @@ fn compare_quotation(reply: &Reply, before: &str, marker: &str, after: &str) -> 
         return Symptom::QuotationLost.with_evidence(summary(reply)).into();
     }
     Outcome::otherwise("it wrote something else", reply)
+}
+
+/// The format is the API's promise, so the model is not free to differ here.
+fn compare_format(reply: &Reply) -> Outcome {
+    let schema = &reply.body()["response_format"]["json_schema"]["schema"];
+    let problem = match serde_json::from_str(&reply.content) {
+        Ok(answer) => schema_violation(schema, &answer),
+        Err(_) => Some("it is not JSON".into()),
+    };
+    let Some(problem) = problem else { return Outcome::Passed };
+    Symptom::FormatIgnored.with_evidence(format!("{}: {}", summary(reply), excerpt(&problem, 120))).into()
 }
 
 fn compare_calls(reply: &Reply, wanted: &[ExpectedCall]) -> Outcome {

@@ -12,7 +12,7 @@ use crate::{
 
 /// Whether the server has said that it was started without a parser for calls.
 pub(crate) fn needs_call_parser(reply: &Reply) -> bool {
-    reply.refusal() == Some(Refusal::NoCallParser)
+    matches!(reply.refusal(), Some(Refusal::NoCallParser | Refusal::NoTemplateEngine))
 }
 
 /// The family whose calls the reply shows, as markup or in their ids.
@@ -38,7 +38,7 @@ fn leaks_of(reply: &Reply, expect: &Expect, family: Family) -> Vec<Flaw> {
     // Once reasoning has come apart, or where the model was asked to quote it, its closing marker is text.
     let closing_marker_is_text = !reply.reasoning.is_empty()
         || matches!(expect, Expect::Quotation { .. })
-        || reply.body["messages"].to_string().contains("</think>");
+        || reply.body()["messages"].to_string().contains("</think>");
     let start = if closing_marker_is_text { Start::Content } else { Start::Unknown };
     let content = read(&reply.content, family, start);
 
@@ -64,7 +64,7 @@ fn has_bare_header(reply: &Reply, family: Family) -> bool {
     if !reply.content.contains('{') {
         return false;
     }
-    let tools = tools_of(&reply.body);
+    let tools = tools_of(reply.body());
     let mut headers =
         tools.iter().flat_map(|tool| (0..2).filter_map(|index| family.call_id(tool.name(), index)));
     headers.any(|header| precedes_an_object(&header, &reply.content))

@@ -15,7 +15,7 @@ pub(crate) use self::{
 use crate::{
     checks::Expect,
     profile::Profile,
-    session::{Reply, is_forced, token_limit},
+    session::{Reply, is_forced},
     text::{excerpt, quoted},
 };
 
@@ -41,6 +41,8 @@ pub(crate) enum Outcome {
         /// What the model did.
         instead: &'static str,
         evidence: String,
+        /// What this is a sign of, if it happens in most trials.
+        suspect: Option<Symptom>,
     },
     /// Nothing can be said, for this reason.
     Inapplicable(String),
@@ -49,7 +51,11 @@ pub(crate) enum Outcome {
 
 impl Outcome {
     pub(crate) fn otherwise(instead: &'static str, reply: &Reply) -> Self {
-        Self::Otherwise { instead, evidence: summary(reply) }
+        Self::Otherwise { instead, evidence: summary(reply), suspect: None }
+    }
+
+    pub(crate) fn suspect(symptom: Symptom, instead: &'static str, evidence: String) -> Self {
+        Self::Otherwise { instead, evidence, suspect: Some(symptom) }
     }
 }
 
@@ -75,7 +81,10 @@ pub(crate) fn judge(reply: &Reply, expect: &Expect, profile: &Profile) -> Outcom
         _ => None,
     };
     let mut flaws = Vec::from_iter(framing);
-    flaws.extend(wire::finish(reply));
+    match &reply.frames.defect {
+        Some(defect) => return reply.api().framing_symptom().with_evidence(defect).into(),
+        None => flaws.extend(wire::finish(reply)),
+    }
 
     let outcome = judge_turn(reply, expect, profile);
     let checks_only_framing = matches!(expect, Expect::Shape | Expect::Usage);
@@ -96,6 +105,10 @@ pub(crate) fn judge_failure(reply: &Reply, expect: &Expect) -> Option<Outcome> {
     let words = excerpt(&error.message, 300);
     let symptom = match error.kind {
         ErrorKind::ContextOverflow => return Some(Outcome::Inapplicable("the context is too short".into())),
+        _ if reply.was_too_slow() => {
+            let reason = "the server did not read the prompt in time; raise --stall-timeout";
+            return Some(Outcome::Inapplicable(reason.into()));
+        }
         _ if markup::needs_call_parser(reply) => Symptom::ToolsRefused,
         ErrorKind::Refused if declines_feature(reply, expect) => {
             return Some(Outcome::Inapplicable(words));
@@ -111,13 +124,14 @@ pub(crate) fn judge_failure(reply: &Reply, expect: &Expect) -> Option<Outcome> {
 /// Whether a refusal names the optional feature that the check uses. A server may decline one, if it says which.
 fn declines_feature(reply: &Reply, expect: &Expect) -> bool {
     match reply.refusal() {
-        Some(Refusal::ToolChoice) => is_forced(&reply.body),
+        Some(Refusal::ToolChoice) => is_forced(reply.body()),
+        Some(Refusal::Format) => *expect == Expect::Format,
         Some(
             Refusal::ThinkingSwitch
             | Refusal::ThinkingBudget
             | Refusal::ReasoningEffort
             | Refusal::ReasoningField(_),
-        ) => matches!(expect, Expect::Reasoning | Expect::NoReasoning | Expect::Cut),
+        ) => matches!(expect, Expect::Reasoning | Expect::NoReasoning | Expect::Cut | Expect::Format),
         _ => false,
     }
 }
@@ -126,8 +140,8 @@ fn declines_feature(reply: &Reply, expect: &Expect) -> bool {
 fn judge_turn(reply: &Reply, expect: &Expect, profile: &Profile) -> Outcome {
     if let Some(tail) = runaway(reply, profile) {
         // The check itself provokes this, where a grammar bars the end of the turn or the prompt has a stray marker.
-        if is_forced(&reply.body) || matches!(expect, Expect::Quotation { .. }) {
-            return Outcome::Otherwise { instead: "it ran on", evidence: quoted(tail) };
+        if is_forced(reply.body()) || matches!(expect, Expect::Quotation { .. } | Expect::Format) {
+            return Outcome::Otherwise { instead: "it ran on", evidence: quoted(tail), suspect: None };
         }
         return Symptom::Runaway.with_evidence(quoted(tail)).into();
     }
@@ -152,7 +166,7 @@ fn judge_turn(reply: &Reply, expect: &Expect, profile: &Profile) -> Outcome {
         return Outcome::Faulty(flaws);
     }
     if reply.is_empty() {
-        if profile.has_no_markup() || reply.body["tool_choice"] == "none" {
+        if profile.has_no_markup() || reply.body()["tool_choice"] == "none" {
             return Outcome::otherwise("it gave no answer", reply);
         }
         return Symptom::Empty.with_evidence(summary(reply)).into();
@@ -183,7 +197,7 @@ fn ends_periodically(text: &str, span: usize, max_period: usize) -> bool {
 
 /// Whether the turn used exactly its limit and looks unfinished. One may end on its last token by chance.
 fn is_cut(reply: &Reply, expect: &Expect) -> bool {
-    let limit = token_limit(&reply.body);
+    let limit = reply.token_limit();
     let is_at_limit = limit.is_some() && reply.completion_tokens().map(|used| used as u64) == limit;
     let looks_finished = match reply.calls() {
         [] => reply.content.trim_end().ends_with(['.', '!', '?']),

@@ -24,6 +24,16 @@ pub(crate) enum Symptom {
     ChoiceIgnored,
     ReasoningDropped,
     WrongPrompt,
+    OtherVocabulary,
+    FormatIgnored,
+    ImageDropped,
+    ImageUnseen,
+    PromptTruncated,
+    FactsMissed,
+    CacheMissed,
+    MisframedMessage,
+    MisframedResponse,
+    ToolsUnused,
     Refused,
     ServerError,
     BrokenReply,
@@ -53,8 +63,9 @@ impl Symptom {
 
     fn entry(self) -> (FaultKind, &'static str) {
         use FaultKind::{
-            BadArguments, DeltaBoundary, EmptyTurn, Loop, MarkersLeak, QuotedMarker, ReasoningHistory,
-            RequestRejected, ToolChoice, ToolId, Truncation, WireShape, WrongTemplate,
+            AgentPrompt, BadArguments, BadFormat, CacheMiss, DeltaBoundary, EmptyTurn, Loop, LostContext,
+            LostImage, MarkersLeak, MessagesApi, QuotedMarker, ReasoningHistory, RequestRejected,
+            ResponsesApi, ToolChoice, ToolId, Truncation, WireShape, WrongTemplate,
         };
         match self {
             Self::CallsInContent => (MarkersLeak, "Calls arrive as text in the content, so nothing runs."),
@@ -81,6 +92,26 @@ impl Symptom {
                 (ReasoningHistory, "Reasoning that is sent back never reaches the prompt.")
             }
             Self::WrongPrompt => (WrongTemplate, "The server's prompt differs from the model's own."),
+            Self::OtherVocabulary => {
+                (WrongTemplate, "The server's ids are not those of the model's vocabulary.")
+            }
+            Self::FormatIgnored => (BadFormat, "The answer does not fit `response_format`."),
+            Self::ImageDropped => (LostImage, "An image is accepted, but never reaches the prompt."),
+            Self::ImageUnseen => (LostImage, "The model cannot say what a plain image shows."),
+            Self::PromptTruncated => (LostContext, "A long prompt is cut short, and no error says so."),
+            Self::FactsMissed => {
+                (LostContext, "The model misses facts in a long prompt that it finds in a short one.")
+            }
+            Self::CacheMissed => {
+                (CacheMiss, "Each turn's whole prompt is computed again, so long sessions are slow.")
+            }
+            Self::MisframedMessage => {
+                (MessagesApi, "A reply is framed in a way that Anthropic's clients misread.")
+            }
+            Self::MisframedResponse => (ResponsesApi, "A reply is framed in a way that Codex misreads."),
+            Self::ToolsUnused => {
+                (AgentPrompt, "The model calls no tool, though it does in a short chat request.")
+            }
             Self::Refused => (RequestRejected, "The server refuses the request."),
             Self::ServerError => (RequestRejected, "The server answers with an error."),
             Self::BrokenReply => (WireShape, "The reply breaks off, or cannot be read."),

@@ -15,7 +15,7 @@ pub(super) fn finish(reply: &Reply) -> Option<Flaw> {
     let symptom = match (reply.finish(), reply.calls()) {
         ("tool_calls", []) => Symptom::WrongFinish,
         // OpenAI itself says `stop` after a call that it forced.
-        ("stop", [_, ..]) if !is_forced(&reply.body) => Symptom::WrongFinish,
+        ("stop", [_, ..]) if !is_forced(reply.body()) => Symptom::WrongFinish,
         ("stop" | "tool_calls" | "length" | "content_filter", _) => return None,
         _ => Symptom::NoFinish,
     };

@@ -1,6 +1,8 @@
 //! Compares targets with a saved report, and with a reference.
 
-use super::{Baseline, Change, CheckResult, Direction, Finding, Report, TargetReport};
+use serde_json::{Map, Value};
+
+use super::{Baseline, Change, CheckResult, Direction, Finding, Report, SettingChange, TargetReport};
 use crate::stats::{Mode, Modes, Rate, Support, rounded};
 
 impl Report {
@@ -8,6 +10,7 @@ impl Report {
     /// same place. A reference that `before` had, or else its first target, is the reference for the F1.
     pub fn compare_with(&mut self, mut before: Self) {
         let mut changes = Vec::new();
+        let mut changed_settings = Vec::new();
         for (index, now) in self.targets.iter().enumerate() {
             let Some(earlier) = before.counterpart_of(now, index) else { continue };
             changes.extend(changed_findings(
@@ -17,6 +20,7 @@ impl Report {
                 now,
             ));
             changes.extend(changed_checks(index, &before.targets[earlier], now));
+            changed_settings.extend(settings_that_differ(index, &before.targets[earlier], now));
         }
         if self.reference().is_some() {
             // The baseline's targets were scored against another reference.
@@ -32,7 +36,8 @@ impl Report {
                 }
             }
         }
-        self.baseline = Some(Baseline { changes, targets: before.targets });
+        self.baseline =
+            Some(Baseline { origin: before.origin, changes, changed_settings, targets: before.targets });
     }
 
     /// The index of the target that stands for `other`, which has `other_index` in its own report.
@@ -132,7 +137,23 @@ fn changed_checks(target: usize, then: &TargetReport, now: &TargetReport) -> Vec
     changes
 }
 
+fn settings_that_differ(target: usize, then: &TargetReport, now: &TargetReport) -> Vec<SettingChange> {
+    let mut earlier = then.settings_and_version();
+    let mut changes = Vec::new();
+    for (name, after) in now.settings_and_version() {
+        if let Some(before) = earlier.remove(&name).filter(|before| *before != after) {
+            changes.push(SettingChange { target, name, before, after });
+        }
+    }
+    changes
+}
+
 impl TargetReport {
+    fn settings_and_version(&self) -> Map<String, Value> {
+        let version = self.server_version.iter().map(|version| ("version".into(), version.as_str().into()));
+        version.chain(self.settings.clone()).collect()
+    }
+
     fn is_reference(&self) -> bool {
         self.tool_calls.as_ref().is_some_and(|scores| scores.is_reference)
     }

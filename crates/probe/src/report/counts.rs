@@ -2,29 +2,39 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use serde_json::{Map, Value};
+use truetoken_turn::Settings;
+
 use super::{CallScores, CheckReport, CheckResult, TargetReport, TrialCounts};
 use crate::{
-    Error,
+    Error, Target,
     checks::{RequestBuilder, Script},
     diagnosis::Analysis,
     judge::Outcome,
     session::Session,
     speed::Speculation,
-    stats::{Modes, Rate, Support},
+    stats::{Modes, Rate, Support, rounded},
+    text::excerpt,
 };
+
+const MAX_SETTING_BYTES: usize = 200;
 
 impl TargetReport {
     pub(crate) fn of(
         analysis: &Analysis<'_>,
         session: &Session<'_>,
-        RequestBuilder { target, profile, options }: RequestBuilder<'_>,
+        builder: RequestBuilder<'_>,
+        settings: &Settings,
         speculation: Option<Speculation>,
     ) -> Self {
+        let RequestBuilder { target, profile, options } = builder;
         let stats = session.stats();
         Self {
             url: target.server.endpoint.to_string(),
             model: target.model.clone(),
             server: target.server_name().into(),
+            server_version: settings.version.as_ref().map(|version| shown_text(version, target)),
+            settings: shown_settings(settings, builder),
             family: profile.family.name().into(),
             reasoning_field: stats.reasoning_field.map(Into::into),
             requests: stats.requests,
@@ -40,6 +50,34 @@ impl TargetReport {
     pub(super) fn checks_by_identity(&self) -> HashMap<(&str, &str), &CheckReport> {
         self.checks.iter().map(|check| (check.identity(), check)).collect()
     }
+}
+
+/// The server's own settings, after what its list of models and its replies show.
+fn shown_settings(settings: &Settings, builder: RequestBuilder<'_>) -> Map<String, Value> {
+    let mut shown = Map::new();
+    shown.extend(builder.target.context().map(|context| ("context".into(), context.into())));
+    // An engine's fingerprint only repeats its version.
+    let fingerprint = builder.profile.fingerprint.as_deref().filter(|_| settings.version.is_none());
+    shown.extend(fingerprint.map(|text| ("system_fingerprint".into(), text.into())));
+    shown.extend(settings.values.clone());
+    for value in shown.values_mut() {
+        *value = shown_value(value, builder.target);
+    }
+    shown
+}
+
+fn shown_value(value: &Value, target: &Target) -> Value {
+    match value {
+        Value::String(text) => shown_text(text, target).into(),
+        Value::Array(_) | Value::Object(_) => shown_text(&value.to_string(), target).into(),
+        // llama.cpp prints 0.8 as 0.800000011920929.
+        _ if value.is_f64() => value.as_f64().map(rounded).into(),
+        _ => value.clone(),
+    }
+}
+
+fn shown_text(text: &str, target: &Target) -> String {
+    excerpt(&target.server.endpoint.without_key(text), MAX_SETTING_BYTES)
 }
 
 impl CallScores {
@@ -108,8 +146,8 @@ impl TrialCounts {
 
 fn result_and_note(analysis: &Analysis<'_>, index: usize) -> (CheckResult, String) {
     let run = &analysis.runs[index];
-    if let Script::Skip(reason) = run.check.script {
-        return (CheckResult::NotApplicable, reason.into());
+    if let Script::Skip(reason) = &run.check.script {
+        return (CheckResult::NotApplicable, reason.to_string());
     }
     let kinds: BTreeSet<_> = analysis.occurrences[index].iter().map(|seen| seen.kind.name()).collect();
     if !kinds.is_empty() {

@@ -20,6 +20,8 @@ impl Report {
             "why": verdict.why,
             "passed": self.passed,
             "targets": self.columns().iter().map(target).collect::<Value>(),
+            "origin": self.origin.describe(),
+            "changes_heading": self.changes_heading(),
             "changes": self.changes(),
             "findings": self.findings.iter().map(|finding| self.finding(finding)).collect::<Value>(),
             "rows": self.rows().into_iter().map(row).collect::<Value>(),

@@ -6,7 +6,9 @@ mod html;
 mod prose;
 mod terminal;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::{
     Error,
@@ -15,18 +17,31 @@ use crate::{
     text,
 };
 
+/// It rises only when an earlier release would misread a report. A new field is optional, and does not raise it.
 const VERSION: u64 = 1;
 
 /// What a probe found.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     version: u64,
+    #[serde(flatten)]
+    origin: Origin,
     /// No finding, and no target whose run was interrupted.
     passed: bool,
     findings: Vec<Finding>,
     targets: Vec<TargetReport>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     baseline: Option<Baseline>,
+}
+
+/// When a report was made, and by which release. The first release wrote neither.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Origin {
+    /// The start of the run, in RFC 3339 and UTC.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    date: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    truetoken_version: Option<String>,
 }
 
 /// One kind of fault on one target.
@@ -81,6 +96,11 @@ pub(crate) struct TargetReport {
     url: String,
     model: String,
     server: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    server_version: Option<String>,
+    /// Those that bear on the output, under the server's own names.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    settings: Map<String, Value>,
     family: String,
     reasoning_field: Option<String>,
     requests: usize,
@@ -139,8 +159,21 @@ struct CallScores {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Baseline {
+    #[serde(flatten)]
+    origin: Origin,
     changes: Vec<Change>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    changed_settings: Vec<SettingChange>,
     targets: Vec<TargetReport>,
+}
+
+/// A setting, or `version`, that a server and its counterpart in the baseline both show, and that differs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct SettingChange {
+    target: usize,
+    name: String,
+    before: Value,
+    after: Value,
 }
 
 /// A difference between a target and its counterpart in the baseline.
@@ -168,7 +201,7 @@ enum Direction {
 }
 
 impl Report {
-    pub(crate) fn new(results: Vec<(TargetReport, Vec<Finding>)>) -> Self {
+    pub(crate) fn new(started: Timestamp, results: Vec<(TargetReport, Vec<Finding>)>) -> Self {
         let mut targets = Vec::new();
         let mut findings = Vec::new();
         for (target, (report, found)) in results.into_iter().enumerate() {
@@ -176,7 +209,11 @@ impl Report {
             findings.extend(found.into_iter().map(|finding| Finding { target, ..finding }));
         }
         let passed = findings.is_empty() && targets.iter().all(|target| target.interrupted.is_none());
-        Self { version: VERSION, passed, findings, targets, baseline: None }
+        let origin = Origin {
+            date: Some(format!("{started:.0}")),
+            truetoken_version: Some(env!("CARGO_PKG_VERSION").into()),
+        };
+        Self { version: VERSION, origin, passed, findings, targets, baseline: None }
     }
 
     /// Whether every check ran, and none found a fault.

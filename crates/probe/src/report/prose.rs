@@ -1,7 +1,13 @@
 //! The sentences that the terminal and the page share.
 
-use super::{Change, CheckReport, CheckResult, Coverage, Direction, Finding, Report, TargetReport};
+use serde_json::Value;
+
+use super::{
+    Change, CheckReport, CheckResult, Coverage, Direction, Finding, Origin, Report, SettingChange,
+    TargetReport,
+};
 use crate::{
+    checks::PREFIX_CACHE,
     stats::{Modes, Rate, Support},
     text::counted,
 };
@@ -56,8 +62,26 @@ impl Report {
 
     /// Each change since the baseline: its word, and the rest of its line.
     pub(super) fn changes(&self) -> Option<Vec<(&'static str, String)>> {
-        let changes = &self.baseline.as_ref()?.changes;
-        Some(changes.iter().map(|change| (change.change.word(), self.describe(change))).collect())
+        let baseline = self.baseline.as_ref()?;
+        let settings =
+            baseline.changed_settings.iter().map(|change| ("setting", self.describe_setting(change)));
+        let results = baseline.changes.iter().map(|change| (change.change.word(), self.describe(change)));
+        Some(settings.chain(results).collect())
+    }
+
+    /// The heading over [`Report::changes`].
+    pub(super) fn changes_heading(&self) -> Option<String> {
+        let heading =
+            if self.changes()?.is_empty() { "No change since the baseline" } else { "Since the baseline" };
+        Some(match self.baseline.as_ref()?.origin.describe() {
+            Some(origin) => format!("{heading} ({origin})"),
+            None => heading.into(),
+        })
+    }
+
+    fn describe_setting(&self, change: &SettingChange) -> String {
+        let SettingChange { target, name, before, after } = change;
+        format!("{name}{}: {}, now {}", self.on(*target), plain(before), plain(after))
     }
 
     fn describe(&self, change: &Change) -> String {
@@ -72,6 +96,21 @@ impl Report {
 
     fn on(&self, target: usize) -> String {
         if self.targets.len() > 1 { format!(" on {}", letter(target)) } else { String::new() }
+    }
+}
+
+impl Origin {
+    pub(super) fn describe(&self) -> Option<String> {
+        Some(format!("{}, truetoken {}", self.date.as_ref()?, self.truetoken_version.as_ref()?))
+    }
+}
+
+/// A setting's value, without JSON's quotes.
+fn plain(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Null => "unset".into(),
+        value => value.to_string(),
     }
 }
 
@@ -126,7 +165,8 @@ fn phrase(rate: Rate) -> String {
 
 impl TargetReport {
     pub(super) fn title(&self) -> String {
-        format!("{} on {} at {}", self.model, self.server, self.url)
+        let version = self.server_version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
+        format!("{} on {}{version} at {}", self.model, self.server, self.url)
     }
 
     /// What was measured beside the checks, each with its label.
@@ -134,6 +174,7 @@ impl TargetReport {
         let facts = [
             ("Interrupted", self.interrupted.clone()),
             ("Family", Some(self.family())),
+            ("Settings", self.settings()),
             ("Speed", self.speed()),
             ("Speculation", self.speculation()),
             ("Calls", self.call_rate()),
@@ -149,6 +190,13 @@ impl TargetReport {
             Some(field) => format!("{}, with reasoning in `{field}`", self.family),
             None => self.family.clone(),
         }
+    }
+
+    /// Those that are set.
+    fn settings(&self) -> Option<String> {
+        let set = self.settings.iter().filter(|(_, value)| !value.is_null());
+        let pairs: Vec<_> = set.map(|(name, value)| format!("{name}={}", plain(value))).collect();
+        (!pairs.is_empty()).then(|| pairs.join(", "))
     }
 
     fn schema_accuracy(&self) -> Option<String> {
@@ -203,6 +251,7 @@ impl CheckReport {
         match self.result {
             CheckResult::Pass => String::new(),
             CheckResult::Fault => format!("{}{differ}", self.note),
+            CheckResult::Otherwise if self.name == PREFIX_CACHE => format!("{}{differ}", self.note),
             CheckResult::Otherwise => format!("the model chose otherwise: {}{differ}", self.note),
             CheckResult::NotApplicable => format!("does not apply: {}", self.note),
         }

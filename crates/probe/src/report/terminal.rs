@@ -32,16 +32,17 @@ impl Report {
         let verdict = self.verdict();
         let verdict_style = if self.passed { GREEN.bold() } else { RED };
         page.line([(verdict_style, verdict.word), (BOLD, &format!("  {}", verdict.why))]);
+        if let Some(origin) = self.origin.describe() {
+            page.line([(DIM, origin.as_str())]);
+        }
         let columns = self.columns();
         for Column { label, target } in &columns {
             let label = if columns.len() > 1 { format!("{label}: ") } else { String::new() };
             page.heading(BOLD, &format!("{label}{}", target.title()));
             page.labelled_all(&target.facts());
         }
-        if let Some(changes) = self.changes() {
-            let heading =
-                if changes.is_empty() { "No change since the baseline" } else { "Since the baseline" };
-            page.heading(BOLD, heading);
+        if let Some((heading, changes)) = self.changes_heading().zip(self.changes()) {
+            page.heading(BOLD, &heading);
             page.labelled_all(&changes);
         }
         for (finding, number) in self.findings.iter().zip(1..) {

@@ -10,7 +10,7 @@ use super::Trial;
 use crate::{
     checks::{Expect, RequestBuilder},
     judge::{Outcome, Symptom, judge_failure},
-    session::{Reply, Session},
+    session::Session,
     stats::Mode,
 };
 
@@ -39,7 +39,7 @@ pub(super) async fn run(
     if let Some(outcome) = judge_failure(&last, &Expect::Anything) {
         return Some(Trial::of(outcome, last));
     }
-    let before = prompt_tokens(&last);
+    let before = last.prompt_tokens();
     let enough = before.saturating_add(MIN_GROWTH);
     let own_field = session.stats().reasoning_field.filter(|&field| field != USUAL_FIELD);
     for field in own_field.into_iter().chain([USUAL_FIELD]) {
@@ -47,7 +47,7 @@ pub(super) async fn run(
         if let Some(outcome) = judge_failure(&last, &Expect::Anything) {
             return Some(Trial::of(outcome, last));
         }
-        let after = prompt_tokens(&last);
+        let after = last.prompt_tokens();
         if after >= enough {
             continue;
         }
@@ -57,7 +57,7 @@ pub(super) async fn run(
         }
         // As a control, the same words go where every template renders them.
         let control = session.ask(&with_thought(&body, result_index, "content"), mode).await?;
-        if prompt_tokens(&control) < enough {
+        if control.prompt_tokens() < enough {
             let reason = "the server's count does not follow the prompt";
             return Some(Trial::of(Outcome::Inapplicable(reason.into()), last));
         }
@@ -76,8 +76,4 @@ fn with_thought(body: &Value, message_index: usize, field: &str) -> Arc<Value> {
         message.insert(field.into(), THOUGHT.repeat(REPEATS).into());
     }
     body.into()
-}
-
-fn prompt_tokens(reply: &Reply) -> usize {
-    reply.exchange.usage.as_ref().map_or(0, |usage| usage.prompt_tokens)
 }

@@ -2,7 +2,10 @@
 
 mod agent_loop;
 mod history;
+mod image;
+mod prefix_cache;
 mod prompts;
+mod recall;
 
 use serde_json::Value;
 
@@ -25,7 +28,7 @@ pub(crate) struct Trial {
 
 /// A request and its answer, kept to show with a finding.
 pub(crate) enum WireRecord {
-    Chat(Box<Reply>),
+    Turn(Box<Reply>),
     /// A request to a route that does not generate, and what came of it.
     Lookup {
         route: &'static str,
@@ -47,9 +50,16 @@ impl Trial {
                 let reply = session.ask(body, mode).await?;
                 Some(Self::of(judge(&reply, expect, builder.profile), reply))
             }
-            Script::AgentLoop(start) => agent_loop::run(start.clone(), mode, session, builder).await,
+            Script::AgentLoop(script) => agent_loop::run(script, mode, session, builder).await,
+            Script::Image => image::run(mode, session, builder).await,
+            Script::Recall => recall::run(None, mode, session, builder).await,
+            Script::LongPrompt(tokens) => recall::run(Some(*tokens), mode, session, builder).await,
+            Script::PrefixCache(tokens) => prefix_cache::run(*tokens, mode, session, builder).await,
             Script::ReasoningHistory(conversation) => {
                 history::run(conversation, mode, session, builder).await
+            }
+            Script::Prompts(conversations) if builder.target.is_gateway() => {
+                prompts::compare_lengths(conversations, mode, session, builder).await
             }
             Script::Prompts(conversations) => {
                 let (outcome, wire) = prompts::compare(conversations, builder).await;
@@ -63,10 +73,14 @@ impl Trial {
         self.mode == Mode::Streamed
     }
 
-    /// The chat reply that it kept, if any.
+    pub(crate) fn applies(&self) -> bool {
+        !matches!(self.outcome, Outcome::Inapplicable(_))
+    }
+
+    /// The reply that it kept, if any.
     pub(crate) fn reply(&self) -> Option<&Reply> {
         match self.wire.as_ref()? {
-            WireRecord::Chat(reply) => Some(reply),
+            WireRecord::Turn(reply) => Some(reply),
             WireRecord::Lookup { .. } => None,
         }
     }
@@ -76,7 +90,7 @@ impl Trial {
         let calls_fit = (reply.finish() == "tool_calls").then(|| all_fit(&reply));
         // The transcript says the same in far less memory.
         reply.exchange.events = Vec::new();
-        let wire = (!matches!(outcome, Outcome::Passed)).then(|| WireRecord::Chat(reply.into()));
+        let wire = (!matches!(outcome, Outcome::Passed)).then(|| WireRecord::Turn(reply.into()));
         Self { mode, outcome, calls_fit, wire }
     }
 }

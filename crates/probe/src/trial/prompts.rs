@@ -3,12 +3,17 @@
 use truetoken_codec::{Conversation, Quoting, Tokenizer};
 use truetoken_turn::PromptIds;
 
-use super::WireRecord;
+use super::{Trial, WireRecord};
 use crate::{
-    checks::RequestBuilder,
-    judge::{Outcome, Symptom},
+    checks::{Expect, RequestBuilder},
+    judge::{Outcome, Symptom, judge_failure},
+    session::Session,
+    stats::Mode,
     text::quoted,
 };
+
+/// Only the prompt matters, but some hosts refuse a smaller limit.
+const MAX_TOKENS: usize = 16;
 
 /// How many tokens to show on each side of the first difference.
 const SHOWN_BEFORE: usize = 3;
@@ -43,13 +48,49 @@ pub(super) async fn compare(
                 decode(&theirs, tokenizer),
                 ours.text
             );
+            let symptom = match server.shares_vocabulary(&builder.target.model, tokenizer).await {
+                Some(false) => Symptom::OtherVocabulary,
+                _ => Symptom::WrongPrompt,
+            };
             return (
-                Symptom::WrongPrompt.with_evidence(evidence).into(),
+                symptom.with_evidence(evidence).into(),
                 Some(WireRecord::Lookup { route, body, answer }),
             );
         }
     }
     (Outcome::Passed, None)
+}
+
+/// For the gateway, which shows no ids, but counts exactly those that the model was given.
+pub(super) async fn compare_lengths(
+    conversations: &[Conversation],
+    mode: Mode,
+    session: &Session<'_>,
+    builder: RequestBuilder<'_>,
+) -> Option<Trial> {
+    let codec = builder.target.codec()?;
+    let mut trial = None;
+    for conversation in conversations {
+        let reply =
+            session.ask(&builder.body_with_limit(conversation.clone(), MAX_TOKENS).into(), mode).await?;
+        let theirs = reply.prompt_tokens();
+        let outcome = match codec.render(conversation, Quoting::Guarded) {
+            _ if let Some(failure) = judge_failure(&reply, &Expect::Anything) => failure,
+            Err(error) => Outcome::Inapplicable(error.to_string()),
+            Ok(_) if theirs == 0 => Outcome::Inapplicable("the server counts no tokens".into()),
+            Ok(ours) if ours.ids.len() == theirs => Outcome::Passed,
+            Ok(ours) => {
+                let evidence =
+                    format!("the prompt has {theirs} tokens, and the model's own {}", ours.ids.len());
+                Symptom::WrongPrompt.with_evidence(evidence).into()
+            }
+        };
+        if !matches!(outcome, Outcome::Passed) {
+            return Some(Trial::of(outcome, reply));
+        }
+        trial = Some(Trial::of(outcome, reply));
+    }
+    trial
 }
 
 fn inapplicable(reason: &str) -> (Outcome, Option<WireRecord>) {

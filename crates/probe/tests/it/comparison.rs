@@ -1,7 +1,7 @@
 //! Several targets in one report, and a report beside an earlier one.
 
 use serde_json::{Value, json};
-use truetoken_probe::{Options, Report};
+use truetoken_probe::Report;
 use truetoken_testkit::{Server, Turn, Upstream};
 
 use crate::rig::*;
@@ -36,9 +36,9 @@ async fn servers_and_models_make_one_table() {
 #[tokio::test]
 async fn a_baseline_shows_what_was_fixed_and_what_is_new() {
     let upstream = faulty(Server::Sglang, |_, turn| leaked(turn));
-    let before = report(&upstream, Options::default()).await.to_json();
+    let before = report(&upstream, cheap()).await.to_json();
     plant(&upstream, |_, turn| (turn.calls.first()?.0 == "add").then(|| dropped(turn))?);
-    let mut after = report(&upstream, Options::default()).await;
+    let mut after = report(&upstream, cheap()).await;
     after.compare_with(Report::from_json(&before).unwrap());
     assert_eq!(
         changes(&after),
@@ -65,9 +65,26 @@ async fn a_model_that_follows_requests_less_well_is_worse_but_no_fault() {
     assert!(after.passed());
 }
 
+/// Both were written by the first release.
+const VERSION_1: [&str; 2] =
+    [include_str!("../fixtures/report-v1.json"), include_str!("../fixtures/report-v1-baseline.json")];
+
+#[tokio::test]
+async fn a_report_of_the_first_release_opens_whole_and_serves_as_a_baseline() {
+    for saved in VERSION_1 {
+        let read = Report::from_json(saved).unwrap();
+        assert_eq!(json(&read), serde_json::from_str::<Value>(saved).unwrap());
+        assert!(read.to_html().contains("markers-leak"));
+    }
+    let mut now = report(&healthy(Server::Vllm), only(&["call", "json-format"])).await;
+    now.compare_with(Report::from_json(VERSION_1[0]).unwrap());
+    assert_eq!(changes(&now), [(json!("fixed"), json!("markers-leak"))]);
+    assert!(now.to_terminal(false).contains("\nSince the baseline\n"));
+}
+
 #[test]
-fn a_report_of_version_1_can_be_read_and_others_are_refused() {
-    let saved = include_str!("../fixtures/report-v1.json");
+fn a_byte_order_mark_is_skipped_and_what_is_no_report_is_refused() {
+    let [saved, _] = VERSION_1;
     let report = Report::from_json(&format!("\u{feff}{saved}")).unwrap();
     assert!(report.to_terminal(false).starts_with("FAIL  1 fault"));
     let error = |json: &str| Report::from_json(json).unwrap_err().to_string();

@@ -1,8 +1,7 @@
 //! Each kind of fault gets its own finding, and no other.
 
 use serde_json::{Value, json};
-use truetoken_codec::{Codec, Conversation, Message, Quoting, Tool};
-use truetoken_testkit::{Fault, Reply, Request, Server, Turn, Upstream, toy_kimi};
+use truetoken_testkit::{Fault, Reply, Request, Server, Turn, Upstream};
 
 use crate::rig::*;
 
@@ -271,33 +270,6 @@ async fn a_forced_call_that_leaks_in_a_stream() {
     let report = probe(&upstream).await;
     assert_says(&sole(&report, "tool-choice")["cause"], "a call that it forces");
     assert_eq!(report["findings"][0]["streaming_only"], true);
-}
-
-#[tokio::test]
-async fn a_template_that_is_not_the_models_own() {
-    for drops_reasoning in [false, true] {
-        let codec = Codec::open(toy_kimi().path(), None).unwrap();
-        let setup = Upstream::of(Server::Vllm).answering("/tokenize", move |request| {
-            let read = |message: &Value| Message::from_json(message.as_object().unwrap().clone()).unwrap();
-            let mut messages: Vec<_> = request.messages().iter().map(read).collect();
-            messages.iter_mut().filter(|_| drops_reasoning).for_each(|message| message.reasoning = None);
-            let tools = request.body["tools"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .cloned()
-                .filter_map(Tool::new)
-                .collect();
-            let conversation = Conversation { messages, tools, ..Conversation::default() };
-            json!({"tokens": codec.render(&conversation, Quoting::Reference).unwrap().ids}).to_string()
-        });
-        let report = probe_with_files(&started(setup, |_, _| None), &["template"]).await;
-        if drops_reasoning {
-            assert_says(&sole(&report, "wrong-template")["evidence"], "<think>I should");
-        } else {
-            assert_eq!(check(&report, "template")["result"], "pass");
-        }
-    }
 }
 
 #[tokio::test]

@@ -1,6 +1,8 @@
 //! The probe against scripted servers, judged by its reports.
 
+mod agents;
 mod comparison;
+mod costs;
 mod faults;
 mod measures;
 mod parsers;
@@ -9,3 +11,5 @@ mod reports;
 mod requests;
 mod restraint;
 mod rig;
+mod settings;
+mod template;

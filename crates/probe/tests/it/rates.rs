@@ -1,32 +1,25 @@
 //! How sure the probe is, over many seeded runs, and where it spends its trials.
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use serde_json::Value;
-use truetoken_probe::{Options, Probe};
-use truetoken_testkit::{Server, Turn, Upstream};
+use truetoken_probe::{Costly, Options, Probe};
+use truetoken_testkit::Server;
 
 use crate::rig::*;
 
-/// One request at a time, so that a seed decides the whole run.
-async fn seeded_run(upstream: &Upstream) -> Value {
-    let mut options = Options::default();
-    options.concurrency = 1.try_into().unwrap();
-    json(&report(upstream, options).await)
-}
-
 #[tokio::test]
 async fn a_healthy_server_gets_no_finding_in_100_runs() {
-    let upstream = healthy(Server::Sglang);
+    let upstream = capable(Server::Sglang);
     for seed in 0..100 {
         let mut chance = StdRng::seed_from_u64(seed);
-        // Like a real model, this one now and then answers where a call was wanted.
-        plant(&upstream, move |request, turn| {
-            let strays = request.body["tool_choice"] == "auto" && chance.random_bool(0.1);
-            strays.then(|| Turn { content: "Which one?".into(), calls: Vec::new(), ..turn }.written())
+        plant_with_cache(&upstream, move |request, turn| {
+            stray(request, turn).filter(|_| chance.random_bool(0.1))
         });
-        let report = seeded_run(&upstream).await;
+        let report = seeded_run(&upstream, Options::default()).await;
         assert_eq!(kinds(&report), [""; 0], "seed {seed}");
         assert_eq!(report["passed"], true);
+        let skipped =
+            list(&report["targets"][0]["checks"]).iter().filter(|check| check["result"] == "not-applicable");
+        assert_eq!(skipped.map(|check| text(&check["name"])).collect::<Vec<_>>(), ["template"]);
     }
 }
 
@@ -39,7 +32,7 @@ async fn a_server_that_drops_four_streamed_calls_in_five_is_caught_in_100_runs()
         plant(&upstream, move |request, turn| {
             dropped(turn).filter(|_| request.is_streamed() && chance.random_bool(0.8))
         });
-        let report = seeded_run(&upstream).await;
+        let report = seeded_run(&upstream, cheap()).await;
         caught +=
             usize::from(kinds(&report) == ["empty-turn"] && report["findings"][0]["streaming_only"] == true);
     }
@@ -64,9 +57,13 @@ async fn only_an_unclear_check_gets_more_trials() {
 #[tokio::test]
 async fn the_stated_number_of_requests_holds() {
     let mut chance = StdRng::seed_from_u64(0);
-    let flaky = faulty(Server::OpenRouter, move |_, turn| dropped(turn).filter(|_| chance.random_bool(0.05)));
-    for (upstream, is_healthy) in [(healthy(Server::OpenRouter), true), (flaky, false)] {
-        let probe = Probe::new(targets(&[&upstream], &[]).await.unwrap(), Options::default());
+    let flaky = capable(Server::OpenAi);
+    plant_with_cache(&flaky, move |_, turn| dropped(turn).filter(|_| chance.random_bool(0.05)));
+    let mut options = Options::default();
+    options.costly = Costly::Everywhere;
+    options.long_prompt_tokens = 1000.try_into().ok();
+    for (upstream, is_healthy) in [(capable(Server::OpenAi), true), (flaky, false)] {
+        let probe = Probe::new(targets(&[&upstream], &[]).await.unwrap(), options.clone());
         let (usual, most) = probe.requests();
         assert_eq!(upstream.requests().len(), 0);
         let report = json(&probe.run(&|_, _| {}).await.unwrap());

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use truetoken_probe::{Options, Probe};
-use truetoken_testkit::{Fault, Field, Reply, Server, Upstream, toy_plain};
+use truetoken_probe::{Costly, Options, Probe};
+use truetoken_testkit::{Fault, Field, Reply, Server, Turn, Upstream, toy_plain};
 use truetoken_turn::Endpoint;
 
 use crate::rig::*;
@@ -11,9 +11,14 @@ use crate::rig::*;
 #[tokio::test]
 async fn every_check_passes_on_each_healthy_server() {
     for server in Server::WITH_CHAT.into_iter().filter(|&server| server != Server::Moonshot) {
-        let report = probe(&healthy(server)).await;
-        for check in list(&report["targets"][0]["checks"]).iter().filter(|check| check["name"] != "template")
-        {
+        let mut options = Options::default();
+        options.costly = Costly::Everywhere;
+        options.long_prompt_tokens = 2000.try_into().ok();
+        let report = json(&report(&capable(server), options).await);
+        // OpenRouter's card says that the model takes only text.
+        let left_out = ["template", if server == Server::OpenRouter { "image" } else { "" }];
+        let checks = list(&report["targets"][0]["checks"]).iter();
+        for check in checks.filter(|check| !left_out.contains(&text(&check["name"]))) {
             assert_eq!(check["result"], "pass", "{server:?}: {check}");
         }
         assert_eq!(report["passed"], true);
@@ -36,6 +41,7 @@ async fn a_small_model_without_tools_or_reasoning_has_no_fault() {
         let upstream = Upstream::of(server).model(toy_plain()).names(&["smol"]).start();
         upstream.script(|request| match request.number % 7 {
             _ if is_cut(request) => Reply::fields([Field::Content("One, two".into())]).labelled("length"),
+            _ if request.body["response_format"].is_object() => Turn::for_request(request).delivered(),
             5 => Reply::fields([Field::Content(String::new())]),
             6 => Reply::fields([Field::Content("I like it. ".repeat(50))]).labelled("length"),
             _ => Reply::fields([Field::Content("I am a helpful assistant.".into())]),
@@ -52,7 +58,7 @@ async fn a_small_model_without_tools_or_reasoning_has_no_fault() {
 #[tokio::test]
 async fn a_count_that_ignores_the_prompt_proves_nothing() {
     let upstream = Upstream::of(Server::Vllm).start();
-    upstream.script(|request| truetoken_testkit::Turn::for_request(request).written().prompted_with(10));
+    upstream.script(|request| Turn::for_request(request).written().prompted_with(10));
     assert_eq!(check(&probe(&upstream).await, "reasoning-kept")["result"], "not-applicable");
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use truetoken_codec::Codec;
-use truetoken_probe::{Error, Options, Probe, Report, Target};
+use truetoken_probe::{Costly, Error, Options, Probe, Report, Target};
 use truetoken_testkit::{Reply, Request, Server, Setup, Turn, Upstream};
 use truetoken_turn::Endpoint;
 
@@ -41,8 +41,49 @@ pub(crate) fn plant(
     });
 }
 
+/// A server with all three APIs and a prefix cache, whose context keeps the long prompts small.
+pub(crate) fn capable(server: Server) -> Upstream {
+    let upstream = Upstream::of(server).with_other_apis().context(5000).start();
+    plant_with_cache(&upstream, |_, _| None);
+    upstream
+}
+
+/// Like [`plant`], on a server that has cached the first message of every later turn.
+pub(crate) fn plant_with_cache(
+    upstream: &Upstream,
+    mut fault: impl FnMut(&Request, Turn) -> Option<Reply> + Send + 'static,
+) {
+    upstream.script(move |request| {
+        let turn = Turn::for_request(request);
+        let planted =
+            if is_cut(request) && !is_second_turn(request) { None } else { fault(request, turn.clone()) };
+        let cached =
+            if is_second_turn(request) { text(&request.messages()[0]["content"]).len() / 4 } else { 0 };
+        planted.unwrap_or_else(|| turn.written().cached(cached))
+    });
+}
+
+/// Whether it is the second turn of `prefix-cache`.
+pub(crate) fn is_second_turn(request: &Request) -> bool {
+    request.messages().last().is_some_and(|question| question["content"] == r#"Say "goodbye""#)
+}
+
 pub(crate) fn is_cut(request: &Request) -> bool {
     request.limit().is_some_and(|limit| limit < 64)
+}
+
+/// What a sound model and server do now and then: no call, a wrong fact or colour, a miss in the cache.
+pub(crate) fn stray(request: &Request, turn: Turn) -> Option<Reply> {
+    if is_second_turn(request) {
+        return Some(turn.written().cached(0));
+    }
+    let is_quiz = turn.content.starts_with("The codes") || turn.content.contains(" over ");
+    let strays = is_quiz || request.body["tool_choice"] == "auto";
+    strays.then(|| saying("Which one?", turn))
+}
+
+pub(crate) fn saying(answer: &str, turn: Turn) -> Reply {
+    Turn { content: answer.into(), calls: Vec::new(), ..turn }.written()
 }
 
 /// The turn, with its calls gone.
@@ -73,7 +114,20 @@ pub(crate) async fn report(upstream: &Upstream, options: Options) -> Report {
 }
 
 pub(crate) async fn probe(upstream: &Upstream) -> Value {
-    json(&report(upstream, Options::default()).await)
+    json(&report(upstream, cheap()).await)
+}
+
+/// Every check but those with long prompts.
+pub(crate) fn cheap() -> Options {
+    let mut options = Options::default();
+    options.costly = Costly::Nowhere;
+    options
+}
+
+/// One request at a time, so that a seed decides the whole run.
+pub(crate) async fn seeded_run(upstream: &Upstream, mut options: Options) -> Value {
+    options.concurrency = 1.try_into().unwrap();
+    json(&report(upstream, options).await)
 }
 
 /// As with `--model`.
@@ -81,7 +135,9 @@ pub(crate) async fn probe_with_files(upstream: &Upstream, checks: &[&str]) -> Va
     let mut targets = targets(&[upstream], &[]).await.unwrap();
     targets[0].files = Some(("kimi".into(), Arc::new(Codec::open(upstream.model(), None).unwrap())));
     targets[0].compares_prompts = true;
-    json(&run(targets, only(checks)).await)
+    let mut options = only(checks);
+    options.costly = Costly::Nowhere;
+    json(&run(targets, options).await)
 }
 
 pub(crate) fn only(checks: &[&str]) -> Options {

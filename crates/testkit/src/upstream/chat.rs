@@ -51,7 +51,10 @@ pub(super) fn answer(
     });
     let count = reply.completion_tokens.or(sampled.map(|sampled| sampled.ids.len())).unwrap_or(fields.len());
     let prompt = reply.prompt_tokens.unwrap_or_else(|| request.body["messages"].to_string().len() / 4);
-    let usage = usage(server, prompt, count);
+    let mut usage = usage(server, prompt, count);
+    if let Some(cached) = reply.cached_tokens {
+        usage["prompt_tokens_details"] = json!({"cached_tokens": cached});
+    }
     if !request.is_streamed() {
         let choice = json!({"index": 0, "message": message(server, fields), "finish_reason": finish});
         let mut body = envelope(request, "chat.completion", json!([choice]));

@@ -18,6 +18,7 @@
 
 mod chat;
 mod delivery;
+mod other_apis;
 mod refusals;
 mod reply;
 mod request;
@@ -56,6 +57,7 @@ pub struct Setup {
     key: Option<String>,
     tokenizes: bool,
     records: bool,
+    has_other_apis: bool,
     lookups: Vec<(&'static str, Lookup)>,
 }
 
@@ -89,6 +91,11 @@ impl Setup {
     /// Has no `/tokenize`.
     pub fn without_tokenize(self) -> Self {
         Self { tokenizes: false, ..self }
+    }
+
+    /// Serves `/v1/messages` and `/v1/responses` too. The script gets their requests as chat bodies.
+    pub fn with_other_apis(self) -> Self {
+        Self { has_other_apis: true, ..self }
     }
 
     /// Keeps no [`Upstream::requests`], for a test that sends many or large ones.
@@ -209,6 +216,7 @@ impl Upstream {
             key: None,
             tokenizes: true,
             records: true,
+            has_other_apis: false,
             lookups: Vec::new(),
         }
     }

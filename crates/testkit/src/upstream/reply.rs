@@ -18,6 +18,8 @@ pub struct Reply {
     pub(super) finish: Option<String>,
     pub(super) completion_tokens: Option<usize>,
     pub(super) prompt_tokens: Option<usize>,
+    pub(super) cached_tokens: Option<usize>,
+    pub(super) omitted_event: Option<&'static str>,
     pub(super) delay: Duration,
     pub(super) pace: Duration,
     pub(super) fault: Option<Fault>,
@@ -109,6 +111,8 @@ impl Reply {
             finish: None,
             completion_tokens: None,
             prompt_tokens: None,
+            cached_tokens: None,
+            omitted_event: None,
             delay: Duration::ZERO,
             pace: Duration::ZERO,
             fault: None,
@@ -188,6 +192,16 @@ impl Reply {
     /// Chat mode only: reports this many prompt tokens, in place of a quarter of the messages' bytes.
     pub fn prompted_with(self, prompt_tokens: usize) -> Self {
         Self { prompt_tokens: Some(prompt_tokens), ..self }
+    }
+
+    /// Chat mode only: reports that this many of the prompt's tokens were cached.
+    pub fn cached(self, cached_tokens: usize) -> Self {
+        Self { cached_tokens: Some(cached_tokens), ..self }
+    }
+
+    /// The Messages and Responses APIs only: leaves the events of this type out of a stream.
+    pub fn without_events(self, kind: &'static str) -> Self {
+        Self { omitted_event: Some(kind), ..self }
     }
 
     /// Waits before the response's head.

@@ -13,7 +13,7 @@ use super::delivery::Delivery;
 use super::reply::Output;
 use super::tokens::Sampled;
 use super::wire::PlannedDamage;
-use super::{Reply, Request, Server, Setup, Shared, chat, refusals, server, tokens};
+use super::{Reply, Request, Server, Setup, Shared, chat, other_apis, refusals, server, tokens};
 
 pub(super) async fn handle(
     State(shared): State<Arc<Shared>>,
@@ -24,7 +24,10 @@ pub(super) async fn handle(
 ) -> Response {
     planned.clear();
     let setup = &shared.setup;
-    let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let mut body: Value = serde_json::from_slice(&body).unwrap_or_default();
+    if is_translated(setup, uri.path()) {
+        body = other_apis::as_chat(uri.path(), &body);
+    }
     let ids = &body[if setup.server.is_sglang() { "input_ids" } else { "prompt" }];
     let prompt_ids: Vec<u32> = serde_json::from_value(ids.clone()).unwrap_or_default();
     let prompt = prompt_ids.iter().flat_map(|&id| setup.bytes(id)).copied().collect::<Vec<_>>();
@@ -51,6 +54,10 @@ pub(super) async fn handle(
 fn is_generation(request: &Request) -> bool {
     request.is_chat()
         || (request.server.token_route() == Some(&request.route) && !request.prompt_ids.is_empty())
+}
+
+fn is_translated(setup: &Setup, route: &str) -> bool {
+    setup.has_other_apis && [other_apis::MESSAGES, other_apis::RESPONSES].contains(&route)
 }
 
 fn has_key(request: &Request, key: &str) -> bool {
@@ -109,6 +116,12 @@ fn deliver(setup: &Setup, request: &Request, reply: &Reply) -> Delivery {
         }
         Output::Endless(_) => Delivery::events([]),
         Output::Error { status, message } => Delivery::error(request, *status, message),
+        Output::Fields(fields) if is_translated(setup, &request.route) => {
+            other_apis::answer(request, reply, fields)
+        }
+        Output::Written(text) if is_translated(setup, &request.route) => {
+            other_apis::answer(request, reply, &chat::parse(request, text))
+        }
         _ if !is_generation(request) => Delivery::error(request, 404, "Not Found"),
         Output::Fields(fields) => {
             assert!(request.is_chat(), "the script gave fields to a request for tokens");
