@@ -1,6 +1,7 @@
 """Runs `truetoken probe`."""
 
 import json
+import re
 import subprocess
 
 from conftest import TRUETOKEN
@@ -21,3 +22,14 @@ def findings(report):
 
 def results(report):
     return {check["name"]: check["result"] for check in report["targets"][0]["checks"]}
+
+
+def followed(command, fix):
+    """A server's command line, changed as the first sentence of a fix says."""
+    assert fix.startswith("Restart "), fix
+    command = list(command)
+    sentence = fix.split(". ")[0]
+    for verb, flags in re.findall(r"\b(with|without|in place of any) (`[^`]+`(?: or `[^`]+`)*)", sentence):
+        words = [word for quoted in re.findall("`([^`]+)`", flags) for word in quoted.split()]
+        command = command + words if verb == "with" else [word for word in command if word not in words]
+    return command

@@ -1,6 +1,7 @@
 """The probe's HTML page in Chromium."""
 
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -81,6 +82,7 @@ def page(browser, report):
 
 def test_the_verdict_leads_and_the_comparison_is_drawn(page):
     expect(page.locator("h1")).to_contain_text("FAIL 1 fault")
+    expect(page.locator(".origin")).to_have_text(re.compile(r"^20\d\d-.*Z, truetoken \d"))
     expect(page.locator(".finding h3")).to_have_text("1. markers-leak on A, only when streamed")
     expect(page.locator(".bar b")).to_have_text(["8/8", "0/8", "4/4", "4/4"])
     # Each band spans its Wilson interval.

@@ -169,7 +169,7 @@ fn tool_id(case: &Case<'_>) -> Advice {
                     the model's own id, the same request works."
                     .into(),
             fix: format!(
-                "Rename the history's ids to `{own}` and so on, with one counter for the conversation."
+                "In the client, rename the history's ids to `{own}` and so on, with one counter for the conversation."
             ),
             cover: Cover::Always("It renames the history's ids."),
         },
@@ -203,9 +203,13 @@ fn reasoning_history(case: &Case<'_>) -> Advice {
 
 fn request_rejected(case: &Case<'_>) -> Advice {
     if case.shows(Symptom::ServerError) {
+        let mut fix = "See the server's log for the request in the curl line.".to_owned();
+        if case.launcher() == Some(Launcher::LlamaServer) {
+            fix += " If it fails to parse the token that ends a turn, restart it without `--special`.";
+        }
         return Advice {
             cause: "The server fails while it renders the request or parses the model's output.".into(),
-            fix: "See the server's log for the request in the curl line.".into(),
+            fix,
             cover: Cover::Tokens {
                 how: "Token mode uses neither the server's template nor its parsers.",
                 in_chat: None,

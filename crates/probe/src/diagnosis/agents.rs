@@ -153,10 +153,13 @@ pub(super) fn agent_prompt(case: &Case<'_>) -> Advice {
 
 /// `name` is that of the Messages or the Responses API.
 pub(super) fn other_api(case: &Case<'_>, name: &str) -> Advice {
+    let mut cause = format!("The server's {name} API loses or misframes what its chat API delivers for the same task.");
+    // SGLang 1.0.1's Responses API gives Kimi's calls ids such as `call_73137f08`, and then drops the next call.
+    if case.shows(Symptom::Empty) && case.family.shows_call_ids() {
+        cause += " Look at its call ids: this model imitates any that are not of its own form.";
+    }
     Advice {
-        cause: format!(
-            "The server's {name} API loses or misframes what its chat API delivers for the same task."
-        ),
+        cause,
         fix: format!("{} Meanwhile, point the client at the gateway.", mend_server(case)),
         cover: Cover::Always("It serves this API itself, and never uses the server's."),
     }

@@ -98,6 +98,14 @@ impl Missing {
 
 /// Other replies were parsed, so no flag is missing.
 fn faulty_parser(case: &Case<'_>) -> Advice {
+    let is_stray = case.symptoms.iter().all(|&symptom| symptom == Symptom::StrayMarker);
+    if is_stray && !case.is_streaming_only && case.launcher() == Some(Launcher::LlamaServer) {
+        return Advice {
+            cause: "The server prints special tokens, such as the one that ends a turn.".into(),
+            fix: case.restart("without `--special`") + " If it lacks that flag already, upgrade it.",
+            cover: COVER,
+        };
+    }
     let cause = if case.is_streaming_only {
         "The server's parsers work on whole replies, but miss markers in a stream."
     } else if case.shows(Symptom::CallsInReasoning) {

@@ -48,7 +48,7 @@ fn tokenizer_flag(case: &Case<'_>) -> String {
     format!("{flag} {}", model_files(case.target))
 }
 
-/// Kimi K2.5's tokenizer, for one, writes the tools as TypeScript, and its template alone falls back to JSON.
+/// Kimi's tokenizer, for one, sorts the tools' keys, and since K2.5 writes the tools as TypeScript.
 fn without_makers_code(case: &Case<'_>) -> Advice {
     let fix = match case.launcher() {
         Some(Launcher::LlamaServer) if has_token_mode(case) => {

@@ -38,7 +38,8 @@ fn run(command: &mut Command) -> (i32, String, String) {
 fn the_verdict_comes_first_and_sets_the_exit_code() {
     let (code, out, log) = run(&mut probe(&[&obedient(Upstream::of(Server::Vllm)).url()]));
     assert!(code == 0 && out.starts_with("PASS  No fault in "), "{out}");
-    assert!(log.contains("sending about 222 requests"), "{log}");
+    assert!(log.contains("sending about 320 requests"), "{log}");
+    assert!(log.contains("gets about 260,000 prompt tokens"), "{log}");
 
     let (code, out, _) = run(&mut probe(&[&obedient(Upstream::of(Server::VllmWithoutParsers)).url()]));
     assert!(code == 1 && out.starts_with("FAIL  1 fault in "), "{out}");
@@ -101,7 +102,7 @@ fn a_mistake_is_one_message_and_nothing_is_generated() {
         (obedient(Upstream::of(Server::Vllm)), obedient(Upstream::of(Server::Vllm).key(KEY)));
     let absent = Upstream::of(Server::Vllm).absent();
     let url = open.url();
-    let mistakes: [(&[&str], _, _); 10] = [
+    let mistakes: [(&[&str], _, _); 12] = [
         (&[&absent.url()], 1, "--wait waits"),
         (&[&absent.url(), "--wait=0.01"], 1, "gave up waiting"),
         (&[&format!("{url}/wrong")], 1, "check that it is the API's URL"),
@@ -112,6 +113,8 @@ fn a_mistake_is_one_message_and_nothing_is_generated() {
         (&[&url, "--wait", "60"], 2, "--wait=60"),
         (&["ftp://127.0.0.1"], 2, "must be a URL"),
         (&[&url, "--trials", "0"], 2, "--trials"),
+        (&[&url, "--long-prompt", "32"], 2, "--long-prompt"),
+        (&[&url, "--costly", "--no-costly"], 2, "--no-costly"),
     ];
     for (arguments, expected, advice) in mistakes {
         let (code, out, log) = run(probe(arguments).current_dir(&folder));
@@ -123,8 +126,21 @@ fn a_mistake_is_one_message_and_nothing_is_generated() {
         assert!(log.contains(advice), "{arguments:?}: {log}");
     }
     let (code, out, _) = run(&mut probe(&[&url, "--dry-run"]));
-    assert!(code == 0 && out.starts_with("The probe would send about 222 requests"), "{out}");
+    assert!(code == 0 && out.starts_with("The probe would send about 320 requests"), "{out}");
     assert_eq!(open.requests().len() + locked.requests().len(), 0);
+}
+
+#[test]
+fn a_host_is_spared_the_long_prompts_until_they_are_asked_for() {
+    let host = obedient(Upstream::of(Server::OpenRouter));
+    let (_, out, _) = run(&mut probe(&[&host.url(), "--dry-run"]));
+    let spared = "may charge, so it is spared agent-prompt, prefix-cache and long-prompt; --costly sends about 260,000";
+    assert!(out.contains(spared), "{out}");
+
+    let (_, out, _) = run(&mut probe(&[&host.url(), "--dry-run", "--json", "--costly", "--long-prompt", "100000"]));
+    let cost = &serde_json::from_str::<Value>(&out).unwrap()["costly"][0];
+    assert_eq!((&cost["runs"], &cost["prompt_tokens"]), (&json!(true), &json!(532_000)));
+    assert_eq!(host.requests().len(), 0);
 }
 
 #[test]
