@@ -6,7 +6,7 @@ use crate::{
     profile::Profile,
     run::MAX_DOUBLINGS,
     stats::Mode,
-    text::{grouped, listed},
+    text::{grouped, inert, listed},
 };
 
 /// A rough measure for the user's own system message.
@@ -88,7 +88,7 @@ impl Cost {
     /// The cost in a sentence, which starts in lower case and is safe to show in a terminal.
     pub fn statement(&self) -> String {
         let checks = listed(&self.checks);
-        let target = crate::text::inert(&format!("{} at {}", self.model, self.url));
+        let target = inert(&format!("{} at {}", self.model, self.url));
         let tokens = format!(
             "about {} prompt tokens, and up to {} if results are unclear",
             grouped(self.prompt_tokens.next_multiple_of(1000)),

@@ -100,7 +100,12 @@ impl RequestBuilder<'_> {
         })
     }
 
-    pub(crate) fn body_with_limit(&self, conversation: Conversation, max_tokens: usize) -> Value {
+    /// For a request of which only the prompt matters. Some hosts refuse a smaller limit.
+    pub(crate) fn body_to_count(&self, conversation: Conversation) -> Value {
+        self.body_with_limit(conversation, 16)
+    }
+
+    pub(super) fn body_with_limit(&self, conversation: Conversation, max_tokens: usize) -> Value {
         let mut request = Request::default();
         request.conversation = conversation;
         request.max_tokens = Some(max_tokens);

@@ -90,7 +90,10 @@ fn truncated(case: &Case<'_>) -> Advice {
                 only when it is refused."
             .into(),
         fix,
-        cover: Cover::Tokens { how: "Token mode counts each prompt, and refuses one that does not fit.", in_chat: None },
+        cover: Cover::Tokens {
+            how: "Token mode counts each prompt, and refuses one that does not fit.",
+            in_chat: None,
+        },
     }
 }
 
@@ -146,14 +149,17 @@ pub(super) fn agent_prompt(case: &Case<'_>) -> Advice {
         cause: "The same task works with a short prompt and two tools. The server cuts or drops part of an agent's \
                 prompt, or the model cannot follow one."
             .into(),
-        fix: "Mend any `wrong-template` or `lost-context` first; the former needs --model. Else declare fewer tools.".into(),
+        fix: "Mend any `wrong-template` or `lost-context` first; the former needs --model. Else declare \
+              fewer tools."
+            .into(),
         cover: Cover::Partly("It renders the whole prompt in token mode, and repairs a broken turn."),
     }
 }
 
 /// `name` is that of the Messages or the Responses API.
 pub(super) fn other_api(case: &Case<'_>, name: &str) -> Advice {
-    let mut cause = format!("The server's {name} API loses or misframes what its chat API delivers for the same task.");
+    let mut cause =
+        format!("The server's {name} API loses or misframes what its chat API delivers for the same task.");
     // SGLang 1.0.1's Responses API gives Kimi's calls ids such as `call_73137f08`, and then drops the next call.
     if case.shows(Symptom::Empty) && case.family.shows_call_ids() {
         cause += " Look at its call ids: this model imitates any that are not of its own form.";

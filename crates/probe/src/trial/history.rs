@@ -21,8 +21,6 @@ const THOUGHT: &str = "The user wants the Rust files, so a search by pattern com
 const REPEATS: usize = 8;
 /// Under half of what the thought takes in any vocabulary.
 const MIN_GROWTH: usize = 40;
-/// Only the prompt matters, but some hosts refuse a smaller limit.
-const MAX_TOKENS: usize = 16;
 
 pub(super) async fn run(
     conversation: &Conversation,
@@ -30,7 +28,7 @@ pub(super) async fn run(
     session: &Session<'_>,
     builder: RequestBuilder<'_>,
 ) -> Option<Trial> {
-    let body = builder.body_with_limit(conversation.clone(), MAX_TOKENS);
+    let body = builder.body_to_count(conversation.clone());
     // The conversation ends with a call and its result.
     let call_index = conversation.messages.len() - 2;
     let result_index = conversation.messages.len() - 1;

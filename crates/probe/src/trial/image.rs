@@ -17,8 +17,6 @@ use crate::{
 const QUESTION: &str = "This image has two colors, one above the other. Name both of them.";
 /// No vision model takes fewer tokens than this for an image. A placeholder alone does.
 const MIN_IMAGE_TOKENS: usize = 8;
-/// Only the prompt of the control matters, but some hosts refuse a smaller limit.
-const CONTROL_MAX_TOKENS: usize = 16;
 
 /// A PNG of 256 pixels a side, in two halves.
 struct Picture {
@@ -28,7 +26,10 @@ struct Picture {
 
 macro_rules! pictures {
     ($($top:literal over $bottom:literal),*) => {
-        &[$(Picture { colours: [$top, $bottom], png: include_bytes!(concat!("images/", $top, "-", $bottom, ".png")) }),*]
+        &[$(Picture {
+            colours: [$top, $bottom],
+            png: include_bytes!(concat!("images/", $top, "-", $bottom, ".png")),
+        }),*]
     };
 }
 
@@ -50,7 +51,7 @@ pub(super) async fn run(mode: Mode, session: &Session<'_>, builder: RequestBuild
         return Some(Trial::of(outcome, reply));
     }
 
-    let control = session.ask(&builder.body_with_limit(question, CONTROL_MAX_TOKENS).into(), mode).await?;
+    let control = session.ask(&builder.body_to_count(question).into(), mode).await?;
     let with_image = reply.prompt_tokens();
     let without = control.prompt_tokens();
     // The question is longer than the greeting, so a count that follows the prompt is higher for it.

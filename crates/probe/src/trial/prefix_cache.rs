@@ -12,8 +12,6 @@ use crate::{
 
 /// It stands for the model's own answer, which is then no part of the test and may be cut short.
 const ANSWER: &str = "hello there";
-/// Only the prompt matters, but some hosts refuse a smaller limit.
-const MAX_TOKENS: usize = 16;
 const UNREPORTED: &str = "the server does not say how many tokens it had cached";
 
 pub(super) async fn run(
@@ -51,7 +49,7 @@ async fn ask(
     session: &Session<'_>,
     builder: RequestBuilder<'_>,
 ) -> Option<Reply> {
-    let mut body = builder.body_with_limit(conversation.clone(), MAX_TOKENS);
+    let mut body = builder.body_to_count(conversation.clone());
     builder.target.server.ask_for_cache_hits(&mut body);
     session.put(Question { is_long: true, ..Question::chat(body.into()) }, mode).await
 }

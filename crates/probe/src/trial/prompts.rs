@@ -12,9 +12,6 @@ use crate::{
     text::quoted,
 };
 
-/// Only the prompt matters, but some hosts refuse a smaller limit.
-const MAX_TOKENS: usize = 16;
-
 /// How many tokens to show on each side of the first difference.
 const SHOWN_BEFORE: usize = 3;
 const SHOWN_AFTER: usize = 12;
@@ -71,8 +68,7 @@ pub(super) async fn compare_lengths(
     let codec = builder.target.codec()?;
     let mut trial = None;
     for conversation in conversations {
-        let reply =
-            session.ask(&builder.body_with_limit(conversation.clone(), MAX_TOKENS).into(), mode).await?;
+        let reply = session.ask(&builder.body_to_count(conversation.clone()).into(), mode).await?;
         let theirs = reply.prompt_tokens();
         let outcome = match codec.render(conversation, Quoting::Guarded) {
             _ if let Some(failure) = judge_failure(&reply, &Expect::Anything) => failure,

@@ -81,7 +81,9 @@ async fn vllm_shows_its_cache_in_its_metrics() {
             Turn::for_request(request).written()
         });
         let report = json(&report(&upstream, only(&["prefix-cache"])).await);
-        let settings = json!({"context": 2000, "cache_dtype": "auto", "block_size": 16, "enable_prefix_caching": hit > 0});
+        let settings = json!({
+            "context": 2000, "cache_dtype": "auto", "block_size": 16, "enable_prefix_caching": hit > 0,
+        });
         assert_eq!(report["targets"][0]["settings"], settings);
         assert_eq!(report["targets"][0]["server_version"], "0.32.0");
         if hit > 0 {

@@ -143,7 +143,8 @@ fn response(request: &Request, reply: &Reply, fields: &[&Field]) -> (Value, Vec<
                 json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]})
             }
             Field::Call { name, arguments } => {
-                json!({"type": "function_call", "call_id": call_id(request, index), "name": name, "arguments": arguments})
+                let id = call_id(request, index);
+                json!({"type": "function_call", "call_id": id, "name": name, "arguments": arguments})
             }
         };
         events.push(json!({"type": "response.output_item.done", "output_index": index, "item": item}));

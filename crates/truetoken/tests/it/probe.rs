@@ -137,7 +137,8 @@ fn a_host_is_spared_the_long_prompts_until_they_are_asked_for() {
     let spared = "may charge, so it is spared agent-prompt, prefix-cache and long-prompt; --costly sends about 260,000";
     assert!(out.contains(spared), "{out}");
 
-    let (_, out, _) = run(&mut probe(&[&host.url(), "--dry-run", "--json", "--costly", "--long-prompt", "100000"]));
+    let (_, out, _) =
+        run(&mut probe(&[&host.url(), "--dry-run", "--json", "--costly", "--long-prompt", "100000"]));
     let cost = &serde_json::from_str::<Value>(&out).unwrap()["costly"][0];
     assert_eq!((&cost["runs"], &cost["prompt_tokens"]), (&json!(true), &json!(532_000)));
     assert_eq!(host.requests().len(), 0);
