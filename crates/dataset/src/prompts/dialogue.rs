@@ -173,7 +173,11 @@ pub(super) fn read_message(speaker: &str, mut message: Map<String, Value>) -> Re
 
 /// A tool's own JSON may be a list of objects with a `type` too.
 fn is_part_type(kind: &str) -> bool {
-    kind.ends_with("text") || kind.contains("image") || kind.contains("audio")
+    kind.ends_with("text") || is_media_type(kind)
+}
+
+fn is_media_type(kind: &str) -> bool {
+    ["image", "audio", "video"].iter().any(|medium| kind.contains(medium))
 }
 
 fn read_turn(content: Value, mut message: Map<String, Value>) -> Result<Entry, String> {
@@ -211,7 +215,7 @@ pub(super) fn text(content: Value) -> Result<String, String> {
         Value::Array(parts) => parts.into_iter().map(text).collect(),
         Value::Object(mut part) => {
             // In a table, an image's part has the column `text` too.
-            let is_text = part.get("type").and_then(Value::as_str).is_none_or(|kind| kind.ends_with("text"));
+            let is_text = !part.get("type").and_then(Value::as_str).is_some_and(is_media_type);
             match part.swap_remove("text") {
                 Some(Value::String(text)) if is_text => Ok(text),
                 _ => Err(HAS_ATTACHMENT.into()),

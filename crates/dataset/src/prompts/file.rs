@@ -18,6 +18,8 @@ pub(super) enum Found<'a> {
     Row(Place<'a>, Result<Recording, String>),
     /// A request that a later one repeats and continues.
     Repeated,
+    /// Something that the user should know of how the file was read.
+    Note(String),
 }
 
 /// Where a row begins, shown as `FILE:LINE`.
@@ -38,6 +40,7 @@ pub(super) type Output<'a> = dyn FnMut(Found) -> io::Result<()> + 'a;
 pub(super) fn read(path: &Path, layouts: &Layouts, output: &mut Output) -> io::Result<()> {
     let mut reader = FileReader {
         name: path.display().to_string(),
+        path,
         layouts,
         output,
         first: None,
@@ -52,6 +55,7 @@ pub(super) fn read(path: &Path, layouts: &Layouts, output: &mut Output) -> io::R
 }
 
 struct FileReader<'a, 'b> {
+    path: &'a Path,
     /// What messages call the file, or the sheet of it that is being read.
     name: String,
     layouts: &'a Layouts,
@@ -77,6 +81,16 @@ impl Sink for FileReader<'_, '_> {
             Err(reason) => self.offer(line, Err(reason))?,
         }
         Ok(())
+    }
+
+    fn begin_sheet(&mut self, name: &str) -> io::Result<()> {
+        self.finish()?;
+        self.name = format!("{}[{name}]", self.path.display());
+        Ok(())
+    }
+
+    fn note(&mut self, note: String) -> io::Result<()> {
+        (self.output)(Found::Note(note))
     }
 }
 

@@ -10,7 +10,8 @@ use walkdir::{DirEntry, WalkDir};
 
 use crate::{Error, Run};
 
-const EXTENSIONS: [&str; 7] = ["json", "jsonl", "ndjson", "parquet", "csv", "tsv", "txt"];
+const EXTENSIONS: [&str; 11] =
+    ["json", "jsonl", "ndjson", "parquet", "arrow", "feather", "xlsx", "xlsm", "csv", "tsv", "txt"];
 const COMPRESSED_ENDINGS: [&str; 3] = [".gz", ".zst", ".zstd"];
 /// The files that describe a dataset, without their extensions.
 const DOCUMENTS: [&str; 7] = ["readme", "license", "licenses", "licence", "licences", "notice", "changelog"];

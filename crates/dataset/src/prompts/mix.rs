@@ -233,6 +233,12 @@ impl SourceCount {
         }
     }
 
+    fn add_note(&mut self, note: String) {
+        if self.notes.len() < DESCRIBED_BAD_ROWS && !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
     /// Keeps a recording's notes, and makes a script of the rest.
     fn script_of(&mut self, recording: Recording) -> Result<Script, String> {
         const SHORTENED: &str =
@@ -240,9 +246,7 @@ impl SourceCount {
         let script = Script::new(recording.entries, recording.tools);
         let is_shortened = script.as_ref().is_ok_and(|script| script.is_shortened);
         for note in recording.notes.into_iter().chain(is_shortened.then(|| SHORTENED.into())) {
-            if self.notes.len() < DESCRIBED_BAD_ROWS && !self.notes.contains(&note) {
-                self.notes.push(note);
-            }
+            self.add_note(note);
         }
         script
     }
@@ -276,14 +280,21 @@ impl Reader<'_> {
     fn read_file(&mut self, file: &Path, sample: &mut SourceSample) -> Result<(), Error> {
         let mut is_spool_at_fault = false;
         let outcome = file::read(file, self.layouts, &mut |found| {
-            sample.count.read += 1;
-            let Found::Row(place, row) = found else {
-                sample.count.duplicates += 1;
-                return Ok(());
-            };
-            match row.and_then(|recording| sample.count.script_of(recording)) {
-                Ok(script) => self.offer(&script, sample).inspect_err(|_| is_spool_at_fault = true)?,
-                Err(reason) => sample.count.add_bad_row(&place, &reason),
+            match found {
+                Found::Row(place, row) => {
+                    sample.count.read += 1;
+                    match row.and_then(|recording| sample.count.script_of(recording)) {
+                        Ok(script) => {
+                            self.offer(&script, sample).inspect_err(|_| is_spool_at_fault = true)?
+                        }
+                        Err(reason) => sample.count.add_bad_row(&place, &reason),
+                    }
+                }
+                Found::Repeated => {
+                    sample.count.read += 1;
+                    sample.count.duplicates += 1;
+                }
+                Found::Note(note) => sample.count.add_note(note),
             }
             Ok(())
         });

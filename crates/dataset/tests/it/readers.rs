@@ -2,15 +2,26 @@
 
 use std::{fs::File, io::Write, sync::Arc};
 
+use arrow_array::{
+    ArrayRef, BinaryArray, DictionaryArray, ListArray, RecordBatch, StringViewArray,
+    types::{Int8Type, Int64Type},
+};
+use arrow_ipc::{
+    CompressionType,
+    writer::{FileWriter, IpcWriteOptions, StreamWriter},
+};
 use flate2::{Compression, write::GzEncoder};
 use parquet::{
-    data_type::ByteArrayType, file::writer::SerializedFileWriter, schema::parser::parse_message_type,
+    basic::Compression as Codec,
+    data_type::ByteArrayType,
+    file::{properties::WriterProperties, writer::SerializedFileWriter},
+    schema::parser::parse_message_type,
 };
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use truetoken_dataset::prompts::{Mix, Selection, Source};
 
-use crate::support::{mix_of, openings, sorted};
+use crate::support::{mix_of, openings, sorted, write};
 
 fn read(name: &str, bytes: impl AsRef<[u8]>) -> Mix {
     mix_of(name, bytes, &Selection::default()).unwrap_or_else(|error| panic!("{name}: {error}"))
@@ -42,6 +53,11 @@ fn every_container_gives_the_same_prompts() {
         ("lines.jsonl", format!("{one}\n{two}").into()),
         ("lines.json", format!("\u{feff}{one}\r\n\r\n\u{feff}{two}\r\n").into()),
         ("commas.jsonl", format!("{one},\n{two},\n").into()),
+        (
+            "python.jsonl",
+            format!("{one}\n{two}\n").replace("\"}\n", "\", \"a\": NaN, \"b\": -Infinity}\n").into(),
+        ),
+        ("typed.csv", "id; prompt\n1; Hi, Zoë\n2; \"Say \"\"]}\"\"\"\n".into()),
         ("no-extension", format!("{one}\n{two}\n").into()),
         ("array.jsonl", format!("[{one},{two}]").into()),
         ("array.json", format!("[\n  {one},\n  {two},\n]\n").into()),
@@ -68,6 +84,12 @@ fn every_container_gives_the_same_prompts() {
         assert_eq!(sorted(openings(&mix)), ["Hi, Zoë", "Say \"]}\""], "{name}");
         assert_eq!((mix.counts()[0].read, mix.counts()[0].bad), (2, 0), "{name}");
     }
+}
+
+#[test]
+fn only_a_number_is_taken_for_not_a_number() {
+    let mix = read("a.jsonl", r#"{"prompt": "Is \"NaN\" Infinity? \\", "score": NaN}"#);
+    assert_eq!(openings(&mix), [r#"Is "NaN" Infinity? \"#]);
 }
 
 #[test]
@@ -105,6 +127,68 @@ fn parquet_with_nested_conversations() {
     assert_eq!(mix.counts()[0].turns, 3);
     assert!(mix.counts()[0].problems[0].contains("train.bin:2: "));
     assert!(refusal("cut.parquet", "PAR1 and no more").contains("cut.parquet"));
+}
+
+#[test]
+fn parquet_in_every_codec_and_with_text_as_plain_bytes() {
+    let schema = Arc::new(parse_message_type("message m { required binary prompt; }").unwrap());
+    let codecs = [Codec::SNAPPY, Codec::LZ4, Codec::LZ4_RAW, Codec::BROTLI(Default::default())];
+    for codec in codecs {
+        let properties = Arc::new(WriterProperties::builder().set_compression(codec).build());
+        let mut writer = SerializedFileWriter::new(Vec::new(), Arc::clone(&schema), properties).unwrap();
+        let mut group = writer.next_row_group().unwrap();
+        let mut column = group.next_column().unwrap().unwrap();
+        column.typed::<ByteArrayType>().write_batch(&["Hi, Zoë".into()], None, None).unwrap();
+        column.close().unwrap();
+        group.close().unwrap();
+        assert_eq!(openings(&read("a.parquet", writer.into_inner().unwrap())), ["Hi, Zoë"], "{codec:?}");
+    }
+}
+
+#[test]
+fn arrow_as_a_saved_dataset_and_as_a_compressed_file() {
+    let choices = [Some([Some(1), Some(2)]), None];
+    let columns: [(&str, ArrayRef); 4] = [
+        ("context", Arc::new(DictionaryArray::<Int8Type>::from_iter(["P", "P"]))),
+        ("question", Arc::new(StringViewArray::from(vec!["Q", "R"]))),
+        ("choices", Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>(choices))),
+        ("scan", Arc::new(BinaryArray::from(vec![None, Some(&b"\x89PNG"[..])]))),
+    ];
+    let batch = RecordBatch::try_from_iter(columns).unwrap();
+    let mut stream = StreamWriter::try_new(Vec::new(), &batch.schema()).unwrap();
+    stream.write(&batch).unwrap();
+    let stream = stream.into_inner().unwrap();
+    let options = IpcWriteOptions::default().try_with_compression(Some(CompressionType::LZ4_FRAME)).unwrap();
+    let mut file = FileWriter::try_new_with_options(Vec::new(), &batch.schema(), options).unwrap();
+    file.write(&batch).unwrap();
+
+    let folder = TempDir::new().unwrap();
+    write(folder.path(), "train/data-00000-of-00001.arrow", &stream);
+    for name in ["dataset_dict.json", "train/dataset_info.json", "train/state.json", "train/cache-1f.arrow"] {
+        write(folder.path(), name, "{}");
+    }
+    let saved = Mix::read(&Source::find(&[folder.path().into()]).unwrap(), &Selection::default()).unwrap();
+    for mix in [saved, read("a.feather", file.into_inner().unwrap())] {
+        assert_eq!(openings(&mix), ["P\n\nQ\n\nA. 1\nB. 2"]);
+        assert!(mix.counts()[0].problems[0].contains(":2: `scan` holds an image"));
+    }
+    assert!(refusal("cut.arrow", &stream[..stream.len() - 40]).contains("its Arrow data is damaged"));
+}
+
+/// The fixture has a cover, a sheet with a title and a merged cell, a plain sheet, a hidden one and an empty one.
+#[test]
+fn a_workbook_gives_the_tables_of_its_visible_sheets() {
+    let mix = read("exam.xlsx", include_bytes!("../fixtures/exam.xlsx"));
+    let expected = [
+        "It was built.\nIt burned.\n\nWhen?\n\nA. 1871\nB. 1902-03-04",
+        "It was built.\nIt burned.\n\nWhy?\n\nA. true\nB. 0.5",
+        "Zoë",
+    ];
+    assert_eq!(sorted(openings(&mix)), expected);
+    let count = &mix.counts()[0];
+    assert!(count.problems[0].ends_with("exam.xlsx[Mill]:6: `question` is empty"), "{count:?}");
+    assert!(count.notes[0].starts_with("the sheet `Cover` is left out: no prompt"), "{count:?}");
+    assert_eq!(count.notes[1..], ["the sheet `Drafts` is left out: it is hidden"]);
 }
 
 #[test]
@@ -259,7 +343,7 @@ fn an_unclear_file_asks_for_a_field() {
 
 #[test]
 fn a_file_of_another_kind_is_refused_with_the_next_step() {
-    assert!(refusal("a.xlsx", "PK\x03\x04…").contains("save the sheet as CSV"));
+    assert!(refusal("a.xlsx", "PK\x03\x04…").contains("save the sheet as .xlsx or CSV"));
     assert!(refusal("a.parquet", "version https://git-lfs.github.com/spec/v1\n").contains("git lfs pull"));
     assert!(refusal("a.yaml", "- prompt: A\n").contains("convert it to JSON or CSV"));
     assert!(refusal("a.txt", &utf16("A\nB\n")[2..]).contains("save the file as UTF-8"));

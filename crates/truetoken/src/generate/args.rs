@@ -26,7 +26,7 @@ Examples:
   truetoken generate mlabonne/open-perfectblend --out run --limit 10000 --budget 150 \\
       --upstream https://openrouter.ai/api/v1 --model moonshotai/Kimi-K2.5 --dry-run")]
 pub(crate) struct Args {
-    /// Files (JSON Lines, JSON, Parquet, CSV, text or agents' session logs), folders, or hub datasets as OWNER/NAME[/PATH]
+    /// Files (JSON Lines, JSON, Parquet, Arrow, Excel, CSV, text or agents' session logs), folders, or hub datasets as OWNER/NAME[/PATH]
     #[arg(required = true)]
     pub(super) prompts: Vec<PathBuf>,
 

@@ -9,6 +9,9 @@ use serde_json::{Value, json};
 
 use crate::prompts::layout::Layouts;
 
+/// The one key of the object that stands for bytes that are not text.
+const BINARY_KEY: &str = "binary bytes";
+
 /// Runs a reader whose library panics when a damaged file contradicts its schema.
 pub(super) fn catch_damage(kind: &str, read: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
     panic::catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| {
@@ -27,7 +30,12 @@ pub(super) fn check_for_prompt(columns: &[&str], layouts: &Layouts) -> io::Resul
 
 /// Older writers store text as plain bytes. Of any others, such as an image's, only their presence matters.
 pub(super) fn bytes(bytes: &[u8]) -> Value {
-    str::from_utf8(bytes).map_or_else(|_| json!({"bytes": bytes.len()}), Value::from)
+    str::from_utf8(bytes).map_or_else(|_| json!({BINARY_KEY: bytes.len()}), Value::from)
+}
+
+/// Whether a record's value stands for bytes that are not text.
+pub(in crate::prompts) fn is_binary(value: &Value) -> bool {
+    value.get(BINARY_KEY).is_some()
 }
 
 /// A column has one type, so each tool's schema is padded with nulls for the properties of all the others.

@@ -71,11 +71,30 @@ fn parse(record: &str) -> Result<Value, String> {
     if parsed.is_err() && is_claude_code_text(record) {
         parsed = serde_json::from_slice(&truetoken_gateway::mend_surrogates(record));
     }
+    if parsed.is_err() && (record.contains("NaN") || record.contains("Infinity")) {
+        parsed = serde_json::from_str(&with_finite_numbers(record));
+    }
     parsed.map_err(|error| {
         // The error counts lines from the record's start, which would contradict the line that we report.
         let text = error.to_string();
         format!("it is not valid JSON: {}", text.split(" at line ").next().unwrap_or(&text))
     })
+}
+
+/// With null for the `NaN` and `Infinity` that Python's `json` writes, as for an empty cell of pandas'.
+fn with_finite_numbers(record: &str) -> String {
+    let mut finite = String::new();
+    let mut in_string = false;
+    for piece in record.split_inclusive('"') {
+        if in_string {
+            finite += piece;
+        } else {
+            finite += &piece.replace("-Infinity", "null").replace("Infinity", "null").replace("NaN", "null");
+        }
+        let backslashes = piece.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
+        in_string ^= backslashes % 2 == 0;
+    }
+    finite
 }
 
 /// Follows brackets and strings just far enough to see where each record ends.

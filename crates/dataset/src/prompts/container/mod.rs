@@ -1,11 +1,13 @@
 //! Tells from a file's first bytes what kind it is, and reads its records.
 
+mod arrow;
 mod columnar;
 mod header;
 mod json;
 mod parquet;
 mod table;
 mod text;
+mod workbook;
 
 use std::{
     fs::File,
@@ -16,6 +18,7 @@ use std::{
 use flate2::read::MultiGzDecoder;
 use serde_json::Value;
 
+pub(super) use self::columnar::is_binary;
 use super::{folder, layout::Layouts};
 
 /// The largest record, which is several times the longest context of any model.
@@ -27,10 +30,7 @@ const HEAD_BYTES: u64 = 1 << 18;
 const ZSTD_WINDOW_LOG: u32 = 31;
 
 /// Files that people mistake for ones that we read, by their first bytes.
-const UNREADABLE: [(&[u8], &str); 8] = [
-    (b"PK\x03\x04", "it is a workbook or a ZIP archive; save the sheet as CSV, or unpack the archive"),
-    (b"\xff\xff\xff\xff", "it is an Arrow file; write the dataset with `to_parquet`"),
-    (b"ARROW1", "it is an Arrow file; write the dataset with `to_parquet`"),
+const UNREADABLE: [(&[u8], &str); 5] = [
     (b"\xd0\xcf\x11\xe0", "it is an old or encrypted Excel workbook; save it as .xlsx, without a password"),
     (b"\xfd7zXZ", "it is compressed with xz; unpack it with `xz -d`"),
     (b"BZh91AY", "it is compressed with bzip2; unpack it with `bzip2 -d`"),
@@ -44,17 +44,26 @@ const UNREADABLE_EXTENSIONS: [&str; 7] = ["yaml", "yml", "toml", "xml", "html", 
 pub(super) trait Sink {
     /// Takes a record, or the reason why there is none, with its line or row from 1.
     fn record(&mut self, line: u64, record: Result<Value, String>) -> io::Result<()>;
+
+    /// Says that the records from here on are those of a workbook's sheet.
+    fn begin_sheet(&mut self, name: &str) -> io::Result<()>;
+
+    /// Takes something that the user should know of how the file was read.
+    fn note(&mut self, note: String) -> io::Result<()>;
 }
 
 /// Feeds `sink` every record of a file. An error means that the rest of the file is out of reach.
 pub(super) fn read(path: &Path, layouts: &Layouts, sink: &mut dyn Sink) -> io::Result<()> {
-    let (magic, bytes) = peek(File::open(path)?, 32)?;
+    let (magic, mut bytes) = peek(File::open(path)?, 32)?;
     if let Some((_, reason)) = UNREADABLE.iter().find(|(start, _)| magic.starts_with(start)) {
         return Err(io::Error::other(*reason));
     }
     let extension = folder::extension(path);
     match magic.as_slice() {
         [b'P', b'A', b'R', b'1', ..] => parquet::read(File::open(path)?, layouts, sink),
+        [b'P', b'K', 3, 4, ..] => workbook::read(File::open(path)?, layouts, sink),
+        [b'A', b'R', b'R', b'O', b'W', b'1', 0, ..] => arrow::read_file(File::open(path)?, layouts, sink),
+        [0xff, 0xff, 0xff, 0xff, ..] => arrow::read_stream(&mut bytes, layouts, sink),
         [0x1f, 0x8b, ..] => read_text(&mut MultiGzDecoder::new(bytes), &extension, layouts, sink),
         // A frame, or a skippable one as `pzstd` writes first (RFC 8878, 3.1).
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
@@ -62,7 +71,7 @@ pub(super) fn read(path: &Path, layouts: &Layouts, sink: &mut dyn Sink) -> io::R
             decoder.window_log_max(ZSTD_WINDOW_LOG)?;
             read_text(&mut decoder, &extension, layouts, sink)
         }
-        _ => read_text(&mut { bytes }, &extension, layouts, sink),
+        _ => read_text(&mut bytes, &extension, layouts, sink),
     }
 }
 

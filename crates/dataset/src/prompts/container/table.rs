@@ -21,6 +21,8 @@ const END_SENTINEL: &str = "\n\u{1e}";
 /// How one table is written.
 pub(super) struct Dialect {
     delimiter: u8,
+    /// Whether a space follows each delimiter, as in a file that was typed.
+    is_spaced: bool,
     header: Header,
 }
 
@@ -46,8 +48,15 @@ impl Dialect {
             let has_even_rows = rows.iter().take(4).all(|row| row.len() == rows[0].len());
             headers.retain(|header| header.row == 0 && (header.names.len() == 1 || has_even_rows));
         }
-        let delimiter_for = |header: &Header| if header.names.len() > 1 { delimiter } else { NO_DELIMITER };
-        headers.into_iter().map(|header| Self { delimiter: delimiter_for(&header), header }).collect()
+        headers.into_iter().map(|header| Self::new(delimiter, &rows[header.row], header)).collect()
+    }
+
+    fn new(delimiter: u8, header_cells: &[String], header: Header) -> Self {
+        Self {
+            delimiter: if header_cells.len() > 1 { delimiter } else { NO_DELIMITER },
+            is_spaced: header_cells.iter().skip(1).all(|cell| cell.starts_with(' ')),
+            header,
+        }
     }
 
     /// A row as a record, or `None` if it is blank or repeats the header.
@@ -70,7 +79,21 @@ impl Dialect {
                 char::from(self.delimiter)
             ));
         }
+        if !self.is_spaced {
+            return Ok(Some(self.header.record(&cells)));
+        }
+        let unspaced = cells.iter().skip(1).map(|cell| without_space(cell));
+        let cells: Vec<_> = [cells[0].to_owned()].into_iter().chain(unspaced).collect();
         Ok(Some(self.header.record(&cells)))
+    }
+}
+
+/// A cell without the space before it, behind which `csv` takes quotes for text.
+fn without_space(cell: &str) -> String {
+    let Some(cell) = cell.strip_prefix(' ') else { return cell.into() };
+    match cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+        Some(quoted) if !quoted.replace("\"\"", "").contains('"') => quoted.replace("\"\"", "\""),
+        _ => cell.into(),
     }
 }
 

@@ -18,6 +18,11 @@ pub(super) fn decode(bytes: impl Read) -> impl Read {
     UnixLines { text, after_return: false }
 }
 
+/// The same line ends, for a text that is in memory.
+pub(super) fn with_unix_lines(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
 pub(super) fn check_is_text(head: &[u8]) -> io::Result<()> {
     if head.iter().take(OPENING_BYTES).any(|&byte| byte == 0) {
         Err(io::Error::other(HAS_NUL))

@@ -5,10 +5,10 @@ use truetoken_codec::Role;
 
 use super::{
     Unreadable, choices,
-    columns::Column,
+    columns::{Column, PROMPT_FIELDS},
     record::{Record, is_filled, scalar_text},
 };
-use crate::prompts::{dialogue::Recording, markup};
+use crate::prompts::{container::is_binary, dialogue::Recording, markup};
 
 /// The keys under which a structured passage has its text: HotpotQA's, PubMedQA's, MS MARCO's and MuSiQue's.
 const PASSAGE_KEYS: [&str; 8] =
@@ -16,9 +16,12 @@ const PASSAGE_KEYS: [&str; 8] =
 /// Fields that name an attachment if their value has one of these endings, as in `datasets`' image folders.
 const FILE_FIELDS: [&str; 6] = ["file", "file_name", "filename", "file_path", "path", "url"];
 const MEDIA_ENDINGS: [&str; 9] = [".png", ".jpg", ".jpeg", ".webp", ".gif", ".wav", ".mp3", ".flac", ".mp4"];
-/// The fewest words of a text that could be more than a label, and the same for scripts without spaces.
-const PROSE_WORDS: usize = 5;
-const PROSE_LETTERS: usize = 12;
+/// The fewest words of a text that is more than a label, of a sentence, and of prose that has no punctuation.
+const PHRASE_WORDS: usize = 3;
+const SENTENCE_WORDS: usize = 5;
+const UNPUNCTUATED_WORDS: usize = 12;
+/// In scripts without spaces.
+const LETTERS_PER_WORD: usize = 3;
 
 /// The field that the prompt came from.
 pub(super) struct Lead<'a> {
@@ -150,12 +153,18 @@ impl Evidence<'_> {
     fn judge(&self, name: &str, value: &Value, column: Column, precedes_prompt: bool) -> Use {
         match column {
             Column::Choices => choices::read(value).map_or(Use::None, |all| self.judge_choices(&all)),
-            // Beside a conversation, it is what the conversation was made from.
-            Column::Input | Column::Text { .. } | Column::Unknown if self.lead.has_roles => Use::None,
-            Column::Input => self.judge_input(name, value),
+            Column::Prompt if self.lead.has_roles && PROMPT_FIELDS.contains(&name) => {
+                self.new_text(value).map_or(Use::None, |_| Use::Noted)
+            }
             Column::Passage => self.judge_passage(value),
+            // Beside a conversation, the rest is what the conversation was made from.
+            _ if self.lead.has_roles => Use::None,
+            Column::Input => self.judge_input(name, value),
             Column::Text { .. } => self.judge_text(value),
+            // Such as the `data` or the `dialog` that an instruction is about.
+            Column::Prompt => self.judge_unknown(name, value, true),
             Column::Unknown => self.judge_unknown(name, value, precedes_prompt),
+            Column::Label if value.as_str().is_some_and(is_prose) && self.refers_to(name) => Use::Doubtful,
             _ => Use::None,
         }
     }
@@ -199,19 +208,24 @@ impl Evidence<'_> {
         }
     }
 
-    /// What a prompt is about stands before it or is named by it. An answer comes after.
-    fn judge_unknown(&self, name: &str, value: &Value, precedes_prompt: bool) -> Use {
-        let Some(text) = passage(value).filter(|text| !self.has_said(text) && !self.is_rendered_in(text))
-        else {
-            return Use::None;
+    /// What a prompt is about is named by it, or is prose in an `is_likely_place`. An answer comes after the prompt.
+    fn judge_unknown(&self, name: &str, value: &Value, is_likely_place: bool) -> Use {
+        let is_structured = is_filled(value) && passage(value).is_none();
+        let Some(text) = self.new_text(value) else {
+            return if is_structured && self.refers_to(name) { Use::Doubtful } else { Use::None };
         };
-        if self.refers_to(name) || (precedes_prompt && is_prose(&text)) {
+        if self.refers_to(name) || (is_likely_place && is_prose(&text)) {
             Use::Doubtful
-        } else if is_prose(&text) {
+        } else if has_words(&text, PHRASE_WORDS) {
             Use::Noted
         } else {
             Use::None
         }
+    }
+
+    /// A field's text, unless the prompt has it or it only repeats the prompt.
+    fn new_text(&self, value: &Value) -> Option<String> {
+        passage(value).filter(|text| !self.has_said(text) && !self.is_rendered_in(text))
     }
 
     fn is_instruction(&self) -> bool {
@@ -253,7 +267,9 @@ fn is_attachment(name: &str, value: &Value, column: Column) -> bool {
     let text = first.as_str().unwrap_or_default().trim();
     let names_media = FILE_FIELDS.contains(&name)
         && MEDIA_ENDINGS.iter().any(|ending| text.to_lowercase().ends_with(ending));
-    let is_media = first["bytes"].is_object() || text.starts_with("data:image/") || names_media;
+    // `datasets` keeps an image as `{"bytes": …, "path": …}`.
+    let is_media =
+        is_binary(first) || is_binary(&first["bytes"]) || text.starts_with("data:image/") || names_media;
     // Tables spell an empty cell in many ways.
     let is_absent = ["none", "null", "nan", "n/a", "no", "false", "[]", "0"]
         .iter()
@@ -265,11 +281,17 @@ fn is_attachment(name: &str, value: &Value, column: Column) -> bool {
     }
 }
 
-/// Whether a text has sentences or lines.
+/// Whether a text has sentences, or lines of code.
 fn is_prose(text: &str) -> bool {
-    let is_long = text.split_whitespace().nth(PROSE_WORDS - 1).is_some()
-        || text.chars().filter(|letter| !letter.is_ascii()).nth(PROSE_LETTERS - 1).is_some();
-    is_long && text.contains(['.', '?', '!', '\n', '。', '？', '！'])
+    let is_punctuated = text.contains(['.', '?', '!', ';', '=', '\n', '。', '？', '！']);
+    has_words(text, if is_punctuated { SENTENCE_WORDS } else { UNPUNCTUATED_WORDS })
+}
+
+fn has_words(text: &str, fewest: usize) -> bool {
+    // Han, kana and Thai
+    let mut unspaced =
+        text.chars().filter(|letter| matches!(letter, '\u{3040}'..='\u{9fff}' | '\u{e00}'..='\u{e7f}'));
+    text.split_whitespace().nth(fewest - 1).is_some() || unspaced.nth(fewest * LETTERS_PER_WORD - 1).is_some()
 }
 
 /// The text of a passage, or of several.

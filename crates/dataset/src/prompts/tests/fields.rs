@@ -87,6 +87,8 @@ fn what_only_repeats_answers_or_describes_a_prompt_is_not_sent() {
 fn a_field_that_may_belong_to_the_prompt_refuses_the_file_until_a_flag_settles_it() {
     let cases = [
         (json!({"prompt": "Q", "story": PASSAGE}), "story", "Q"),
+        (json!({"instruction": "Q", "data": PASSAGE}), "data", "Q"),
+        (json!({"prompt": "Rate this comment", "comment": PASSAGE}), "comment", "Rate this comment"),
         (json!({"lesetext": PASSAGE, "question": "Q"}), "lesetext", "Q"),
         (json!({"prompt": "Fix this snippet", "snippet": PASSAGE}), "snippet", "Fix this snippet"),
         (json!({"messages": [{"role": "user", "content": "Q"}], "context": PASSAGE}), "context", "Q"),
@@ -114,6 +116,9 @@ fn unknown_prose_that_is_not_sent_is_named() {
     let after = read(&[json!({"question": "Q", "antwort": PASSAGE})]);
     assert_eq!(after.transcripts(), ["U: Q"]);
     assert!(after.recordings[0].notes[0].starts_with("`antwort` is not sent"));
+
+    let beside = read(&[json!({"conversations": ["Q", "X"], "question": "R"})]);
+    assert!(beside.recordings[0].notes[0].starts_with("`question` is not sent"));
 
     let chosen = Selection { fields: vec!["frage".into()], ..Selection::default() };
     let record = json!({"text": PASSAGE, "frage": "Q", "context": "P"});

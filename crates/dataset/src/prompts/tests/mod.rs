@@ -35,6 +35,7 @@ impl Reading {
                 Found::Row(_, Ok(recording)) => reading.recordings.push(recording),
                 Found::Row(place, Err(reason)) => reading.bad_rows.push(format!("{place}: {reason}")),
                 Found::Repeated => reading.repeated += 1,
+                Found::Note(_) => {}
             }
             Ok(())
         });

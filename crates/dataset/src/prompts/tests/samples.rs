@@ -68,6 +68,12 @@ const READINGS: &[(&str, &[&str])] = &[
     ("wrapped-list.json", &["U: Name a river…", "U: Name a lake…", "U: Name a desert…"]),
     ("windows-1252.csv", &["U: Quelle heure est-il ?"]),
     ("prompts.jsonl.zst", &["U: Summarise…", "U: What…"]),
+    (
+        "sheet.xlsx",
+        &["U: List…", "U: Translate «bonne journée»…", "U: Write two lines about rain.\nMake them rhyme."],
+    ),
+    ("lz4.parquet", &["U: How…", "U: Why…"]),
+    ("saved-dataset", &["U: How…", "U: Why…"]),
     ("mixed-folder", &["U: Explain…", "U: Who may…", "U: Name three…"]),
 ];
 
@@ -102,6 +108,8 @@ fn each_sample_gives_its_conversations() {
         let all_fit = bad_rows.iter().zip(reasons).all(|(row, reason)| row.contains(reason));
         assert!(bad_rows.len() == reasons.len() && all_fit, "{name}: {bad_rows:#?}");
     }
+    // All but the README and the file that is refused.
+    assert_eq!(READINGS.len(), sample("").read_dir().unwrap().count() - 2);
     let refusal = Reading::of_file(&sample("mmlu-original.csv"), &Selection::default()).unwrap_err();
     assert!(refusal.contains("there is no header"), "{refusal}");
 }
