@@ -42,6 +42,7 @@ fn losses_gradients_and_updates_agree_with_pytorch() {
     for case in CASES {
         compare(&fixture("reference").join(case), Device::Cpu, Loss::CrossEntropy, 2e-5);
     }
+    // On this case, PyTorch's own gradients in f32 and f64 differ by 4e-5.
     compare(&fixture("reference/eagle3.1-lk"), Device::Cpu, Loss::Lk, 1e-4);
 }
 
