@@ -122,6 +122,10 @@ impl ChatTurn {
         self.remedy == Some(Remedy::Answer { or_force_call: true })
     }
 
+    fn hides_tools(&self) -> bool {
+        matches!(self.remedy, Some(Remedy::HideTools | Remedy::AnswerWithoutCalls))
+    }
+
     fn open_call(&self, remedy: &Remedy) -> Option<OpenedCall> {
         let tool = match remedy {
             Remedy::Answer { or_force_call: true } => None,
@@ -143,8 +147,7 @@ impl ChatTurn {
             },
             tool_choice: self.tool_choice(),
             opening: self.opened_call.as_ref().map(|opened| Message::new(Role::Assistant, opened.text())),
-            // A model that sees no tools is less tempted by them.
-            shows_tools: self.remedy != Some(Remedy::AnswerWithoutCalls),
+            shows_tools: !self.hides_tools(),
         };
         let forced_json = ForcedJson::new(attempt.tool_choice.is_forced());
         let api = self.server.dialect.0;
@@ -448,6 +451,7 @@ impl Attempts for ChatTurn {
             usage,
             discarded: mem::take(&mut self.discarded),
             output: Output::Chat(message),
+            hid_tools: self.hides_tools(),
             extras,
             repairs: mem::take(&mut self.repairs),
             defects,

@@ -81,6 +81,8 @@ pub(crate) struct Attempt {
     /// The usage of requests that the attempt sent and did not use.
     pub(crate) discarded: Vec<Usage>,
     pub(crate) output: Output,
+    /// Whether its prompt left the request's tools out.
+    pub(crate) hid_tools: bool,
     pub(crate) extras: Extras,
     /// What the mode put right, beside what the parser did.
     pub(crate) repairs: Faults,

@@ -70,6 +70,7 @@ impl Delivery {
             session.remember(self.turn.history_hash.clone(), &message, &chosen.reasoning, &verdict.calls);
             if let (Some(place), Output::Tokens(output), Ending::Stop) =
                 (self.place, &attempt.output, attempt.ending)
+                && !attempt.hid_tools
             {
                 place.remember(session, output);
             }
@@ -78,13 +79,19 @@ impl Delivery {
         if let Some(usage) = &mut usage {
             self.charges.write_into(usage);
         }
+        let family = self.turn.family;
+        let mut conversation = match Arc::try_unwrap(self.turn) {
+            Ok(turn) => turn.request.conversation,
+            Err(shared) => shared.request.conversation.clone(),
+        };
+        // A record says what the model saw.
+        if attempt.hid_tools {
+            conversation.tools.clear();
+        }
         let record = Record {
             model: self.model_name,
-            family: self.turn.family,
-            conversation: match Arc::try_unwrap(self.turn) {
-                Ok(turn) => turn.request.conversation,
-                Err(shared) => shared.request.conversation.clone(),
-            },
+            family,
+            conversation,
             finish: finish_of(attempt.ending, &message),
             message,
             stop_string: chosen.stop_string,

@@ -24,7 +24,9 @@ pub(crate) enum Remedy {
     },
     /// Sample the answer again, under the caller's format.
     AnswerInFormat,
-    /// Sample an answer in place of the calls.
+    /// Sample the turn anew, after a prompt that declares no tools.
+    HideTools,
+    /// Keep the reasoning, and sample an answer in place of the calls.
     AnswerWithoutCalls,
     /// Sample a call.
     Call {
@@ -45,6 +47,7 @@ impl Remedy {
             Self::Answer { or_force_call: false } => "went on after the reasoning, with stopping barred",
             Self::Answer { or_force_call: true } => "opened a call, since the reasoning names a tool",
             Self::AnswerInFormat => "sampled the answer again, under the requested format",
+            Self::HideTools => "asked again, without the tools",
             Self::AnswerWithoutCalls => "sampled an answer in place of the calls",
             Self::Call { from: Some(_), .. } => "sampled again from the start of the call",
             Self::Call { from: None, .. } => "opened the call that was due",
@@ -88,7 +91,9 @@ pub(super) fn remedy(problem: &Problem, situation: Situation<'_>) -> Option<Reme
             let is_last_of_several = situation.attempts_left == 1 && !situation.earlier.is_empty();
             Remedy::Answer { or_force_call: is_last_of_several && call_was_meant(situation) }
         }
-        Problem::OnlyCalls => Remedy::AnswerWithoutCalls,
+        // Reasoning that has planned a call leads to a poor answer, so going on from it comes last.
+        Problem::OnlyCalls if situation.earlier.contains(&Problem::OnlyCalls) => Remedy::AnswerWithoutCalls,
+        Problem::OnlyCalls => Remedy::HideTools,
         Problem::OffFormat => Remedy::AnswerInFormat,
         // The name that the model wrote stands, declared or not. If it wrote none, it must choose again.
         Problem::BrokenCall(reading, _) | Problem::OffSchema(reading) => Remedy::Call {

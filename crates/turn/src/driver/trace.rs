@@ -151,7 +151,7 @@ impl Tracer {
         let recovery = match remedy {
             _ if is_token_mode => remedy.description(),
             Remedy::Answer { or_force_call: true } => "asked again, for a call",
-            Remedy::AnswerWithoutCalls => "asked again, without the tools",
+            Remedy::HideTools | Remedy::AnswerWithoutCalls => Remedy::HideTools.description(),
             _ => "asked again",
         };
         self.begin(mode, Some(recovery));

@@ -1,9 +1,9 @@
 //! The ids that a turn is sampled after.
 
-use truetoken_codec::{Quoting, Role, Start};
+use truetoken_codec::{Conversation, Quoting, Role, Start};
 
 use crate::{
-    Error, Model, Session, TokenOutput,
+    Error, Model, Session, TokenOutput, ToolChoice,
     driver::Prepared,
     pool::TokenMode,
     session::{Continuation, Position, PromptKey},
@@ -11,6 +11,9 @@ use crate::{
 
 pub(crate) struct TurnPrompt {
     pub(crate) ids: Vec<u32>,
+    /// Under `tool_choice: none`, for a model that calls a tool all the same. The first attempt keeps the tools, and so
+    /// the server's cached prefix.
+    pub(super) without_tools: Option<Vec<u32>>,
     pub(super) start: Start,
     /// Absent without a session.
     pub(crate) place: Option<PlaceInSession>,
@@ -35,9 +38,21 @@ impl TurnPrompt {
     ) -> Result<Self, Error> {
         let TokenMode { backend, codec } = model.token_mode()?;
         let conversation = &turn.request.conversation;
-        let rendered = codec.render_with_images(conversation, quoting, backend.image_placeholder())?;
+        let render = |conversation: &Conversation| {
+            codec.render_with_images(conversation, quoting, backend.image_placeholder())
+        };
+        let mut without_tools = None;
+        if turn.request.tool_choice == ToolChoice::None && !conversation.tools.is_empty() {
+            let toolless = Conversation { tools: Vec::new(), ..conversation.clone() };
+            // If the template refuses it, the retry keeps the tools.
+            without_tools = render(&toolless).ok().map(|rendered| rendered.ids);
+        }
+
+        let rendered = render(conversation)?;
         let start = Start::after(&rendered.text, codec.family());
-        let Some(session) = session else { return Ok(Self { ids: rendered.ids, start, place: None }) };
+        let Some(session) = session else {
+            return Ok(Self { ids: rendered.ids, without_tools, start, place: None });
+        };
 
         let earlier_turns = codec.earlier_turns(&rendered, &turn.tools)?;
         let Continuation { ids, key, opening_len, continued_turns } =
@@ -49,7 +64,7 @@ impl TurnPrompt {
             position: Position { tokens_before: ids.len() - opening_len, turns_before },
             extends_stream: (turns_before > 0).then_some(continued_turns == turns_before),
         };
-        Ok(Self { ids, start, place: Some(place) })
+        Ok(Self { ids, without_tools, start, place: Some(place) })
     }
 }
 

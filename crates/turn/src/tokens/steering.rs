@@ -160,7 +160,7 @@ impl Steering {
     /// The first job of another attempt.
     pub(super) fn retry(&self, remedy: &Remedy, output: &mut OutputBuffer) -> Result<Step, Error> {
         match remedy {
-            Remedy::StartOver => {
+            Remedy::StartOver | Remedy::HideTools => {
                 output.rewind(0)?;
                 self.first(output)
             }

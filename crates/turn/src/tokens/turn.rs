@@ -28,6 +28,9 @@ pub(crate) struct TokenTurn {
     codec: Arc<Codec>,
     turn: Arc<Prepared>,
     prompt: Vec<u32>,
+    /// For [`Remedy::HideTools`], which makes it the prompt.
+    prompt_without_tools: Option<Vec<u32>>,
+    hides_tools: bool,
     output: OutputBuffer,
     steering: Steering,
     settings: AttemptSettings,
@@ -82,6 +85,8 @@ impl TokenTurn {
             codec,
             turn,
             prompt: prompt.ids,
+            prompt_without_tools: prompt.without_tools,
+            hides_tools: false,
             settings,
             is_retry: false,
             guard: RunawayGuard::default(),
@@ -334,6 +339,7 @@ impl Attempts for TokenTurn {
             usage: Some(self.usage(&reading)),
             discarded: Vec::new(),
             output: Output::Tokens(self.output.to_record(&self.prompt)),
+            hid_tools: self.hides_tools,
             reading,
             ending,
             extras,
@@ -347,6 +353,11 @@ impl Attempts for TokenTurn {
         self.is_retry = true;
         self.guard = RunawayGuard::default();
         self.spent = TokenCounts::default();
+        if let Some(prompt) = self.prompt_without_tools.take_if(|_| remedy == Remedy::HideTools) {
+            self.prompt = prompt;
+            self.hides_tools = true;
+            self.cached_tokens = None;
+        }
         let step = self.steering.retry(&remedy, &mut self.output)?;
         self.start_job(step);
         Ok(())

@@ -77,12 +77,28 @@ async fn a_call_that_breaks_its_schema_is_better_than_a_retry_that_is_cut() {
 }
 
 #[tokio::test]
-async fn only_a_call_under_none_is_sampled_again_as_an_answer() {
+async fn only_a_call_under_none_is_sampled_again_without_the_tools() {
     let mut request = task();
     request.tool_choice = ToolChoice::None;
-    let outcome = Scripted::writing(&[&format!("Plan.</think>{CALL}"), "I cannot."]).run(request).await;
+    let mut toolless = request.clone();
+    toolless.conversation.tools.clear();
+    let expected = Scripted::writing(&["Hm.</think>I cannot."]).run(toolless).await;
+
+    let outcome = Scripted::writing(&[&format!("</think>{CALL}"), "Hm.</think>I cannot."]).run(request).await;
+    assert_eq!(outcome.turn(), ["Hm.", "I cannot.", "stop"]);
+    assert_ne!(outcome.asked[0].job.prompt, expected.asked[0].job.prompt);
+    assert_eq!(outcome.asked[1].job.prompt, expected.asked[0].job.prompt);
+    assert!(outcome.record().conversation.tools.is_empty());
+}
+
+#[tokio::test]
+async fn a_second_call_under_none_is_barred() {
+    let mut request = task();
+    request.tool_choice = ToolChoice::None;
+    let call = format!("Plan.</think>{CALL}");
+    let outcome = Scripted::writing(&[&call, &call, "I cannot."]).run(request).await;
     assert_eq!(outcome.turn(), ["Plan.", "I cannot.", "stop"]);
-    assert_eq!(outcome.asked[1].job.constraint, Some(Constraint::NoCall));
+    assert_eq!(outcome.asked[2].job.constraint, Some(Constraint::NoCall));
 }
 
 #[tokio::test]

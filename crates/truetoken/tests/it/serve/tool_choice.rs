@@ -40,19 +40,11 @@ fn call_markup_is_text_where_no_tool_is_declared() {
 fn only_a_call_under_none_becomes_an_answer_or_an_error() {
     let body = choosing(json!("none"));
     for rig in Rig::all() {
-        let answers = |request: &Request| {
-            reply(if request.number == 0 {
-                CALL
-            } else if request.is_chat() {
-                GREETING
-            } else {
-                "Hi."
-            })
-        };
+        let answers = |request: &Request| reply(if request.number == 0 { CALL } else { GREETING });
         for answer in rig.both_ways(&body, answers) {
             assert_eq!(answer.outcome(), ["Hi.", "", "stop"]);
-            let retry = &answer.sent[1];
-            assert!(retry.is_chat() || (retry.bars_stopping() && prefill(retry) == kimi("PLAN</think>")));
+            let shows_tool = |sent: &Request| sent.prompt.contains("glob") || sent.body["tools"].is_array();
+            assert_eq!(answer.sent.iter().map(shows_tool).collect::<Vec<_>>(), [true, false]);
         }
         for answer in rig.both_ways(&body, |request: &Request| resume(request, CALL)) {
             assert_eq!(answer.outcome(), ["", "", "error"]);
