@@ -1,4 +1,4 @@
-"""A real agent's session, from the gateway's capture to one training row."""
+"""A real agent's session, from the gateway's capture to one row and a drafter."""
 
 import json
 import subprocess
@@ -50,7 +50,7 @@ def stored_lines(run, count):
     return text.splitlines()
 
 
-def test_a_claude_code_session_is_one_row(serve, standin, tmp_path):
+def test_a_claude_code_session_is_one_row_and_trains_a_drafter(serve, standin, tmp_path):
     run = tmp_path / "run"
     with Editor(standin) as upstream:
         desk = Desk(tmp_path, serve("--upstream", upstream.url, "--model", standin, "--capture", run))
@@ -68,3 +68,7 @@ def test_a_claude_code_session_is_one_row(serve, standin, tmp_path):
     trained_ids = [token for token, bit in zip(row["input_ids"], row["loss_mask"], strict=True) if bit]
     assert trained_ids == [token for output in upstream.outputs for token in output]
     print(f"{len(row['input_ids']):,} tokens, {len(trained_ids):,} of them generated")
+
+    options = ["--model", standin, "--out", tmp_path / "drafter", "--epochs", "2", "--batch-tokens", "512"]
+    trained = truetoken("drafter", "train", run, *options)
+    assert trained["after"]["acceptance_length"] > 1.2
