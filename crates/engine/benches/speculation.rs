@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `MODEL` | The model's folder. Without it, nothing is timed. |
 //! | `ROWS` | A run's file of rows. Only their prompts and sources are read. |
+//! | `DRAFTER` | A drafter's folder, to time it beside the suffix drafts too |
 //! | `MAX_TOKENS`, `TEMPERATURE` | By default 512 and 0 |
 //! | `LLAMA_SERVERS` | `NAME=URL,…` of `llama-server`s with the same model, each with its own `--spec-type` |
 //!
@@ -52,6 +53,9 @@ fn main() -> Result<()> {
     let model = Path::new(&model);
     let plain = Engine::load(model, Options { speculation: Speculation::Off, ..Default::default() })?;
     let speculating = Engine::load(model, Options::default())?;
+    let with_drafter = env::var_os("DRAFTER")
+        .map(|folder| Engine::load(model, Options { drafter: Some(folder.into()), ..Default::default() }))
+        .transpose()?;
     let mut simulation = Simulation::default();
     let servers = env::var("LLAMA_SERVERS").unwrap_or_default();
 
@@ -71,6 +75,11 @@ fn main() -> Result<()> {
             ("suffix drafts", drafted_decoding),
             ("suffix drafts, replayed", Decoding { passes, seconds: f64::NAN, ..drafted_decoding }),
         ];
+        if let Some(engine) = &with_drafter {
+            let (tokens, decoding) = decode(engine, &request)?;
+            ensure!(tokens == expected, "the drafter changed the answer to row {seed}");
+            decodings.push(("suffix drafts and a drafter", decoding));
+        }
         for (name, url) in servers.split(',').filter_map(|server| server.split_once('=')) {
             decodings.push((name, decode_on_llama(url, &request)?));
         }
