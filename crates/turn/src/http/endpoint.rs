@@ -1,6 +1,11 @@
 //! A server's address and key, and the requests that go there.
 
-use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use async_stream::try_stream;
 use bytes::Bytes;
@@ -15,6 +20,11 @@ use crate::Error;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// vLLM and llama.cpp close an idle connection after five seconds.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+/// A request whose connection ends this soon, with no answer, has met one that the server was already closing.
+/// llama.cpp 9222 closes each after a stream, though its `Keep-Alive` header says otherwise.
+const CLOSING_RACE: Duration = Duration::from_secs(1);
+/// The next connection in the pool may be closing too.
+const MOST_RESENDS: usize = 2;
 /// For requests that only describe the server. SGLang's health check generates a token.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 /// A reply that is not streamed is silent until the model has finished, so it gets this many stall timeouts.
@@ -226,9 +236,8 @@ impl Endpoint {
         request: RequestBuilder,
         patience: Duration,
     ) -> Result<reqwest::Response, Error> {
-        let sent =
-            tokio::time::timeout(patience, request.send()).await.map_err(|_| failure::stalled(patience))?;
-        sent.map_err(|error| failure::from_transport(&error, self))
+        let sent = tokio::time::timeout(patience, send_past_closing_connections(request)).await;
+        sent.map_err(|_| failure::stalled(patience))?.map_err(|error| failure::from_transport(&error, self))
     }
 
     fn patience(&self, stream: bool) -> Duration {
@@ -252,6 +261,18 @@ impl fmt::Debug for Endpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, formatter)
     }
+}
+
+async fn send_past_closing_connections(request: RequestBuilder) -> reqwest::Result<reqwest::Response> {
+    let began = Instant::now();
+    for _ in 0..MOST_RESENDS {
+        let Some(copy) = request.try_clone() else { break };
+        match copy.send().await {
+            Err(error) if !error.is_connect() && began.elapsed() < CLOSING_RACE => {}
+            outcome => return outcome,
+        }
+    }
+    request.send().await
 }
 
 fn parse_url(text: &str) -> Result<Url, Error> {

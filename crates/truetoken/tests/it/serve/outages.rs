@@ -54,6 +54,22 @@ fn health_notices_an_outage_without_traffic() {
 }
 
 #[test]
+fn a_connection_that_closes_as_a_request_is_sent_costs_no_turn() {
+    for rig in Rig::all() {
+        for damage in [Damage::HangUp, Damage::Reset] {
+            let closes_once = move |request: &Request| match request.number {
+                0 => reply(GREETING).damaged(damage, 0.0),
+                _ => reply(GREETING),
+            };
+            for answer in rig.both_ways(&question(), closes_once) {
+                assert_eq!(answer.outcome(), ["Hi.", "", "stop"]);
+                assert_eq!(answer.sent.len(), 2);
+            }
+        }
+    }
+}
+
+#[test]
 fn a_reply_that_breaks_off_is_an_error_and_releases_no_call() {
     for rig in Rig::all() {
         for (fault, cause) in [
