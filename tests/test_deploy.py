@@ -32,8 +32,8 @@ def test_the_example_settings_are_all_read():
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
 def test_promtool_accepts_the_alerts_and_the_dashboards_queries(tmp_path):
-    rules = [{"record": "panel", "expr": query} for query in dashboard_queries()]
-    groups = [{"name": str(number), "rules": [rule]} for number, rule in enumerate(rules)]
+    rules = [{"record": f"panel_{number}", "expr": query} for number, query in enumerate(dashboard_queries())]
+    groups = [{"name": "panels", "rules": rules}]
     (tmp_path / "panels.yml").write_text(json.dumps({"groups": groups}))
     command = ["promtool", "check", "rules", DEPLOY / "alerts.yml", tmp_path / "panels.yml"]
     subprocess.run(command, check=True)
