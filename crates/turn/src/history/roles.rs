@@ -11,8 +11,9 @@ const NO_USER_MESSAGE: &str = "(Earlier messages are not shown.)";
 /// templates refuse a system message that is not the first, and others drop it.
 pub(super) fn fold_late_system_text(messages: &mut Vec<Message>) {
     let mut folded: Vec<Message> = Vec::with_capacity(messages.len());
+    let mut is_late = false;
     for message in messages.drain(..) {
-        let is_late = folded.iter().any(|earlier| earlier.role != Role::System);
+        is_late |= message.role != Role::System;
         if message.role != Role::System || !is_late || message.extra.contains_key("tools") {
             folded.push(message);
             continue;
