@@ -241,3 +241,8 @@ impl FileSource for HubOrFolder {
         Box::pin(async { self.fetch(source).await.map_err(|error| format!("{error:#}")) })
     }
 }
+
+/// The key in an environment variable, unless that is unset or blank.
+pub(crate) fn key_in(variable: &str) -> Option<String> {
+    env::var(variable).ok().filter(|key| !key.trim().is_empty())
+}

@@ -1,6 +1,6 @@
 //! Connects `generate` to its servers: the user's own, a hosted service, or both.
 
-use std::{env, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures_util::future::join_all;
@@ -9,7 +9,11 @@ use truetoken_dataset::{Model, generate::Upstream};
 use truetoken_turn::{Connection, Connector, Dialect, Endpoint, Error, ErrorKind, Hosting, Replica, Server};
 
 use super::{Args, plain};
-use crate::{connect, hub, terminal::printable};
+use crate::{
+    connect::{self, key_in},
+    hub,
+    terminal::printable,
+};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -92,10 +96,6 @@ async fn targets(args: &Args, connector: &Arc<Connector>) -> Result<Vec<Target>>
 
 fn key_variable(index: usize) -> String {
     format!("{}_{}", Endpoint::KEY_VARIABLE, index + 1)
-}
-
-fn key_in(variable: &str) -> Option<String> {
-    env::var(variable).ok().filter(|key| !key.trim().is_empty())
 }
 
 /// Which of several upstreams are hosted services. Behind a proxy, a service is known only by its list of models.

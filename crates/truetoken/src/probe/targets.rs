@@ -1,6 +1,6 @@
 //! Turns the flags that name servers and models into targets.
 
-use std::{env, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use clap::error::ErrorKind as Usage;
@@ -11,7 +11,7 @@ use truetoken_turn::{Dialect, Endpoint, Error, ErrorKind, Server, retry_while};
 
 use crate::{
     codec::family_parser,
-    connect::{dialect_parser, seconds},
+    connect::{dialect_parser, key_in, seconds},
     hub::{self, Need},
 };
 
@@ -162,8 +162,4 @@ fn host_of(url: &str) -> Option<String> {
 
 fn usage_error(reason: &str) -> clap::Error {
     clap::Error::raw(Usage::ValueValidation, format!("{reason}\n"))
-}
-
-fn key_in(variable: &str) -> Option<String> {
-    env::var(variable).ok().filter(|key| !key.trim().is_empty())
 }
