@@ -21,6 +21,13 @@ DESCRIPTIONS = {
 }
 
 
+def kimi_call(name, number, arguments):
+    return (
+        f"<|tool_calls_section_begin|><|tool_call_begin|>functions.{name}:{number}"
+        f"<|tool_call_argument_begin|>{arguments}<|tool_call_end|><|tool_calls_section_end|>"
+    )
+
+
 @dataclass
 class Job:
     body: dict

@@ -7,16 +7,13 @@ import pytest
 from agents import Desk
 from metrics import counts, requests_in, total
 from samples import data_url, pdf, png
-from scripted_sglang import ScriptedSglang
+from scripted_sglang import ScriptedSglang, kimi_call
 
 ANSWER = "It is all done."
 
 
 def call(name, **arguments):
-    return (
-        f"<|tool_calls_section_begin|><|tool_call_begin|>functions.{name}:0<|tool_call_argument_begin|>"
-        f"{json.dumps(arguments)}<|tool_call_end|><|tool_calls_section_end|>"
-    )
+    return kimi_call(name, 0, json.dumps(arguments))
 
 
 def model_that_calls(*calls):

@@ -6,7 +6,7 @@ import time
 
 from agents import Desk
 from conftest import TRUETOKEN
-from scripted_sglang import ScriptedSglang
+from scripted_sglang import ScriptedSglang, kimi_call
 
 ROUNDS = 30
 
@@ -24,11 +24,7 @@ class Editor(ScriptedSglang):
             return "That was all.</think>Done."
         edit = {"file_path": "notes.txt", "old_string": f"line {number}.", "new_string": f"LINE {number}."}
         arguments = json.dumps(edit, separators=(" , ", " : "))
-        return (
-            f"Now for line {number}.</think><|tool_calls_section_begin|><|tool_call_begin|>"
-            f"functions.Edit:{number}<|tool_call_argument_begin|>{arguments}"
-            "<|tool_call_end|><|tool_calls_section_end|>"
-        )
+        return f"Now for line {number}.</think>" + kimi_call("Edit", number, arguments)
 
     def generate(self, body):
         reply = super().generate(body)

@@ -12,7 +12,7 @@ import openai
 import pytest
 from agents import Desk
 from metrics import counts, total
-from scripted_sglang import ScriptedSglang
+from scripted_sglang import ScriptedSglang, kimi_call
 from sglang_server import MODEL, free_port
 from standin_tasks import LIST_FILES, TOOLS
 from turns import ask, user
@@ -35,11 +35,7 @@ class OddWriter(ScriptedSglang):
         if number == ROUNDS:
             return "That was all.</think>Done."
         arguments = json.dumps(self.arguments(number), indent=3, separators=(" ,", " :  "))
-        return (
-            f"Now for number {number}.</think><|tool_calls_section_begin|><|tool_call_begin|>"
-            f"functions.{self.name}:{number}<|tool_call_argument_begin|>{arguments}"
-            "<|tool_call_end|><|tool_calls_section_end|>"
-        )
+        return f"Now for number {number}.</think>" + kimi_call(self.name, number, arguments)
 
     def generate(self, body):
         reply = super().generate(body)
