@@ -15,6 +15,7 @@ use std::sync::{
 
 use crate::{
     Conversation, Error, ImagePlaceholder, Message, Part, Prompt, Quoting, Role, Tokenizer, ToolCall,
+    shared_length,
 };
 
 /// Some twenty-five conversations of 200,000 tokens.
@@ -226,12 +227,12 @@ fn apply_difference(
     after: &Prompt,
     tokenizer: &Tokenizer,
 ) -> Option<Prompt> {
-    let opening = shared_start(prompt.text.as_bytes(), before.text.as_bytes());
+    let opening = shared_length(prompt.text.as_bytes(), before.text.as_bytes());
     if !prompt.text.as_bytes().ends_with(&before.text.as_bytes()[opening..]) {
         return None;
     }
     // Text never merges across a marker, so the ids are joined at the last that both renderings have.
-    let shared_ids = shared_start(&before.ids, &after.ids);
+    let shared_ids = shared_length(&before.ids, &after.ids);
     let id_seam = before.ids[..shared_ids].iter().rposition(|&id| tokenizer.is_marker(id))?;
     let old_end = tokenizer.decode(&before.ids[id_seam..]).ok()?;
     let shared_text = before.text.strip_suffix(&old_end)?;
@@ -245,10 +246,6 @@ fn apply_difference(
     let is_exact = tokenizer.encodes_alone(&prompt.text, kept_text)
         && tokenizer.encodes_alone(&after.text, shared_text.len());
     is_exact.then_some(prompt)
-}
-
-fn shared_start<T: PartialEq>(one: &[T], other: &[T]) -> usize {
-    one.iter().zip(other).take_while(|(one, other)| one == other).count()
 }
 
 fn prompt_bytes(prompt: &Prompt) -> usize {

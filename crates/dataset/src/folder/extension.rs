@@ -7,6 +7,7 @@ use std::{collections::VecDeque, sync::LazyLock};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
+use truetoken_codec::shared_length;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// Ids are compared in blocks of this many, so that only a hash of each block need be kept.
@@ -106,10 +107,10 @@ impl Fingerprint {
     }
 
     fn overlap(&self, other: &Self, prompt_tokens: usize) -> Overlap {
-        let tokens = common_length(&self.blocks, &other.blocks) * BLOCK_TOKENS;
+        let tokens = shared_length(&self.blocks, &other.blocks) * BLOCK_TOKENS;
         Overlap {
             tokens: tokens.min(prompt_tokens),
-            messages: common_length(&self.messages, &other.messages),
+            messages: shared_length(&self.messages, &other.messages),
         }
     }
 
@@ -215,8 +216,4 @@ fn hash_block(ids: &[u32; BLOCK_TOKENS]) -> u64 {
 /// Of the text, since the order of keys shows in a prompt.
 fn hash_json(value: &impl Serialize) -> serde_json::Result<u64> {
     Ok(xxh3_64_with_seed(&serde_json::to_vec(value)?, *HASH_SEED))
-}
-
-fn common_length(a: &[u64], b: &[u64]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

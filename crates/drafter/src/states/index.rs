@@ -6,6 +6,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use truetoken_codec::shared_length;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// Stands for all the tokens before some position. Files store it, so it must never change.
@@ -65,7 +66,7 @@ impl Index {
         let before = stretches.range::<[u32], _>((Bound::Unbounded, Bound::Excluded(ids))).next_back();
         let after = stretches.range::<[u32], _>((Bound::Included(ids), Bound::Unbounded)).next();
         let neighbours = before.into_iter().chain(after);
-        let matches = neighbours.map(|(stretch, &holder)| (common_length(stretch, ids), holder));
+        let matches = neighbours.map(|(stretch, &holder)| (shared_length(stretch, ids), holder));
         matches.max_by_key(|&(length, _)| length)
     }
 }
@@ -79,10 +80,6 @@ pub(super) fn held_from_start(spans: &[Span]) -> usize {
         }
     }
     end
-}
-
-fn common_length(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
 #[cfg(test)]

@@ -94,11 +94,6 @@ impl<T: Copy> Page<T> {
     }
 }
 
-/// How many items two sequences begin with alike.
-pub(super) fn shared_length<T: PartialEq>(one: &[T], other: &[T]) -> usize {
-    one.iter().zip(other).take_while(|(one, other)| one == other).count()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

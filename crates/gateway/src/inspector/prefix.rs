@@ -3,11 +3,10 @@
 use std::{collections::HashSet, sync::Arc};
 
 use serde::Serialize;
-use truetoken_codec::{Conversation, Message, Part, Role, Tokenizer, Tool};
+use truetoken_codec::{Conversation, Message, Part, Role, Tokenizer, Tool, shared_length};
 use truetoken_turn::{Output, Request};
 
 use super::{
-    paged::shared_length,
     store::Store,
     turn::{Summary, Turn, excerpt, texts},
 };

@@ -4,9 +4,7 @@ use std::ops::Range;
 
 use memchr::memmem;
 use serde::Serialize;
-use truetoken_codec::{Codec, Reading, Tokenizer};
-
-use super::paged::shared_length;
+use truetoken_codec::{Codec, Reading, Tokenizer, shared_length};
 
 /// The most pieces in which a reading's text is sought. Each takes a few passes over the output.
 const MAX_PIECES: usize = 256;

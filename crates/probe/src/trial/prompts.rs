@@ -1,6 +1,6 @@
 //! Compares the ids that a server makes of a conversation with those of the model's own template.
 
-use truetoken_codec::{Conversation, Quoting, Tokenizer};
+use truetoken_codec::{Conversation, Quoting, Tokenizer, shared_length};
 use truetoken_turn::PromptIds;
 
 use super::{Trial, WireRecord};
@@ -94,7 +94,7 @@ fn inapplicable(reason: &str) -> (Outcome, Option<WireRecord>) {
 }
 
 fn first_difference(theirs: &[u32], ours: &[u32], tokenizer: &Tokenizer) -> String {
-    let at = ours.iter().zip(theirs).take_while(|(ours, theirs)| ours == theirs).count();
+    let at = shared_length(ours, theirs);
     format!(
         "token {at} is {} in the server's {}, and {} in the model's own {}",
         name_id(theirs.get(at)),
